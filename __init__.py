@@ -1,0 +1,49 @@
+"""Shardwright turns an unedited single-device PyTorch model into a sharded one."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .api.check import check
+    from .api.entry import compile, no_sync, shard
+    from .api.explain import explain
+    from .api.plans import FSDP, DataParallel, TensorParallel
+    from .errors import ShardwrightError
+    from .frontend.aten.user_rules import register_rule
+
+# Names load on first use, which keeps torch out of `shardwright-opt`.
+_HOMES = {
+    "DataParallel": "api.plans",
+    "FSDP": "api.plans",
+    "ShardwrightError": "errors",
+    "TensorParallel": "api.plans",
+    "check": "api.check",
+    "compile": "api.entry",
+    "explain": "api.explain",
+    "no_sync": "api.entry",
+    "register_rule": "frontend.aten.user_rules",
+    "shard": "api.entry",
+}
+
+__all__ = [
+    "FSDP",
+    "DataParallel",
+    "ShardwrightError",
+    "TensorParallel",
+    "check",
+    "compile",
+    "explain",
+    "no_sync",
+    "register_rule",
+    "shard",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""The `sw` dialect: types, ops, the inference interface and the verifiers."""

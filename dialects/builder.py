@@ -1,0 +1,113 @@
+"""Appends ops to a block. No caller gives a result type: each comes from inference."""
+
+from collections.abc import Iterable, Sequence
+
+from xdsl.dialects.builtin import LocationAttr, UnknownLoc
+from xdsl.ir import Block, Operation
+
+from ..sharding.dtypes import DTYPES
+from ..sharding.mesh import Mesh
+from ..sharding.sizes import Expr, Shape, Size
+from ..sharding.tensor_type import TensorType
+from .attributes import PrimitiveAttr, tensor_attr
+from .func import FuncOp
+from .literals import Scalar
+from .ops import OPS, Op, Value, type_of, types_of
+from .primitive import Primitive, infer_types
+from .primitives import Broadcast, Cast, Constant, Iota, Pointwise, Reduce, Reshape, Reshard, Transpose
+
+Number = bool | int | float | Expr
+
+
+class Builder:
+    def __init__(self, mesh: Mesh, argument_types: Iterable[TensorType] = ()) -> None:
+        self.mesh = mesh
+        self.block = Block(arg_types=[tensor_attr(tensor) for tensor in argument_types])
+        self.location: LocationAttr = UnknownLoc()
+
+    def add_argument(self, tensor: TensorType) -> Value:
+        return self.block.insert_arg(tensor_attr(tensor), len(self.block.args))
+
+    def emit(self, primitive: Primitive, *operands: Value) -> Sequence[Value]:
+        results = infer_types(primitive, types_of(operands), self.mesh)
+        op = OPS[primitive.name].create(
+            operands=operands,
+            result_types=[tensor_attr(tensor) for tensor in results],
+            properties={"primitive": PrimitiveAttr(primitive)},
+            location=self.location,
+        )
+        self.block.add_op(op)
+        return op.results
+
+    def one(self, primitive: Primitive, *operands: Value) -> Value:
+        return self.emit(primitive, *operands)[0]
+
+    def constant(self, value: Number, dtype: str, shape: Shape = ()) -> Value:
+        if not isinstance(value, Expr):
+            value = {"bool": bool, "int": int}.get(DTYPES[dtype].kind, float)(value)
+        literal = Scalar.of(value) if isinstance(value, bool | float) else value
+        return self.one(Constant(TensorType(dtype, shape), literal))
+
+    def iota(self, size: Size) -> Value:
+        return self.one(Iota(TensorType("i64", (size,))))
+
+    def apply(self, function: str, *operands: Value | Number) -> Value:
+        """A pointwise function. Python numbers take the type of the last tensor operand."""
+        dtype = next(type_of(operand).dtype for operand in operands[::-1] if isinstance(operand, Value))
+        values = [item if isinstance(item, Value) else self.constant(item, dtype) for item in operands]
+        return self.one(Pointwise(function), *values)
+
+    def cast(self, value: Value, dtype: str) -> Value:
+        return value if type_of(value).dtype == dtype else self.one(Cast(dtype), value)
+
+    def reshape(self, value: Value, shape: Sequence[Size]) -> Value:
+        return value if type_of(value).shape == tuple(shape) else self.one(Reshape(tuple(shape)), value)
+
+    def transpose(self, value: Value, order: Sequence[int]) -> Value:
+        return value if list(order) == sorted(order) else self.one(Transpose(tuple(order)), value)
+
+    def broadcast(self, value: Value, shape: Sequence[Size]) -> Value:
+        tensor = type_of(value)
+        if tensor.shape == tuple(shape):
+            return value
+        return self.one(Broadcast(tensor._replace(shape=tuple(shape))), value)
+
+    def reduce(self, kind: str, value: Value, dims: Iterable[int]) -> Value:
+        dims = tuple(sorted(dim for dim in set(dims) if type_of(value).shape[dim] != 1))
+        return self.one(Reduce(kind, dims), value) if dims else value
+
+    def reshard(self, value: Value, to: TensorType) -> Value:
+        return value if type_of(value) == to else self.one(Reshard(to), value)
+
+
+class Rewriter(Builder):
+    """Builds a function's next body from its present one, so that every type is inferred anew."""
+
+    def __init__(self, func: FuncOp, argument_types: Iterable[TensorType] | None = None) -> None:
+        super().__init__(func.mesh, types_of(func.block.args) if argument_types is None else argument_types)
+        self.func = func
+        self.values: dict[Value, Value] = dict(zip(func.block.args, self.block.args))
+        for old, new in self.values.items():
+            new.name_hint = old.name_hint
+
+    def operands(self, op: Operation) -> list[Value]:
+        """The new operands of `op`. What is built next takes its location."""
+        self.location = op.location
+        return [self.values[operand] for operand in op.operands]
+
+    def bind(self, op: Operation, results: Sequence[Value]) -> None:
+        self.values.update(zip(op.results, results, strict=True))
+
+    def copy(self, op: Op) -> None:
+        self.bind(op, self.emit(op.primitive, *self.operands(op)))
+
+    def finish(self) -> None:
+        self.func.replace_body(self.block)
+        remove_dead_ops(self.block)
+
+
+def remove_dead_ops(block: Block) -> None:
+    for op in list(reversed(block.ops)):
+        stays = isinstance(op, Op) and op.primitive.has_effect
+        if not stays and all(result.first_use is None for result in op.results):
+            block.erase_op(op)

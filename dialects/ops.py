@@ -1,0 +1,189 @@
+"""The xDSL operations that carry primitives, and the interface through which they are typed."""
+
+import abc
+from collections.abc import Sequence
+from typing import ClassVar, NoReturn, Self, TypeAlias, cast
+
+from xdsl.dialects.builtin import UnknownLoc
+from xdsl.ir import Attribute, Operation, OpTraits, SSAValue
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from ..errors import IRError, ShardwrightError
+from ..sharding.mesh import Mesh
+from ..sharding.tensor_type import TensorType
+from . import primitives as _  # noqa: F401 - importing them is what declares them
+from .attributes import Origin, PrimitiveAttr, TensorAttr, origin_of, raw_text, read_primitive
+from .literals import format_fields
+from .primitive import PRIMITIVES, Primitive, infer_types
+
+Value: TypeAlias = SSAValue
+
+
+class VerifyError(IRError, VerifyException):
+    """IR that breaks an invariant. xDSL's drivers know it as a diagnostic."""
+
+
+def type_of(value: Value) -> TensorType:
+    return cast(TensorAttr, value.type).data
+
+
+def types_of(values: Sequence[Value]) -> tuple[TensorType, ...]:
+    return tuple([cast(TensorAttr, value.type).data for value in values])
+
+
+class LocatedOp(Operation):
+    """An op whose errors are one short message, and not a dump of the module."""
+
+    traits = OpTraits(lambda: ())
+    # Where it stands in the file that it was parsed from.
+    written_at: str = ""
+
+    @property
+    def origin(self) -> Origin:
+        return origin_of(self.location)
+
+    def note_position(self, parser: Parser, position: int) -> None:
+        self.written_at = f"{parser.lexer.input.name}:{_line_number(parser, position)}: "
+
+    def fail(self, message: str) -> NoReturn:
+        source = f"\n  It comes from {self.origin}." if self.origin != Origin() else ""
+        raise VerifyError(f"{self.written_at}{self.name}: {message}{source}") from None
+
+    def emit_error(self, message: str, underlying_error: Exception) -> NoReturn:
+        if isinstance(underlying_error, VerifyError):
+            raise underlying_error
+        self.fail(message)
+
+
+def _line_number(parser: Parser, position: int) -> int:
+    """Counts on from the last answer, since ops are mostly asked about in order."""
+    last, line = vars(parser).get("_sw_line", (0, 1))
+    last, line = (last, line) if last <= position else (0, 1)
+    line += parser.lexer.input.content.count(parser.lexer.input.newline, last, position)
+    vars(parser)["_sw_line"] = position, line
+    return line
+
+
+class InferTypesInterface(LocatedOp, abc.ABC):
+    """An op whose result types follow from its operands. The verifier checks that they do."""
+
+    @abc.abstractmethod
+    def infer_result_types(self, mesh: Mesh) -> Sequence[TensorType]: ...
+
+    def verify_(self) -> None:
+        scope = self.parent_op()
+        while scope is not None and not hasattr(scope, "mesh"):
+            scope = scope.parent_op()
+        if scope is None:
+            self.fail("it must stand inside an sw.func")
+        if not all(isinstance(value.type, TensorAttr) for value in (*self.operands, *self.results)):
+            self.fail("its operands and results must be of type !sw.tensor")
+        try:
+            inferred = tuple(self.infer_result_types(getattr(scope, "mesh")))  # noqa: B009
+        except VerifyError:
+            raise
+        except ShardwrightError as error:
+            self.fail(str(error))
+        if (written := types_of(self.results)) != inferred:
+            self.fail(
+                f"its result is written as {_listed(written)}, but inferred as {_listed(inferred)}.\n"
+                "  Write the inferred type, or change the operands."
+            )
+
+
+def _listed(types: Sequence[TensorType]) -> str:
+    return ", ".join(f"!sw.tensor<{tensor}>" for tensor in types) or "nothing"
+
+
+def parse_operands(parser: Parser) -> list[Value]:
+    """Operands have no types in the text, so each must be defined before it is used."""
+    operands: list[Value] = []
+    while not operands or parser.parse_optional_punctuation(","):
+        position = parser.pos
+        operand = parser.parse_optional_unresolved_operand()
+        if operand is None and not operands:
+            break
+        if operand is None:
+            parser.raise_error("expected an operand")
+        if not operands and parser._current_token.text in ("=", b"="):
+            # It is the next op's result, and this op has no operands.
+            parser._resume_from(position)
+            break
+        values = parser.ssa_values.get(operand.operand_name, ())
+        if operand.index >= len(values):
+            parser.raise_error(f"%{operand.operand_name} is not defined above this use", operand.span)
+        operands.append(values[operand.index])
+    return operands
+
+
+def parse_result_types(parser: Parser) -> list[Attribute]:
+    types = [parser.parse_type()] if parser.parse_optional_punctuation(":") else []
+    while types and parser.parse_optional_punctuation(","):
+        types.append(parser.parse_type())
+    return types
+
+
+def print_operands(printer: Printer, operands: Sequence[Value]) -> None:
+    if operands:
+        printer.print_string(" ")
+        printer.print_list(operands, printer.print_ssa_value)
+
+
+def print_results_and_location(printer: Printer, op: Operation) -> None:
+    if op.results:
+        printer.print_string(" : ")
+        printer.print_list(op.result_types, printer.print_attribute)
+    if not printer.print_debuginfo and not isinstance(op.location, UnknownLoc):
+        printer.print_string(" ")
+        printer.print_attribute(op.location)
+
+
+class Op(InferTypesInterface):
+    """`%results = sw.name %operands {parameters} : types`."""
+
+    short_name: ClassVar[str]
+
+    @property
+    def primitive(self) -> Primitive:
+        return cast(PrimitiveAttr, self.properties["primitive"]).data
+
+    def infer_result_types(self, mesh: Mesh) -> Sequence[TensorType]:
+        attribute = self.properties.get("primitive")
+        if not isinstance(attribute, PrimitiveAttr) or attribute.data.name != self.short_name or self.regions:
+            self.fail(f"it needs the property primitive = #sw.primitive<{self.short_name}>, and no region")
+        return infer_types(attribute.data, types_of(self.operands), mesh)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        position = parser.pos
+        operands = parse_operands(parser)
+        with raw_text(parser) as reader:
+            primitive = read_primitive(reader, cls.short_name)
+        properties = {"primitive": PrimitiveAttr(primitive)}
+        op = cls.create(operands=operands, result_types=parse_result_types(parser), properties=properties)
+        op.note_position(parser, position)
+        return op
+
+    def print(self, printer: Printer) -> None:
+        print_operands(printer, self.operands)
+        if (parameters := format_fields(self.primitive, skip=("kind",))) != "{}":
+            printer.print_string(f" {parameters}")
+        print_results_and_location(printer, self)
+
+
+OPS: dict[str, type[Op]] = {
+    name: type(f"{name.title().replace('_', '')}Op", (Op,), {"name": f"sw.{name}", "short_name": name})
+    for name in PRIMITIVES
+}
+
+
+def primitive_of(value: Value) -> Primitive | None:
+    """What makes `value`, unless it is an argument or a kernel's result."""
+    owner = value.owner
+    return owner.primitive if isinstance(owner, Op) else None
+
+
+def producer(value: Value) -> Op:
+    return cast(Op, value.owner)

@@ -1,0 +1,48 @@
+"""The ops of the dialect. Each is declared once, with its rule beside it."""
+
+from .attention import Attention, AttentionBackward
+from .boundary import Average, Backward, Grad, Output
+from .collectives import Collective, Reshard, Wait
+from .factories import Constant, Iota
+from .linalg import Matmul, Reduce
+from .lookups import CrossEntropyGrad, Embedding, EmbeddingBackward, Pick, SumExp
+from .norms import LayerNorm, LayerNormBackward, Softmax, SoftmaxBackward
+from .opaque import Opaque
+from .pointwise import Cast, Pointwise, Random
+from .views import Broadcast, Concat, Pad, Reshape, Slice, Split, Transpose
+
+__all__ = [
+    "Attention",
+    "AttentionBackward",
+    "Average",
+    "Backward",
+    "Broadcast",
+    "Cast",
+    "Collective",
+    "Concat",
+    "Constant",
+    "CrossEntropyGrad",
+    "Embedding",
+    "EmbeddingBackward",
+    "Grad",
+    "Iota",
+    "LayerNorm",
+    "LayerNormBackward",
+    "Matmul",
+    "Opaque",
+    "Output",
+    "Pad",
+    "Pick",
+    "Pointwise",
+    "Random",
+    "Reduce",
+    "Reshape",
+    "Reshard",
+    "Slice",
+    "Softmax",
+    "SoftmaxBackward",
+    "Split",
+    "SumExp",
+    "Transpose",
+    "Wait",
+]

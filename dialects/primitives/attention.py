@@ -1,0 +1,61 @@
+"""Scaled dot-product attention on `[batch, heads, sequence, features]`, for any vendor's kernel."""
+
+from ...sharding.dtypes import accumulator, is_float
+from ...sharding.rules import FactorRule, Rule
+from ...sharding.sizes import Size, divide
+from ...sharding.tensor_type import TensorType
+from ..literals import Scalar
+from ..primitive import Primitive, Types, primitive, require, shapes
+
+
+def _forward_results(operands: Types) -> Types:
+    q, k, v, *masks = operands
+    fits = all(tensor.rank == 4 and tensor.dtype == q.dtype for tensor in operands) and is_float(q.dtype)
+    fits = fits and k.shape[:3] == v.shape[:3] and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
+    fits = fits and (q.shape[1] == k.shape[1] or divide(q.shape[1], k.shape[1]) is not None)
+    require(fits, f"cannot attend with {q}, {k} and {v}")
+    for mask in masks:
+        scores = (*q.shape[:3], k.shape[2])
+        require(all(size in (1, full) for size, full in zip(mask.shape, scores)), f"{mask} is no mask here")
+    return [TensorType(q.dtype, (*q.shape[:3], v.shape[3])), TensorType(accumulator(q.dtype), q.shape[:3])]
+
+
+@primitive
+class _AttentionBase(Primitive):
+    scale: Scalar
+    causal: bool = False
+
+    def rule(self, operands: Types, results: Types) -> Rule:
+        # Grouped heads are cut in proportion, so each query stays with its keys.
+        labels = [["batch", "heads", None, None][: tensor.rank] for tensor in (*operands, *results)]
+        return FactorRule(shapes(operands), shapes(results), labels)
+
+
+@primitive
+class Attention(_AttentionBase):
+    """From `q, k, v` and an optional additive mask, the output and each query's log-sum-exp."""
+
+    names = ("attention",)
+    arity = (3, 4)
+
+    def signature(self, operands: Types) -> Types:
+        return _forward_results(operands)
+
+    def flops(self, operands: Types, results: Types) -> Size:
+        return 2 * (operands[0].numel + results[0].numel) * operands[1].shape[2]
+
+
+@primitive
+class AttentionBackward(_AttentionBase):
+    """From `grad, output, log_sum_exp` and the forward operands, the gradients of `q, k, v`."""
+
+    names = ("attention_backward",)
+    arity = (6, 7)
+
+    def signature(self, operands: Types) -> Types:
+        output, log_sum_exp = _forward_results(operands[3:])
+        require(list(operands[:3]) == [output, output, log_sum_exp], "its first operands do not fit q, k, v")
+        return operands[3:6]
+
+    def flops(self, operands: Types, results: Types) -> Size:
+        return 2 * (3 * operands[3].numel + 2 * operands[0].numel) * operands[4].shape[2]

@@ -1,0 +1,69 @@
+"""Where values enter and leave a program, besides its arguments."""
+
+from ...sharding.mesh import Mesh
+from ...sharding.placement import VARYING, Placement
+from ...sharding.tensor_type import TensorType
+from ..primitive import Primitive, Types, primitive, require
+
+
+@primitive
+class Boundary(Primitive):
+    """The base of the ops that hand finished values to the caller."""
+
+    has_effect = True
+
+    def infer(self, operands: Types, mesh: Mesh) -> Types:
+        for tensor in operands:
+            require(tensor.settled() == tensor, f"{tensor} cannot leave the program while it is partial")
+        return []
+
+    def partitioned(self, operands: Types, mesh: Mesh) -> Primitive:
+        return self
+
+
+@primitive
+class Output(Boundary):
+    """Returns a value. If it is `free`, the compiler chooses its layout."""
+
+    names = ("output",)
+    slot: int = 0
+    free: bool = False
+
+
+@primitive
+class Grad(Boundary):
+    """Returns the gradient of the argument named `of`, in that argument's type."""
+
+    names = ("grad",)
+    of: str
+
+
+@primitive
+class Backward(Boundary):
+    """Ends forward. Its operands are outputs, and its results are their incoming gradients."""
+
+    names = ("backward",)
+    arity = (0, None)
+
+    def infer(self, operands: Types, mesh: Mesh) -> Types:
+        super().infer(operands, mesh)
+        return operands
+
+
+@primitive
+class Average(Primitive):
+    """Declares that a value is the mean of what the ranks along `axes` hold. It sends nothing."""
+
+    names = ("average",)
+    is_view = True
+    axes: tuple[str, ...]
+
+    def infer(self, operands: Types, mesh: Mesh) -> list[TensorType]:
+        (tensor,) = operands
+        for axis in self.axes:
+            require(tensor.placement(axis) == VARYING, f"{tensor} does not vary along {axis!r}")
+            tensor = tensor.placed(axis, Placement("avg"))
+        return [tensor.canonical(mesh)]
+
+    def partitioned(self, operands: Types, mesh: Mesh) -> Primitive:
+        return Average(())

@@ -1,0 +1,53 @@
+"""Matrix products and reductions: the ops that leave a reduction pending."""
+
+from ...sharding.dtypes import DTYPES
+from ...sharding.rules import FactorRule, Rule
+from ...sharding.sizes import Size
+from ...sharding.tensor_type import TensorType
+from ..primitive import Primitive, Types, primitive, require, require_dim, shapes
+
+
+@primitive
+class Matmul(Primitive):
+    """`[..., m, k]` times `[k, n]`, or times `[..., k, n]` with the same leading dimensions."""
+
+    names = ("matmul",)
+    arity = (2, 2)
+
+    def signature(self, operands: Types) -> Types:
+        left, right = operands
+        fits = min(left.rank, right.rank) >= 2 and left.shape[-1] == right.shape[-2]
+        fits = fits and right.shape[:-2] in ((), left.shape[:-2]) and left.dtype == right.dtype
+        require(fits, f"cannot multiply {left} by {right}")
+        return [TensorType(left.dtype, (*left.shape[:-1], right.shape[-1]))]
+
+    def rule(self, operands: Types, results: Types) -> Rule:
+        batch = list(range(operands[0].rank - 2))
+        labels = [[*batch, "m", "k"], [*batch[: operands[1].rank - 2], "k", "n"], [*batch, "m", "n"]]
+        return FactorRule(shapes(operands), shapes(results), labels, linear=((0,), (1,)))
+
+    def flops(self, operands: Types, results: Types) -> Size:
+        return 2 * results[0].numel * operands[0].shape[-1]
+
+
+@primitive
+class Reduce(Primitive):
+    """Reduces `dims`, which stay with size 1. An empty shard gives the reduction's identity."""
+
+    names = ("sum", "max", "min")
+    kind: str
+    dims: tuple[int, ...]
+
+    def signature(self, operands: Types) -> Types:
+        (tensor,) = operands
+        for dim in self.dims:
+            require_dim(tensor, dim)
+        require(self.dims and list(self.dims) == sorted(set(self.dims)), "it needs dims in rising order")
+        require(DTYPES[tensor.dtype].kind in ("float", "int"), f"it does not take {tensor.dtype}")
+        shape = tuple(1 if dim in self.dims else size for dim, size in enumerate(tensor.shape))
+        return [TensorType(tensor.dtype, shape)]
+
+    def rule(self, operands: Types, results: Types) -> Rule:
+        labels = [range(operands[0].rank)] * 2
+        linear = ((0,),) if self.kind == "sum" else ()
+        return FactorRule(shapes(operands), shapes(results), labels, self.kind, linear=linear)

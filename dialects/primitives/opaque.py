@@ -1,0 +1,82 @@
+"""Any other ATen or custom op, so that coverage limits speed and never correctness."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ...sharding.rules import FactorRule, Rule, parse_labels
+from ...sharding.sizes import Size
+from ...sharding.tensor_type import TensorType
+from ..literals import PortRef
+from ..primitive import Piece, Primitive, Types, primitive, require, shapes
+
+_IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
+_TARGET = re.compile(rf"{_IDENTIFIER}\.{_IDENTIFIER}\.{_IDENTIFIER}")
+
+
+def leaves(value: object) -> Iterator[object]:
+    if type(value) is tuple:
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+@primitive
+class Opaque(Primitive):
+    """A call of `torch.ops.<target>`, whose signature was recorded when it was imported.
+
+    With no `factors` (the text of a rule) it needs its operands whole. `picks` selects the results
+    from the call's flattened returns, followed by the copies of the operands in `mutates`. With a
+    `stream` it draws random numbers, and its last operand is the seed.
+    """
+
+    names = ("opaque",)
+    arity = (0, None)
+    target: str
+    arguments: tuple[object, ...]
+    operands: tuple[TensorType, ...]
+    results: tuple[TensorType, ...]
+    keywords: tuple[tuple[str, object], ...] = ()
+    factors: str = ""
+    picks: tuple[int, ...] | None = None
+    mutates: tuple[int, ...] = ()
+    aliases: bool = False
+    stream: int | None = None
+    flops_per_element: Size = 0
+
+    @property
+    def has_effect(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return not self.results
+
+    def signature(self, operands: Types) -> Types:
+        require(_TARGET.fullmatch(self.target), 'its target must read like "aten.cumsum.default"')
+        require(all(re.fullmatch(_IDENTIFIER, name) for name, _ in self.keywords), "a keyword is no name")
+        recorded = ", ".join(map(str, self.operands))
+        require(tuple(operands) == self.operands, f"{self.target} was recorded with operands ({recorded})")
+        require(all(tensor == tensor.whole for tensor in self.results), "its recorded results must be whole")
+        ports = (*self.operands, *self.results)
+        for leaf in leaves((self.arguments, self.keywords)):
+            require(not isinstance(leaf, TensorType), "a type cannot be an argument")
+            if isinstance(leaf, PortRef) and leaf.dim is None:
+                require(leaf.port < len(operands), f"it has no operand {leaf.port}")
+            elif isinstance(leaf, PortRef) and leaf.dim is not None:
+                require(leaf.port < len(ports) and leaf.dim < ports[leaf.port].rank, "it names no such size")
+        require(all(0 <= index < len(operands) for index in self.mutates), "it mutates no such operand")
+        require(self.picks is None or len(self.picks) == len(self.results), "it needs one pick a result")
+        require(self.stream is None or operands[-1:] == [TensorType("i64", ())], "it needs an i64[] seed")
+        self.rule(operands, self.results)
+        return self.results
+
+    def rule(self, operands: Types, results: Types) -> Rule:
+        if not self.factors:
+            return super().rule(operands, results)
+        labels = parse_labels(self.factors, shapes(operands), shapes(results))
+        return FactorRule(shapes(operands), shapes(results), labels)
+
+    def localized(self, piece: Piece) -> Primitive:
+        operands, results = (tuple(t.whole for t in side) for side in (piece.operands, piece.results))
+        return replace(self, operands=operands, results=results)
+
+    def flops(self, operands: Types, results: Types) -> Size:
+        return self.flops_per_element * results[0].numel if results else 0

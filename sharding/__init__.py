@@ -1,0 +1,1 @@
+"""Meshes, layouts, rules, reshard search and costs, as plain Python values."""

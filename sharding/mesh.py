@@ -1,0 +1,52 @@
+"""The named grid of ranks that a program is laid out on."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..errors import ShardingError
+from .sizes import Expr, symbol
+
+RANK_PREFIX = "rank_"
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Axis names and sizes, outermost first. It holds no process group."""
+
+    axes: tuple[str, ...] = ()
+    sizes: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(set(self.axes)) != len(self.axes):
+            raise ShardingError(f"the mesh {self} names an axis twice.\n  Give each axis its own name.")
+        if not all(type(size) is int and size > 0 for size in self.sizes):
+            raise ShardingError(f"the mesh {self} has a size that is not a positive integer.")
+
+    def __str__(self) -> str:
+        return "(" + ", ".join(f"{axis}={size}" for axis, size in zip(self.axes, self.sizes)) + ")"
+
+    def index(self, axis: str) -> int:
+        if axis not in self.axes:
+            remedy = f"Use one of {', '.join(map(repr, self.axes))}." if self.axes else "Pass a mesh with it."
+            raise ShardingError(f"the mesh {self} has no axis {axis!r}.\n  {remedy}")
+        return self.axes.index(axis)
+
+    def size(self, axis: str) -> int:
+        return self.sizes[self.index(axis)]
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(self.sizes)
+
+    def rank_symbol(self, axis: str) -> Expr:
+        """The symbol for a rank's coordinate along `axis`, as it appears in local sizes."""
+        plain = axis.isascii() and axis.isidentifier()
+        return symbol(RANK_PREFIX + (axis if plain else str(self.index(axis))))
+
+    def rank_values(self, coordinate: tuple[int, ...]) -> dict[str, int]:
+        return {str(self.rank_symbol(axis)): index for axis, index in zip(self.axes, coordinate)}
+
+    def coordinates(self) -> Iterator[tuple[int, ...]]:
+        return itertools.product(*map(range, self.sizes))

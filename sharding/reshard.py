@@ -1,0 +1,113 @@
+"""The cheapest chain of collectives from one layout to another."""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..errors import IRError
+from .costs import CostModel
+from .mesh import Mesh
+from .placement import SUM, VARYING, WHOLE, Placement, split
+from .tensor_type import TensorType
+
+# Breaks ties toward fewer local copies.
+_SHARD_SECONDS = 1e-9
+
+
+class Step(NamedTuple):
+    kind: str
+    axes: tuple[str, ...]
+    result: TensorType
+
+
+def step_kind(before: Placement, after: Placement) -> str | None:
+    """The one step that changes the placement along an axis, if there is one."""
+    if before == WHOLE:
+        return "shard" if after.is_split or after in (VARYING, SUM) else None
+    if before.is_split:
+        return "all_gather" if after == WHOLE else "all_to_all" if after.is_split else None
+    if before.is_partial:
+        return "all_reduce" if after == WHOLE else "reduce_scatter" if after.is_split else None
+    return None
+
+
+def swapped(tensor: TensorType, first: str, second: str) -> TensorType:
+    """The type after ranks trade their coordinates along two axes of one size."""
+    names = {first: second, second: first}
+    result = tensor.whole
+    for axis, placement in tensor.layout:
+        result = result.placed(names.get(axis, axis), placement)
+    return result
+
+
+def can_swap(tensor: TensorType, first: str, second: str, mesh: Mesh) -> bool:
+    # Parts of a nested split are stated in terms of the outer axis's coordinate.
+    nested_parts = any(p.parts and tensor.axes_of(p.dim)[0] != axis for axis, p in tensor.layout)
+    both_split = tensor.placement(first).is_split and tensor.placement(second).is_split
+    return both_split and not nested_parts and first != second and mesh.size(first) == mesh.size(second)
+
+
+def check_reachable(source: TensorType, target: TensorType) -> None:
+    if source.whole != target.whole:
+        raise IRError(f"cannot reshard {source} to {target}: only the layout may differ.")
+    for axis, _ in (*source.layout, *target.layout):
+        before, after = source.placement(axis), target.placement(axis)
+        if before != after and (before == VARYING or (after.is_partial and after != SUM)):
+            why = "its ranks hold unrelated values" if before == VARYING else "a reduction cannot be undone"
+            raise IRError(f"cannot reshard {source} to {target} along {axis!r}: {why}.")
+
+
+def _placements_toward(tensor: TensorType, axis: str, target: TensorType) -> Iterator[Placement]:
+    """Where `axis` may go next: to its target, or out of the way."""
+    yield WHOLE
+    goal, rest = target.placement(axis), tensor.without([axis])
+    if goal.is_split:
+        # Parts describe what the outer splits leave, so those must be in place already.
+        nest = [entry for entry in target.layout if entry[1].dim == goal.dim]
+        if [entry for entry in rest.layout if entry[1].dim == goal.dim] == nest[: nest.index((axis, goal))]:
+            yield goal
+    elif goal == VARYING or not any(p.is_partial and p.kind not in ("sum", "avg") for _, p in rest.layout):
+        yield goal
+    yield from (split(dim) for dim, size in enumerate(tensor.shape) if size != 1)
+
+
+def _moves(tensor: TensorType, target: TensorType, axes: list[str], mesh: Mesh) -> Iterator[Step]:
+    for axis in axes:
+        before = tensor.placement(axis)
+        if not tensor.is_innermost(axis):
+            continue
+        for after in dict.fromkeys(_placements_toward(tensor, axis, target)):
+            if after != before and (kind := step_kind(before, after)):
+                yield Step(kind, (axis,), tensor.placed(axis, after))
+    for first, second in itertools.combinations(axes, 2):
+        if can_swap(tensor, first, second, mesh):
+            yield Step("permute", (first, second), swapped(tensor, first, second))
+
+
+@lru_cache(maxsize=8192)
+def find_chain(source: TensorType, target: TensorType, costs: CostModel) -> tuple[Step, ...]:
+    """Dijkstra's search over layouts. Axes along which both types are whole stay out of it."""
+    check_reachable(source, target)
+    mesh = costs.mesh
+    used = {axis for axis, _ in (*source.layout, *target.layout)}
+    axes = [axis for axis in mesh.axes if axis in used]
+    order = itertools.count()
+    queue: list[tuple[float, int, TensorType, tuple[Step, ...]]] = [(0.0, 0, source, ())]
+    seen = set()
+    while queue:
+        seconds, _, tensor, chain = heapq.heappop(queue)
+        if tensor == target:
+            return chain
+        if tensor in seen:
+            continue
+        seen.add(tensor)
+        held = costs.local_bytes(tensor)
+        for step in _moves(tensor, target, axes, mesh):
+            if step.result not in seen:
+                after = costs.local_bytes(step.result)
+                cost = max(costs.seconds(step.kind, axis, held, after) for axis in step.axes)
+                total = seconds + cost + _SHARD_SECONDS
+                heapq.heappush(queue, (total, next(order), step.result, (*chain, step)))
+    raise IRError(f"cannot reshard {source} to {target}: no chain of collectives leads there.")

@@ -1,0 +1,239 @@
+"""The text of sizes and types, such as `bf16[batch@dp, (3, 32@tp, 128)] partial[cp]`."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+from ..errors import IRError
+from .dtypes import DTYPES
+from .placement import REDUCTIONS, VARYING, Part, Placement
+from .sizes import FUNCTIONS, Expr, Size, call, product, symbol, total
+from .tensor_type import TensorType
+
+MAX_NESTING = 64
+MAX_RANK = 64
+MAX_TERMS = 256
+
+_T = TypeVar("_T")
+_SPACE = re.compile(r"(?:\s+|//[^\n]*)*")
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_INTEGER = re.compile(r"[0-9]{1,40}")
+_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*"')
+
+
+class TextError(IRError):
+    """Malformed text, and the offset at which it goes wrong."""
+
+    def __init__(self, message: str, position: int) -> None:
+        super().__init__(message)
+        self.position = position
+
+
+def quote(text: str) -> str:
+    return json.dumps(text)
+
+
+def format_name(name: str) -> str:
+    return name if _NAME.fullmatch(name) else quote(name)
+
+
+def _format_parts(axis: str, parts: tuple[Part, ...]) -> str:
+    def spell(part: Part) -> str:
+        factors = [part.outer] * (part.outer != 1) + [f"{part.count}@{format_name(axis)}"]
+        return ", ".join(map(str, factors + [part.inner] * (part.inner != 1)))
+
+    return "(" + " | ".join(map(spell, parts)) + ")"
+
+
+def _format_dim(size: Size, cuts: list[tuple[str, Placement]]) -> str:
+    text, plain = str(size), []
+
+    def flush() -> str:
+        names = ", ".join(plain)
+        suffix = "" if not plain else f"@{names}" if len(plain) == 1 else f"@({names})"
+        plain.clear()
+        return suffix
+
+    for index, (axis, placement) in enumerate(cuts):
+        if not placement.parts:
+            plain.append(format_name(axis))
+        elif index == 0:
+            text = _format_parts(axis, placement.parts)
+        else:
+            text += f"{flush()} then {_format_parts(axis, placement.parts)}"
+    return text + flush()
+
+
+def format_type(tensor: TensorType) -> str:
+    dims = (
+        _format_dim(size, [entry for entry in tensor.layout if entry[1].dim == dim])
+        for dim, size in enumerate(tensor.shape)
+    )
+    text = f"{tensor.dtype}[{', '.join(dims)}]"
+    for kind in (*REDUCTIONS, "varying"):
+        if axes := [format_name(axis) for axis, placement in tensor.layout if placement.kind == kind]:
+            keyword = {"sum": "partial", "varying": "varying"}.get(kind, f"partial_{kind}")
+            text += f" {keyword}[{', '.join(axes)}]"
+    return text + " pending" * tensor.pending
+
+
+_KEYWORDS = {"partial": Placement("sum"), "varying": VARYING} | {
+    f"partial_{kind}": Placement(kind) for kind in REDUCTIONS[1:]
+}
+
+
+class Reader:
+    """A recursive-descent reader that starts at an offset of a larger text."""
+
+    def __init__(self, text: str, position: int = 0) -> None:
+        self.text, self.position, self.depth = text, position, 0
+
+    def fail(self, message: str) -> NoReturn:
+        raise TextError(message, self.position)
+
+    def skip_space(self) -> None:
+        if space := _SPACE.match(self.text, self.position):
+            self.position = space.end()
+
+    def peek(self, token: str) -> bool:
+        self.skip_space()
+        return self.text.startswith(token, self.position)
+
+    def accept(self, token: str) -> bool:
+        found = self.peek(token)
+        self.position += len(token) * found
+        return found
+
+    def expect(self, token: str) -> None:
+        if not self.accept(token):
+            self.fail(f"expected '{token}'")
+
+    def match(self, pattern: re.Pattern[str]) -> str | None:
+        self.skip_space()
+        if found := pattern.match(self.text, self.position):
+            self.position = found.end()
+            return found.group()
+        return None
+
+    def keyword(self, *words: str) -> str | None:
+        start = self.position
+        if (word := self.match(_NAME)) in words:
+            return word
+        self.position = start
+        return None
+
+    def sequence(self, item: Callable[[], _T], closer: str) -> list[_T]:
+        """Comma-separated items up to `closer`, the opener having been read."""
+        self.depth += 1
+        if self.depth > MAX_NESTING:
+            self.fail(f"brackets nest more than {MAX_NESTING} deep")
+        items: list[_T] = []
+        while not self.accept(closer):
+            if items and not self.accept(","):
+                self.fail(f"expected ',' or '{closer}'")
+            items.append(item())
+        self.depth -= 1
+        return items
+
+    def string(self) -> str:
+        text = self.match(_STRING) or self.fail("expected a quoted string")
+        try:
+            return self.unquote(text)
+        except ValueError:
+            self.fail("the string is not UTF-8, or has an escape that JSON does not allow")
+
+    def unquote(self, text: str) -> str:
+        return json.loads(text, strict=False)
+
+    def name(self) -> str:
+        return self.string() if self.peek('"') else self.match(_NAME) or self.fail("expected a name")
+
+    def size(self) -> Size:
+        size = -self._term() if self.accept("-") else self._term()
+        while self.peek("+") or self.peek("-"):
+            size = size + (self._term() if self.accept("+") or not self.accept("-") else -self._term())
+            if isinstance(size, Expr) and len(size.terms) > MAX_TERMS:
+                self.fail(f"a size has more than {MAX_TERMS} terms")
+        return size
+
+    def _term(self) -> Size:
+        factors = [self._factor()]
+        while self.accept("*"):
+            factors.append(self._factor())
+            if len(factors) > MAX_TERMS:
+                self.fail(f"a size has more than {MAX_TERMS} factors")
+        return product(factors)
+
+    def _factor(self) -> Size:
+        if digits := self.match(_INTEGER):
+            return int(digits)
+        name = self.match(_NAME) or self.fail("expected a size: an integer or a symbol")
+        if name not in FUNCTIONS or not self.accept("("):
+            return symbol(name)
+        arguments = self.sequence(self.size, ")")
+        if len(arguments) != FUNCTIONS[name][0]:
+            self.fail(f"{name} takes {FUNCTIONS[name][0]} arguments")
+        if name not in ("min", "max") and arguments[1] == 0:
+            self.fail(f"{name} divides by zero")
+        return call(name, *arguments)
+
+    def _parts(self, dim: int) -> tuple[str, Placement]:
+        parts, axes = [], set()
+        while not parts or self.accept("|"):
+            factors: list[Size] = []
+            cuts = []
+            while not factors or self.accept(","):
+                factors.append(self.size())
+                if self.accept("@"):
+                    axes.add(self.name())
+                    cuts.append(len(factors) - 1)
+            if len(cuts) != 1 or len(axes) != 1:
+                self.fail("each part of a factored dimension needs one factor split by the same axis")
+            parts.append(Part(product(factors[: cuts[0]]), factors[cuts[0]], product(factors[cuts[0] + 1 :])))
+            if any(isinstance(factor, int) and factor < 0 for factor in factors):
+                self.fail("a factor is negative")
+        self.expect(")")
+        return axes.pop(), Placement("split", dim, tuple(parts))
+
+    def tensor_type(self) -> TensorType:
+        """A type as written; `TensorType.canonical` checks it against a mesh."""
+        dtype = self.keyword(*DTYPES) or self.fail(f"expected an element type: {', '.join(DTYPES)}")
+        shape: list[Size] = []
+        layout: list[tuple[str, Placement]] = []
+
+        def read_dim() -> None:
+            dim = len(shape)
+            if dim == MAX_RANK:
+                self.fail(f"a tensor has at most {MAX_RANK} dimensions")
+            if self.accept("("):
+                layout.append(self._parts(dim))
+                shape.append(total(part.size for part in layout[-1][1].parts))
+            else:
+                shape.append(self.size())
+            while True:
+                if self.accept("@"):
+                    axes = self.sequence(self.name, ")") if self.accept("(") else [self.name()]
+                    layout.extend((axis, Placement("split", dim)) for axis in axes)
+                elif self.keyword("then"):
+                    self.expect("(")
+                    layout.append(self._parts(dim))
+                else:
+                    return
+
+        self.expect("[")
+        self.sequence(read_dim, "]")
+        others = []
+        while word := self.keyword(*_KEYWORDS):
+            self.expect("[")
+            others += [(axis, _KEYWORDS[word]) for axis in self.sequence(self.name, "]")]
+        return TensorType(dtype, tuple(shape), (*layout, *sorted(others)), bool(self.keyword("pending")))
+
+
+def parse_type(text: str) -> TensorType:
+    reader = Reader(text)
+    tensor = reader.tensor_type()
+    reader.skip_space()
+    if reader.position != len(text):
+        reader.fail("expected the end of the type")
+    return tensor

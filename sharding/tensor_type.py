@@ -1,0 +1,120 @@
+"""A tensor's element type, global shape and layout."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
+
+from ..errors import IRError
+from .dtypes import DTYPES
+from .mesh import Mesh
+from .placement import VARYING, WHOLE, Placement, split
+from .sizes import Shape, Size, product, total
+
+Layout: TypeAlias = tuple[tuple[str, Placement], ...]
+
+
+def _layout_order(entry: tuple[str, Placement]) -> tuple[int, int, str]:
+    axis, placement = entry
+    return (0, placement.dim, "") if placement.is_split else (1, 0, axis)
+
+
+class TensorType(NamedTuple):
+    """`layout` lists the axes along which the tensor is not whole.
+
+    Splits of one dimension nest in the order listed: each cuts what the ones before it left on
+    a rank. `pending` marks the result of a collective that has not been waited for.
+    """
+
+    dtype: str
+    shape: Shape
+    layout: Layout = ()
+    pending: bool = False
+
+    def __str__(self) -> str:
+        from .syntax import format_type
+
+        return format_type(self)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def bytes(self) -> Size:
+        return self.numel * DTYPES[self.dtype].bytes
+
+    @property
+    def whole(self) -> "TensorType":
+        return TensorType(self.dtype, self.shape) if self.layout or self.pending else self
+
+    def placement(self, axis: str) -> Placement:
+        for name, placement in self.layout:
+            if name == axis:
+                return placement
+        return WHOLE
+
+    def axes_of(self, dim: int) -> tuple[str, ...]:
+        """The axes that split `dim`, outermost first."""
+        return tuple(axis for axis, placement in self.layout if placement.dim == dim)
+
+    def is_innermost(self, axis: str) -> bool:
+        """Whether no other split is nested in this axis's, so that it can change on its own."""
+        placement = self.placement(axis)
+        return not placement.is_split or self.axes_of(placement.dim)[-1] == axis
+
+    def without(self, axes: Iterable[str]) -> "TensorType":
+        dropped = set(axes)
+        return self._replace(layout=tuple(entry for entry in self.layout if entry[0] not in dropped))
+
+    def placed(self, axis: str, placement: Placement) -> "TensorType":
+        """With `placement` along `axis`. A split nests inside the others of its dimension."""
+        layout = [entry for entry in self.layout if entry[0] != axis]
+        if placement != WHOLE:
+            layout.append((axis, placement))
+        return TensorType(self.dtype, self.shape, tuple(sorted(layout, key=_layout_order)), self.pending)
+
+    def settled(self) -> "TensorType":
+        """With every pending reduction done."""
+        return self.without(axis for axis, placement in self.layout if placement.is_partial)
+
+    def local_along(self, axis: str, mesh: Mesh) -> "TensorType":
+        """What one rank along `axis` holds. The axis must be the outermost of its dimension."""
+        placement = self.placement(axis)
+        if placement in (WHOLE, VARYING):
+            return self
+        shape = list(self.shape)
+        if placement.is_split:
+            size = shape[placement.dim]
+            shape[placement.dim] = placement.local_size(size, mesh.size(axis), mesh.rank_symbol(axis))
+        return self._replace(shape=tuple(shape)).placed(axis, VARYING)
+
+    def local(self, mesh: Mesh) -> "TensorType":
+        """What one rank holds, in sizes that may depend on its coordinates."""
+        result = self
+        for axis, _ in self.layout:
+            result = result.local_along(axis, mesh)
+        return result
+
+    def canonical(self, mesh: Mesh) -> "TensorType":
+        """The one spelling of this type. Raises if it does not fit the mesh."""
+        if len({axis for axis, _ in self.layout}) != len(self.layout):
+            raise IRError(f"{self} uses an axis twice.\n  Give each axis one role in a type.")
+        if any(isinstance(size, int) and size < 0 for size in self.shape):
+            raise IRError(f"{self} has a negative size.")
+        kinds = {placement.kind for _, placement in self.layout if placement.is_partial}
+        if len(kinds) > 1 and kinds != {"sum", "avg"}:
+            raise IRError(f"{self} has pending reductions whose order would matter.\n  Finish one first.")
+        result = local = TensorType(self.dtype, self.shape, (), self.pending)
+        for axis, placement in self.layout:
+            ways = mesh.size(axis)
+            if placement.parts:
+                covered, size = total(part.size for part in placement.parts), local.shape[placement.dim]
+                if covered != size:
+                    raise IRError(f"in {self}, {axis!r} cuts {covered} items of a dimension that has {size}.")
+                placement = split(placement.dim, placement.parts, ways)
+            result = result.placed(axis, placement)
+            local = local.placed(axis, placement).local_along(axis, mesh)
+        return result
