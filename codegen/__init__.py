@@ -1,0 +1,1 @@
+"""From the IR to source text: the host program and its kernels."""

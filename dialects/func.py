@@ -120,16 +120,16 @@ class FuncOp(LocatedOp):
     def _verify_boundaries(self) -> None:
         types = {argument.name: type_of(value) for value, argument in self.arguments}
         seen: set[object] = set()
-        outputs: set[Value] = set()
+        outputs: dict[int, Value] = {}
         for op in self.ops():
             match op.primitive:
-                case Backward():
+                case Backward(slots):
                     key, what = "backward", "an sw.backward"
-                    if not outputs.issuperset(op.operands):
-                        op.fail("each of its operands must be returned by an sw.output above it")
+                    if [outputs.get(slot) for slot in slots] != list(op.operands):
+                        op.fail("each operand must be what an sw.output above it returns in that slot")
                 case Output(slot):
                     key, what = slot, f"an output in slot {slot}"
-                    outputs.add(op.operands[0])
+                    outputs[slot] = op.operands[0]
                 case Grad(name):
                     key, what = ("grad", name), f"a gradient of {name!r}"
                     if name not in types or "backward" not in seen:

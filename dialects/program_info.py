@@ -8,9 +8,9 @@ from ..sharding.mesh import Mesh
 from ..sharding.placement import split
 from ..sharding.tensor_type import TensorType
 
-# A batch input is split by a data axis. Buffers and other state differ by rank only when batches
-# are local, and constants never do.
-ROLES = ("input", "param", "buffer", "constant", "seed")
+# An input is split by a data axis. Buffers differ by rank only when batches are local, and constants
+# never do. A shared parameter belongs to no compiled module: it stays whole, and is trained like one.
+ROLES = ("input", "param", "shared", "buffer", "constant", "seed")
 PINS = ("fixed", "colwise", "rowwise")
 
 

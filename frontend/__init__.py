@@ -1,0 +1,1 @@
+"""From torch to IR: capture, guards and import."""

@@ -1,0 +1,1 @@
+"""Rewrites of the IR, one a file, grouped by stage."""

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -86,8 +87,20 @@ def _moves(tensor: TensorType, target: TensorType, axes: list[str], mesh: Mesh) 
             yield Step("permute", (first, second), swapped(tensor, first, second))
 
 
-@lru_cache(maxsize=8192)
 def find_chain(source: TensorType, target: TensorType, costs: CostModel) -> tuple[Step, ...]:
+    return _search(source, target, costs)[1]
+
+
+def chain_seconds(source: TensorType, target: TensorType, costs: CostModel) -> float:
+    """What the cheapest chain takes, or infinity if there is none."""
+    try:
+        return _search(source, target, costs)[0]
+    except IRError:
+        return math.inf
+
+
+@lru_cache(maxsize=8192)
+def _search(source: TensorType, target: TensorType, costs: CostModel) -> tuple[float, tuple[Step, ...]]:
     """Dijkstra's search over layouts. Axes along which both types are whole stay out of it."""
     check_reachable(source, target)
     mesh = costs.mesh
@@ -99,7 +112,7 @@ def find_chain(source: TensorType, target: TensorType, costs: CostModel) -> tupl
     while queue:
         seconds, _, tensor, chain = heapq.heappop(queue)
         if tensor == target:
-            return chain
+            return seconds, chain
         if tensor in seen:
             continue
         seen.add(tensor)

@@ -23,11 +23,19 @@ class Boundary(Primitive):
 
 @primitive
 class Output(Boundary):
-    """Returns a value. If it is `free`, the compiler chooses its layout."""
+    """Returns a value. If it is `free`, the compiler chooses its layout.
+
+    It is dense in memory, with its dimensions in `order`, outermost first, or else row-major.
+    """
 
     names = ("output",)
     slot: int = 0
     free: bool = False
+    order: tuple[int, ...] = ()
+
+    def infer(self, operands: Types, mesh: Mesh) -> Types:
+        require(sorted(self.order) in ([], list(range(operands[0].rank))), "its order does not fit")
+        return super().infer(operands, mesh)
 
 
 @primitive
@@ -40,12 +48,14 @@ class Grad(Boundary):
 
 @primitive
 class Backward(Boundary):
-    """Ends forward. Its operands are outputs, and its results are their incoming gradients."""
+    """Ends forward. Its operands are the outputs in `slots`, and its results are their gradients."""
 
     names = ("backward",)
     arity = (0, None)
+    slots: tuple[int, ...] = (0,)
 
     def infer(self, operands: Types, mesh: Mesh) -> Types:
+        require(len(operands) == len(set(self.slots)) == len(self.slots), "it needs a slot for each operand")
         super().infer(operands, mesh)
         return operands
 

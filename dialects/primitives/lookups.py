@@ -13,6 +13,8 @@ from ...sharding.tensor_type import TensorType
 from ..primitive import Piece, Primitive, Types, primitive, require, shapes
 from .factories import Declaring
 
+_FLOPS_PER_EXP = 8
+
 
 def _vocabulary_rule(operands: Types, results: Types, *labels: list[str | int]) -> Rule:
     return FactorRule(shapes(operands), shapes(results), labels, contiguous=["vocabulary"])
@@ -109,6 +111,9 @@ class SumExp(Primitive):
     def rule(self, operands: Types, results: Types) -> Rule:
         return _vocabulary_rule(operands, results, *[["row", "vocabulary"]] * 3)
 
+    def flops(self, operands: Types, results: Types) -> Size:
+        return _FLOPS_PER_EXP * operands[0].numel
+
 
 @primitive
 class CrossEntropyGrad(Primitive):
@@ -125,6 +130,9 @@ class CrossEntropyGrad(Primitive):
     def rule(self, operands: Types, results: Types) -> Rule:
         matrix: list[str | int] = ["row", "vocabulary"]
         return _vocabulary_rule(operands, results, matrix, matrix, matrix, ["row"], ["row"], matrix)
+
+    def flops(self, operands: Types, results: Types) -> Size:
+        return _FLOPS_PER_EXP * operands[0].numel
 
     def localized(self, piece: Piece) -> Primitive:
         return replace(self, start=self.start + piece.start(0, 1))

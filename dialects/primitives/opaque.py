@@ -28,7 +28,8 @@ class Opaque(Primitive):
 
     With no `factors` (the text of a rule) it needs its operands whole. `picks` selects the results
     from the call's flattened returns, followed by the copies of the operands in `mutates`. With a
-    `stream` it draws random numbers, and its last operand is the seed.
+    `stream` it draws random numbers, and its last operand is the seed. `orders` gives the order in
+    memory, outermost dimension first, of each operand that was dense when it was traced.
     """
 
     names = ("opaque",)
@@ -41,6 +42,7 @@ class Opaque(Primitive):
     factors: str = ""
     picks: tuple[int, ...] | None = None
     mutates: tuple[int, ...] = ()
+    orders: tuple[tuple[int, ...] | None, ...] = ()
     aliases: bool = False
     stream: int | None = None
     flops_per_element: Size = 0
@@ -65,6 +67,8 @@ class Opaque(Primitive):
         require(all(0 <= index < len(operands) for index in self.mutates), "it mutates no such operand")
         require(self.picks is None or len(self.picks) == len(self.results), "it needs one pick a result")
         require(self.stream is None or operands[-1:] == [TensorType("i64", ())], "it needs an i64[] seed")
+        for order, tensor in zip(self.orders, operands):
+            require(order is None or sorted(order) == list(range(tensor.rank)), "an order does not fit")
         self.rule(operands, self.results)
         return self.results
 

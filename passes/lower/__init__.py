@@ -1,0 +1,1 @@
+"""From global layouts to one scheduled program for each rank."""

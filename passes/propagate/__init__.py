@@ -1,0 +1,1 @@
+"""Choosing a layout for every value, by cost over the whole graph."""

@@ -1,0 +1,1 @@
+"""Rewrites that remove work, whatever the layouts."""

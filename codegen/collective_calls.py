@@ -1,0 +1,54 @@
+"""The Python for collectives: each call states how its tensors are cut, in local sizes."""
+
+import zlib
+from typing import TYPE_CHECKING
+
+from ..dialects.ops import Op
+from ..dialects.primitives import Collective
+from ..sharding.placement import VARYING
+from ..sharding.tensor_type import TensorType
+
+if TYPE_CHECKING:
+    from .host import HostWriter
+
+
+def _cut(w: "HostWriter", tensor: TensorType, axis: str) -> str:
+    """`(dim, outer, count, inner, ...)`: how `axis` cuts what the other axes leave on a rank."""
+    placement = tensor.placement(axis)
+    size = tensor.without([axis]).local(w.mesh).shape[placement.dim]
+    return w.shape((placement.dim, *(factor for part in placement.parts_of(size) for factor in part)))
+
+
+def _details(w: "HostWriter", p: Collective, source: TensorType, target: TensorType) -> str:
+    axis = p.axes[0]
+    match p.kind:
+        case "all_gather":
+            return _cut(w, source, axis)
+        case "reduce_scatter":
+            return f"({source.placement(axis).kind!r}, {_cut(w, target, axis)})"
+        case "all_reduce":
+            return repr(source.placement(axis).kind)
+        case "all_to_all":
+            return f"({_cut(w, source, axis)}, {_cut(w, target, axis)})"
+    return w.shape(target.local(w.mesh).shape)
+
+
+def shard_call(w: "HostWriter", op: Op, p: Collective) -> str:
+    def one(name: str, target: TensorType) -> str:
+        placement = target.placement(p.axes[0])
+        if placement.is_split:
+            return f"rt.shard({p.axes[0]!r}, {name}, {_cut(w, target, p.axes[0])})"
+        return name if placement == VARYING else f"rt.first_only({p.axes[0]!r}, {name})"
+
+    return ", ".join(map(one, map(w.name, op.operands), p.to))
+
+
+def start_call(w: "HostWriter", op: Op, p: Collective, parameters: list[str]) -> str:
+    """An expression for the collective's handle. `parameters` names those that it carries."""
+    details = ", ".join(_details(w, p, source, target) for source, target in zip(p.source, p.to))
+    axes = repr(p.axes) if p.kind == "permute" else repr(p.axes[0])
+    spent = [index for index, value in enumerate(op.operands) if p.kind == "all_reduce" and w.take_for_good(value)]
+    # Ranks whose programs disagree about the parameters never mistake each other's messages.
+    tag = zlib.crc32(repr((p.kind, parameters)).encode()) & 0x7FFF
+    arguments = [axes, f"[{w.names(op.operands)}]", f"[{details}]", str(tag)]
+    return f"rt.{p.kind}({', '.join(arguments + [f'spent={tuple(spent)}'] * bool(spent))})"

@@ -1,0 +1,130 @@
+"""What a handler has to work with, and the table of handlers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+from ...dialects.builder import Builder
+from ...dialects.ops import Value, type_of
+from ...errors import CaptureError
+from ...sharding.dtypes import DTYPES
+from ...sharding.mesh import Mesh
+from ...sharding.sizes import Shape, Size, evaluate
+from ...sharding.tensor_type import TensorType
+from ..symbolic import Symbols
+from ..trace import Call, Traced
+
+# Takes the context and the schema's arguments. None, or an IRError, sends the op the opaque way.
+Handler: TypeAlias = Callable[..., Value | Sequence[Value] | None]
+HANDLERS: dict[Any, Handler] = {}
+
+_Handler = TypeVar("_Handler", bound=Handler)
+_DTYPE_NAMES = {getattr(torch, dtype.torch_name): name for name, dtype in DTYPES.items()}
+
+
+def imports(*ops: Any) -> Callable[[_Handler], _Handler]:
+    """Each of `ops` is an overload, or a packet for all of its overloads."""
+
+    def register(handler: _Handler) -> _Handler:
+        HANDLERS.update(dict.fromkeys(ops, handler))
+        return handler
+
+    return register
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    if dtype not in _DTYPE_NAMES:
+        raise CaptureError(f"tensors of type {dtype} cannot be compiled.\n  View them as an integer type.")
+    return _DTYPE_NAMES[dtype]
+
+
+def _hint(size: Any) -> int:
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def dense_order(tensor: Traced) -> tuple[int, ...] | None:
+    """The dimensions from outermost to innermost in memory, unless there are gaps or overlaps."""
+    sizes, strides = ([*map(_hint, values)] for values in (tensor.shape, tensor.strides))
+    dims = range(len(sizes))
+    for order in (dims, sorted(dims, key=lambda dim: (-strides[dim], sizes[dim] == 1))):
+        step = 1
+        for dim in reversed(order):
+            if sizes[dim] != 1 and strides[dim] != step:
+                break
+            step *= sizes[dim]
+        else:
+            return tuple(order)
+    return None
+
+
+class Context(Builder):
+    call: Call
+
+    def __init__(self, mesh: Mesh, symbols: Symbols) -> None:
+        super().__init__(mesh)
+        self.symbols = symbols
+        self.values: dict[Traced, Value] = {}
+        # Gradients that autograd would not have computed.
+        self.absent: set[Traced] = set()
+        # What one handler leaves for another, by the call that it was made for.
+        self.notes: dict[Call, Any] = {}
+        self._seed: Value | None = None
+        self._hints = {symbols.name(symbol): value for symbol, value in symbols.hints.items()}
+
+    def convert(self, call: Call, arguments: list[object]) -> Sequence[Value]:
+        raise NotImplementedError
+
+    @property
+    def seed(self) -> Value:
+        if self._seed is None:
+            self._seed = self.add_argument(TensorType("i64", ()))
+        return self._seed
+
+    @property
+    def result(self) -> TensorType:
+        """The type that eager gave the call's first result."""
+        return self.type_of(next(filter(None, self.call.results)))
+
+    def type_of(self, tensor: Traced) -> TensorType:
+        return TensorType(dtype_name(tensor.dtype), tuple(map(self.symbols.size, tensor.shape)))
+
+    def hint(self, size: Size) -> int:
+        """Its value in the traced call. What tracing compared is guarded, and so holds for all calls."""
+        return evaluate(size, self._hints.__getitem__)
+
+    def same_but_for_spelling(self, left: TensorType, right: TensorType) -> bool:
+        """Symbolic sizes can be equal and still be written differently."""
+        return left == right or (
+            left.dtype == right.dtype and [*map(self.hint, left.shape)] == [*map(self.hint, right.shape)]
+        )
+
+    def value(self, tensor: Traced) -> Value:
+        if tensor in self.absent:
+            return self.constant(0, dtype_name(tensor.dtype), self.type_of(tensor).shape)
+        return self.values[tensor]
+
+    def lifted(self, argument: Any) -> Any:
+        if isinstance(argument, Traced):
+            return self.value(argument)
+        if isinstance(argument, list | tuple):
+            return [self.lifted(item) for item in argument]
+        return self.symbols.size(argument) if isinstance(argument, torch.SymInt) else argument
+
+    def along(self, vector: Value, dim: int, rank: int) -> Value:
+        """A vector, shaped to broadcast along `dim` of a tensor of this rank."""
+        return self.reshape(vector, (type_of(vector).numel, *[1] * (rank - dim - 1)))
+
+    def positions(self, shape: Shape, strides: Sequence[Size] | None = None, offset: Size = 0) -> Value:
+        """Each element's place in memory, by default in row-major order."""
+        total, step = self.constant(offset, "i64"), 1
+        for dim in reversed(range(len(shape))):
+            if shape[dim] != 1:
+                term = self.apply("mul", self.iota(shape[dim]), step if strides is None else strides[dim])
+                total = self.apply("add", self.along(term, dim, len(shape)), total)
+            step = step * shape[dim]
+        return self.broadcast(total, shape)
+
+
+def wrapped(dim: int, value: Value) -> int:
+    return dim % max(1, type_of(value).rank)

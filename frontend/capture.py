@@ -1,0 +1,294 @@
+"""Runs a program once on fake tensors, and leaves it as it was."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .. import torch_internals as internals
+from ..dialects.attributes import Origin
+from ..errors import CaptureError, ShardwrightError
+from .effects import Effects, EffectWriter, Slot
+from .errors import refusal, value_dependence
+from .guards import Guard
+from .origins import current_origin, origin_of_error
+from .state import Place, State
+from .symbolic import History, Symbols
+from .trace import Trace
+from .tracer import Tracer
+from .watch import watching
+
+_STREAM_SEED = 0x5EED
+
+
+class Input(NamedTuple):
+    """A tensor that the program reads. A "constant" is held by the program itself."""
+
+    name: str
+    role: str
+    example: torch.Tensor
+
+
+class Output(NamedTuple):
+    """What becomes of one of the graph's outputs: see `Slot`."""
+
+    use: str
+    input: int | None
+    differentiable: bool
+
+
+@dataclass
+class Capture:
+    trace: Trace
+    symbols: Symbols
+    inputs: list[Input]
+    outputs: list[Output]
+    guard: Guard
+    effects: Effects
+    backward_effects: Effects | None
+    # Why outputs other than the scalar ones cannot be given gradients, if they cannot.
+    backward_error: Exception | None
+
+
+@dataclass(frozen=True)
+class Target:
+    """What to capture: `function` is a plain one or `module`'s forward, and `path` names the module.
+
+    `layout_of` says how a tensor is distributed, or gives None for a plain one.
+    """
+
+    function: Callable[..., Any]
+    module: nn.Module | None
+    path: str
+    outputs: str
+    layout_of: Callable[[torch.Tensor], Hashable]
+
+
+class _Capturer:
+    def __init__(self, target: Target, symbols: Symbols) -> None:
+        self.target, self.symbols = target, symbols
+        self.state = State(symbols, self._fake_of)
+        self.tracer = Tracer(self._locate, self._lift)
+        self.mode = internals.FakeTensorMode(shape_env=symbols.env, allow_non_fake_inputs=True)
+        self.inputs: list[Input] = []
+        self._leaves: list[torch.Tensor] = []
+        self._slots: list[Slot] = []
+        self._wrote = False
+        self._prints: list[tuple[tuple[object, ...], dict[str, Any]]] = []
+        self._frame = sys._getframe(1)
+        code = getattr(target.function, "__code__", None)
+        self._entry = Origin(code.co_filename, code.co_firstlineno, target.path) if code else Origin()
+        self._caller = current_origin({})
+
+    def _locate(self) -> Origin:
+        origin = current_origin(self.state.module_paths, self._frame)
+        origin = origin if origin.file else self._caller._replace(module=origin.module)
+        return origin if origin.module else origin._replace(module=self.target.path)
+
+    def _fake_of(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+        layout = self.target.layout_of(tensor)
+        self._require_supported(tensor, place.path, layout)
+        is_parameter = isinstance(tensor, nn.Parameter)
+        geometry = list(tensor.shape), list(tensor.stride())
+        if not is_parameter:
+            geometry = self.symbols.geometry(tensor, place.path, place.source, place.is_argument)
+        guards = self.state.guards
+        guards.require_tensor(place.source, tensor, geometry, self.symbols)
+        if layout is not None:
+            same = f"{guards.constant(self.target.layout_of)}({place.source}) == {guards.constant(layout)}"
+            guards.require(f"{place.source}._spec is {guards.constant(tensor._spec)} or {same}")  # pyright: ignore
+        role = "param" if is_parameter else "input" if place.is_argument else "buffer"
+        return self._add_input(Input(place.path, role, tensor), place.source, *geometry)
+
+    def _require_supported(self, tensor: torch.Tensor, path: str, layout: object) -> None:
+        if nn.parameter.is_lazy(tensor):
+            raise CaptureError(f"{path!r} has no shape yet.\n  Call the module once before compiling it.")
+        has_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if layout is None and (has_dispatch or tensor.layout != torch.strided or tensor.is_nested):
+            raise CaptureError(
+                f"{path!r} is a {type(tensor).__name__} with layout {tensor.layout}, which cannot be compiled.\n"
+                "  Pass a dense torch.Tensor or a DTensor."
+            )
+
+    def _add_input(self, item: Input, source: str, shape: list[Any], strides: list[Any]) -> torch.Tensor:
+        real = item.example
+        # On the meta device, attention would be traced as a full softmax and caches would fail.
+        device = torch.device("cpu") if real.is_meta else real.device
+        with self.tracer.paused(), internals.real_tensors(), self.mode, torch.enable_grad():
+            leaf = fake = torch.empty_strided(shape, strides, dtype=real.dtype, device=device)
+            leaf.requires_grad_(real.requires_grad)
+            if not real.is_leaf and 0 not in real.stride():
+                fake = torch.empty_strided(shape, strides, dtype=real.dtype, device=device).copy_(leaf)
+            elif item.role == "param":
+                fake._is_param = True  # pyright: ignore[reportAttributeAccessIssue]
+        taken = {other.name for other in self.inputs}
+        names = (item.name + "'" * count for count in range(len(taken) + 1))
+        self.inputs.append(item._replace(name=next(name for name in names if name not in taken)))
+        self.state.guards.tensors.append(source)
+        self.tracer.add_input(fake)
+        self._leaves.append(leaf)
+        return fake
+
+    def _lift(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The fake for a real tensor that reached an op by a way that no guard follows."""
+        for item, memory in zip(self.inputs, self.tracer.input_memories):
+            if item.example is tensor and not tensor.requires_grad:
+                return memory.root
+        if tensor.requires_grad or self.target.layout_of(tensor) is not None:
+            raise refusal(
+                "the program uses a trainable or distributed tensor that it did not get from its arguments, "
+                "its modules, a global or a closure.",
+                self._locate(),
+                "Register it as a parameter, or pass it as an argument.",
+            )
+        self._require_supported(tensor, "a constant", None)
+        item = Input(f"constant{sum(item.role == 'constant' for item in self.inputs)}", "constant", tensor)
+        return self._add_input(item, self.state.guards.constant(tensor), [*tensor.shape], [*tensor.stride()])
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            torch.default_generator.manual_seed(_STREAM_SEED)
+            stack.callback(self.state.restore)
+            # Autocast's cache would keep fake casts of the weights, and hand them to eager code.
+            stack.callback(torch.clear_autocast_cache)
+            torch.clear_autocast_cache()
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(internals.replaying_views())
+            if self.symbols.env:
+                stack.enter_context(internals.enable_python_dispatcher())
+            yield
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            with self.mode, self.tracer, watching(self.state, lambda *a, **k: self._prints.append((a, k))):
+                yield
+        except ShardwrightError:
+            raise
+        except Exception as error:
+            if any(text in str(error) for text in ("for tensor subclasses", "data pointer", "FakeTensor")):
+                raise value_dependence(origin_of_error(error)) from error
+            raise
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
+        state, target, trace = self.state, self.target, self.tracer.trace
+        state.guards.require_modes()
+        grad_enabled = torch.is_grad_enabled()
+        with self._tracing(), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+            for hooks in internals.global_module_hooks():
+                state.visit(hooks, Place(state.guards.constant(hooks), "hooks"))
+            if target.module is not None:
+                state.visit(target.module, Place(state.guards.constant(target.module), target.path))
+                state.read_attribute(target.module, "forward")
+            else:
+                state.visit(target.function, Place(state.guards.constant(target.function), ""))
+            args = state.visit(args, Place("args", "args", is_argument=True))
+            kwargs = dict(kwargs)
+            state.visit(kwargs, Place("kwargs", "kwargs", is_argument=True))
+            with self._running():
+                result = target.function(*args, **kwargs)
+            self._require_replayable()
+            effects = self._effects({}, result)
+            trace.forward_outputs = len(self._slots)
+            differentiable = [grad_enabled and self._is_differentiable(slot) for slot in self._slots]
+            error, backward_effects = self._trace_backward(differentiable) if any(differentiable) else (None, None)
+            self._guard_addresses()
+        flags = differentiable + [False] * (len(self._slots) - len(differentiable))
+        outputs = [Output(slot.use, slot.input, flag) for slot, flag in zip(self._slots, flags)]
+        guard = state.guards.finish(self.symbols)
+        return Capture(trace, self.symbols, self.inputs, outputs, guard, effects, backward_effects, error)
+
+    def _is_differentiable(self, slot: Slot) -> bool:
+        return slot.tensor.requires_grad and not (slot.use == "written" and slot.tensor.is_leaf)
+
+    def _require_replayable(self) -> None:
+        for name in self.state.hidden_changes():
+            cause = f"forward changes the state of {name}, and that cannot be replayed."
+            raise refusal(cause, self._entry, "Use torch's random ops, or pass the value in as an argument.")
+        if torch.initial_seed() != _STREAM_SEED:
+            raise refusal("forward seeds torch's generator.", self._entry, "Seed it before the call.")
+        for item, leaf, memory in zip(self.inputs, self._leaves, self.tracer.input_memories):
+            self.tracer.alias(memory.root)
+            if leaf.grad is not None:
+                cause = f"forward runs a backward pass into {item.name!r}."
+                raise refusal(cause, self._entry, "Return the loss, and call backward() on it outside.")
+
+    def _effects(self, writes_before: dict[Any, int], result: object) -> Effects:
+        first = len(self._slots)
+        writer = EffectWriter(self.state, self.tracer, self._slots, self.target.outputs, self._entry)
+        writer.replay_writes(writes_before)
+        for values, options in self._prints:
+            writer.replay_print(values, options)
+        self._prints.clear()
+        text = writer.expression(result, "returned")
+        effects = writer.finish(text, lambda index: self.target.layout_of(self.inputs[index].example) is None)
+        self.tracer.trace.outputs += [self.tracer.read(slot.tensor) for slot in self._slots[first:]]
+        self._wrote = bool(writer.lines) or len(self._slots) > first
+        return effects
+
+    def _trace_backward(self, differentiable: list[bool]) -> tuple[Exception | None, Effects | None]:
+        tracer = self.tracer
+        tracer.calls = tracer.trace.backward
+        writes = {memory: memory.writes for memory in tracer.input_memories}
+        slots = [index for index, flag in enumerate(differentiable) if flag]
+        scalars = [index for index in slots if self._slots[index].tensor.dim() == 0]
+        self._gate_custom_functions([self._slots[index].tensor for index in slots])
+        failure = None
+        try:
+            self._run_backward(slots, keep_graph=0 < len(scalars) < len(slots))
+        except Exception as error:
+            # In eager it would not matter unless backward reached that far.
+            failure = error
+            tracer.trace.backward.clear()
+            tracer.trace.incoming.clear()
+            with contextlib.suppress(Exception):
+                self._run_backward(scalars if len(scalars) < len(slots) else [], keep_graph=False)
+        effects = self._effects(writes, None)
+        return failure, effects if self._wrote else None
+
+    def _run_backward(self, slots: list[int], keep_graph: bool) -> None:
+        trace, outputs = self.tracer.trace, [self._slots[index].tensor for index in slots]
+        with self.mode:
+            incoming = [torch.empty(output.shape, dtype=output.dtype, device=output.device) for output in outputs]
+        values = [self.tracer.add_memory(gradient).value for gradient in incoming]
+        for leaf in self._leaves:
+            leaf.grad = None
+        if outputs:
+            with self._running(), internals.without_autocast():
+                torch.autograd.backward(outputs, incoming, retain_graph=keep_graph)
+        trace.incoming = dict(zip(slots, values))
+        trace.gradients = {i: self.tracer.read(x.grad) for i, x in enumerate(self._leaves) if x.grad is not None}
+
+    def _gate_custom_functions(self, outputs: list[torch.Tensor]) -> None:
+        """A custom backward may ignore its incoming gradient. It must still run only if one comes."""
+
+        def gate(made: tuple[Any, ...], incoming: tuple[Any, ...]) -> tuple[Any, ...]:
+            arrived = [gradient for gradient in incoming if gradient is not None]
+            return tuple(None if gradient is None else self.tracer.after(gradient, arrived) for gradient in made)
+
+        queue: list[Any] = [output.grad_fn for output in outputs]
+        seen = set()
+        while queue:
+            if (node := queue.pop()) is not None and node not in seen:
+                seen.add(node)
+                queue += [following for following, _ in node.next_functions]
+                if isinstance(node, torch.autograd.function.BackwardCFunction):
+                    node.register_hook(gate)  # pyright: ignore[reportAttributeAccessIssue]
+
+    def _guard_addresses(self) -> None:
+        for index in sorted(self.tracer.addressed_inputs):
+            if self.inputs[index].example.storage_offset():
+                cause = f"as_strided addresses the memory around {self.inputs[index].name!r}, which is a view."
+                raise refusal(cause, self._entry, "Pass a clone of it.")
+            self.state.guards.require(f"not {self.state.guards.tensors[index]}.storage_offset()")
+
+
+def capture(target: Target, args: tuple[Any, ...], kwargs: dict[str, Any], history: History, reach: str) -> Capture:
+    """`reach` says which sizes are symbols: see `Symbols`."""
+    return _Capturer(target, Symbols(history, reach)).run(args, kwargs)

@@ -1,0 +1,53 @@
+"""Finds the user's line, and the module that is running, on Python's stack."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from types import FrameType, TracebackType
+
+from torch import nn
+
+from ..dialects.attributes import Origin
+
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "triton", __name__.partition(".")[0]}
+_CALL_MODULE = nn.Module._call_impl.__code__
+
+
+@cache
+def is_library(module_name: object) -> bool:
+    """Whether code from this Python module is taken to depend on its arguments alone."""
+    return isinstance(module_name, str) and module_name.partition(".")[0] in _LIBRARIES
+
+
+def is_library_frame(frame: FrameType) -> bool:
+    return is_library(frame.f_globals.get("__name__"))
+
+
+def _outward(frame: FrameType | None, stop: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None and frame is not stop:
+        yield frame
+        frame = frame.f_back
+
+
+def current_origin(paths: Mapping[int, str], stop: FrameType | None = None) -> Origin:
+    """`paths` names modules by their id. Frames outside `stop` do not count."""
+    file, line, module = "", 0, None
+    for frame in _outward(sys._getframe(1), stop):
+        if not file and not is_library_frame(frame):
+            file, line = frame.f_code.co_filename, frame.f_lineno
+        if module is None and frame.f_code is _CALL_MODULE:
+            module = paths.get(id(frame.f_locals["self"]))
+        if file and module is not None:
+            break
+    return Origin(file, line, module or "")
+
+
+def _inward(traceback: TracebackType | None) -> Iterable[TracebackType]:
+    while traceback is not None:
+        yield traceback
+        traceback = traceback.tb_next
+
+
+def origin_of_error(error: BaseException) -> Origin:
+    entries = [entry for entry in _inward(error.__traceback__) if not is_library_frame(entry.tb_frame)]
+    return Origin(entries[-1].tb_frame.f_code.co_filename, entries[-1].tb_lineno) if entries else Origin()

@@ -1,0 +1,137 @@
+"""Mutable containers that capture puts fake tensors into, compares afterwards, and then restores."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from types import CellType
+from typing import Any
+
+MISSING: Any = object()
+
+
+class Store:
+    """Reads and writes the entries of one kind of container, past any methods that it overrides."""
+
+    def get(self, target: Any, key: Any) -> Any:
+        return dict.get(target, key, MISSING)
+
+    def put(self, target: Any, key: Any, value: Any) -> None:
+        base = OrderedDict if isinstance(target, OrderedDict) else dict
+        if value is not MISSING:
+            base.__setitem__(target, key, value)
+        elif dict.__contains__(target, key):
+            base.__delitem__(target, key)
+
+
+class _ClassStore(Store):
+    def get(self, target: Any, key: Any) -> Any:
+        return vars(target).get(key, MISSING)
+
+    def put(self, target: Any, key: Any, value: Any) -> None:
+        if value is not MISSING:
+            type.__setattr__(target, key, value)
+        elif key in vars(target):
+            type.__delattr__(target, key)
+
+
+class _SlotStore(Store):
+    def get(self, target: Any, key: Any) -> Any:
+        try:
+            return object.__getattribute__(target, key)
+        except (AttributeError, ValueError):
+            return MISSING
+
+    def put(self, target: Any, key: Any, value: Any) -> None:
+        if value is not MISSING:
+            object.__setattr__(target, key, value)
+        elif self.get(target, key) is not MISSING:
+            object.__delattr__(target, key)
+
+
+ITEMS, CLASS_ATTRIBUTES, SLOTS = Store(), _ClassStore(), _SlotStore()
+
+
+def slot_names(value: object) -> list[str]:
+    if isinstance(value, CellType):
+        return ["cell_contents"]
+    members = [item for cls in type(value).__mro__ if "__slots__" in vars(cls) for item in vars(cls).items()]
+    return [name for name, member in members if type(member).__name__ == "member_descriptor"]
+
+
+class Entries:
+    """A dict, a namespace or an object's slots. With `whole`, every key counts, not only watched ones."""
+
+    def __init__(self, store: Store, target: Any, source: str, whole: bool) -> None:
+        self.store, self.target, self.source, self.whole = store, target, source, whole
+        self.original: dict[Any, Any] = dict(dict.items(target)) if whole else {}
+        self.seen = dict(self.original)
+        self.watched: set[Any] = set()
+        # Keys that the program assigned, if only the value that they had.
+        self.assigned: dict[Any, None] = {}
+        self.paths: dict[Any, str] = {}
+
+    def watch(self, key: Any, substitute: Callable[[Any], Any]) -> None:
+        self.watched.add(key)
+        if not self.whole:
+            self.original[key] = self.seen[key] = self.store.get(self.target, key)
+        value = self.original.get(key, MISSING)
+        if (replacement := substitute(value)) is not value and self.store.get(self.target, key) is value:
+            self.seen[key] = replacement
+            self.store.put(self.target, key, replacement)
+
+    def _keys(self) -> list[Any]:
+        return list(dict.fromkeys([*self.seen, *(dict.keys(self.target) if self.whole else ())]))
+
+    def changes(self) -> Iterator[tuple[Any, Any]]:
+        for key in self._keys():
+            value = self.store.get(self.target, key)
+            if value is not self.seen.get(key, MISSING) or key in self.assigned:
+                yield key, value
+
+    def settle(self) -> None:
+        """Take the present state as the one to compare with."""
+        self.seen = {key: self.store.get(self.target, key) for key in self._keys()}
+        self.assigned.clear()
+
+    def restore(self) -> None:
+        reordered = self.whole and list(dict.keys(self.target))[: len(self.original)] != list(self.original)
+        for key in self._keys() if reordered else ():
+            self.store.put(self.target, key, MISSING)
+        for key in [*self.original, *self._keys()]:
+            if self.store.get(self.target, key) is not (value := self.original.get(key, MISSING)):
+                self.store.put(self.target, key, value)
+
+
+def refill(target: Any, items: Any) -> None:
+    base: Any = next(kind for kind in (list, deque, set) if isinstance(target, kind))
+    base.clear(target)
+    (base.update if base is set else base.extend)(target, items)
+
+
+class Items:
+    """A list, deque or set. If the program only appends to it, what it held does not matter."""
+
+    def __init__(self, target: Any, source: str) -> None:
+        self.target, self.source = target, source
+        self.original = list(target)
+        self.seen = list(target)
+        self.is_read = False
+
+    def substitute(self, index: int, replacement: Any) -> None:
+        if replacement is not self.seen[index]:
+            self.seen[index] = self.target[index] = replacement
+
+    def change(self) -> tuple[bool, list[Any]] | None:
+        """Whether the program only appended, and the items that it appended or left."""
+        now = list(self.target)
+        kept = len(now) >= len(self.seen) and all(old is new for old, new in zip(self.seen, now))
+        if kept and len(now) == len(self.seen):
+            return None
+        return (True, now[len(self.seen) :]) if kept and not isinstance(self.target, set) else (False, now)
+
+    def settle(self) -> None:
+        self.seen = list(self.target)
+
+    def restore(self) -> None:
+        now = list(self.target)
+        if len(now) != len(self.original) or any(old is not new for old, new in zip(self.original, now)):
+            refill(self.target, self.original)

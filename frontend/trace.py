@@ -1,0 +1,87 @@
+"""A recording of ATen calls, free of mutation."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ..dialects.attributes import Origin
+
+aten: Any = torch.ops.aten
+
+
+@dataclass(eq=False)
+class Traced:
+    """A tensor's value at one moment, with the metadata that it had in eager."""
+
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    dtype: torch.dtype
+    device: torch.device
+    call: "Call | None" = field(default=None, repr=False)
+
+    @staticmethod
+    def like(tensor: torch.Tensor) -> "Traced":
+        return Traced(tuple(tensor.shape), tuple(tensor.stride()), tensor.dtype, tensor.device)
+
+    def again(self) -> "Traced":
+        return replace(self, call=None)
+
+
+@dataclass(eq=False)
+class Call:
+    """`arguments` follow the op's schema, defaults included.
+
+    `results` are its flattened returns, with None for what is no tensor, and then the new values of
+    the operands in `mutates`. `stream` tells one random op's numbers from another's.
+    """
+
+    op: Any
+    arguments: list[Any]
+    results: list[Traced | None]
+    origin: Origin
+    mutates: list[Traced] = field(default_factory=list)
+    stream: int | None = None
+
+    def __post_init__(self) -> None:
+        for result in filter(None, self.results):
+            result.call = self
+
+    def operands(self) -> Iterator[Traced]:
+        for argument in self.arguments:
+            for item in argument if isinstance(argument, list | tuple) else (argument,):
+                if isinstance(item, Traced):
+                    yield item
+
+
+# Calls that are not ATen's. Their arguments are `(base, new value, the call that took the view, index)`
+# and `(value, gradient that it needs to have arrived)`.
+WRITE_VIEW = "write_view"
+AFTER = "after"
+
+
+@dataclass
+class Trace:
+    """Forward, and a backward for the case that every differentiable output gets a gradient."""
+
+    inputs: list[Traced] = field(default_factory=list)
+    forward: list[Call] = field(default_factory=list)
+    backward: list[Call] = field(default_factory=list)
+    outputs: list[Traced] = field(default_factory=list)
+    # How many of the outputs forward makes. The others are effects of backward.
+    forward_outputs: int = 0
+    incoming: dict[int, Traced] = field(default_factory=dict)
+    gradients: dict[int, Traced] = field(default_factory=dict)
+
+    def absent_without(self, slots: Collection[int]) -> set[Traced]:
+        """What autograd would never compute if only the outputs in `slots` got gradients."""
+        absent = {gradient for slot, gradient in self.incoming.items() if slot not in slots}
+        present = {gradient for slot, gradient in self.incoming.items() if slot in slots}
+        for call in self.backward if absent else ():
+            operands = list(call.operands())
+            if not present.isdisjoint(operands):
+                present.update(filter(None, call.results))
+            elif not absent.isdisjoint(operands):
+                absent.update(filter(None, call.results))
+        return absent

@@ -1,0 +1,300 @@
+"""Records the ATen calls under autograd, and removes mutation as it goes.
+
+The program runs on fake tensors with eager's own strides and aliasing, so `view` fails where it
+would in eager. Each tensor is known as a chain of views of a `Memory`. A write makes a new value
+of the memory, and views are taken again when they are next read.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import torch_internals as internals
+from ..dialects.attributes import Origin
+from ..errors import ShardwrightError
+from . import schemas
+from .errors import EagerError, EagerIndexError, located, refusal, value_dependence
+from .trace import AFTER, WRITE_VIEW, Call, Trace, Traced, aten
+
+_SAME_VALUE = (aten.detach.default, aten.alias.default)
+
+
+@dataclass(eq=False)
+class Memory:
+    value: Traced
+    root: torch.Tensor
+    # Which of the trace's inputs it is, if any.
+    input: int | None = None
+    writes: int = 0
+
+
+class View(NamedTuple):
+    """The call that took a view, and which of its results the view is."""
+
+    call: Call
+    index: int
+
+
+@dataclass(eq=False)
+class Alias:
+    tensor: torch.Tensor
+    memory: Memory
+    views: tuple[View, ...]
+    value: Traced
+    writes: int
+    storage: int
+
+
+class Tracer(internals.TorchDispatchMode):
+    """`locate` gives the running line, and `on_stranger` the fake for a real tensor that turns up."""
+
+    def __init__(self, locate: Callable[[], Origin], on_stranger: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self.trace = Trace()
+        self.calls = self.trace.forward
+        self.input_memories: list[Memory] = []
+        self.addressed_inputs: set[int] = set()
+        self.write_origins: dict[Memory, Origin] = {}
+        self._locate, self._on_stranger = locate, on_stranger
+        self._aliases: dict[int, Alias] = {}
+        self._forward_origins: dict[int, Origin] = {}
+        self._origin = Origin()
+        self._paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = was
+
+    def add_input(self, tensor: torch.Tensor) -> None:
+        memory = self.add_memory(tensor)
+        memory.input = len(self.trace.inputs)
+        self.trace.inputs.append(memory.value)
+        self.input_memories.append(memory)
+
+    def add_memory(self, tensor: torch.Tensor, value: Traced | None = None) -> Memory:
+        memory = Memory(value or Traced.like(tensor), tensor)
+        self._bind(tensor, memory, (), memory.value)
+        return memory
+
+    def _bind(self, tensor: torch.Tensor, memory: Memory, views: tuple[View, ...], value: Traced) -> None:
+        storage = internals.storage_id(tensor)
+        self._aliases[id(tensor)] = Alias(tensor, memory, views, value, memory.writes, storage)
+
+    def alias(self, tensor: torch.Tensor) -> Alias:
+        if not isinstance(tensor, internals.FakeTensor):
+            tensor = self._on_stranger(tensor)
+        alias = self._aliases.get(id(tensor))
+        if alias is None or alias.storage != internals.storage_id(tensor):
+            raise refusal(
+                "a tensor was given other memory, as by assigning to its .data, and that cannot be replayed.",
+                self._locate(),
+                "Write into it with .copy_() under torch.no_grad().",
+            )
+        return alias
+
+    def read(self, tensor: torch.Tensor) -> Traced:
+        alias = self.alias(tensor)
+        if alias.writes != alias.memory.writes:
+            alias.value, alias.writes = self._viewed(alias.memory, alias.views)[-1], alias.memory.writes
+        return alias.value
+
+    def _viewed(self, memory: Memory, views: tuple[View, ...]) -> list[Traced]:
+        values = [memory.value]
+        for call, index in views:
+            results = [result and result.again() for result in call.results]
+            self._record(call.op, [values[-1], *call.arguments[1:]], results)
+            values.append(results[index] or values[-1])
+        return values
+
+    def _write(self, tensor: torch.Tensor, value: Traced) -> None:
+        alias = self.alias(tensor)
+        memory, new = alias.memory, value
+        for base, view in zip(self._viewed(memory, alias.views[:-1])[::-1], alias.views[::-1]):
+            self._record(WRITE_VIEW, [base, new, *view], [new := base.again()])
+        memory.value, memory.writes = new, memory.writes + 1
+        alias.value, alias.writes = value, memory.writes
+        self.write_origins[memory] = self._origin
+
+    def _record(self, op: Any, arguments: list[Any], results: list[Traced | None], **details: Any) -> Call:
+        self.calls.append(Call(op, arguments, results, self._origin, **details))
+        return self.calls[-1]
+
+    def after(self, tensor: torch.Tensor, gradients: list[torch.Tensor]) -> torch.Tensor:
+        """A copy of `tensor` that exists only if one of `gradients` does."""
+        with self.paused():
+            copy = torch.empty_like(tensor)
+        value = Traced.like(copy)
+        self._record(AFTER, [self.read(tensor), [self.read(gradient) for gradient in gradients]], [value])
+        self.add_memory(copy, value)
+        return copy
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._paused or func.namespace == "prim" or func.namespace == "profiler":
+            return func(*args, **kwargs)
+        # The profile hook is there to see the user's code, and it would slow torch's own.
+        profile = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            self._origin = self._current_origin()
+            return self._dispatch(func, args, kwargs)
+        finally:
+            sys.setprofile(profile)
+
+    def _current_origin(self) -> Origin:
+        node = internals.running_autograd_node()
+        if self.calls is self.trace.forward or node is None:
+            origin = self._locate()
+            self._forward_origins.setdefault(internals.last_autograd_node(), origin)
+            return origin
+        origin = self._locate() if torch.is_grad_enabled() else Origin()
+        return origin if origin.module else self._forward_origins.get(node, self._origin)
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return func(*args, **kwargs)
+        except ShardwrightError:
+            raise
+        except internals.VALUE_DEPENDENT:
+            raise value_dependence(self._origin) from None
+        except internals.SHAPE_DEPENDENT:
+            cause = f"the shape that {func} returns depends on a tensor's values."
+            raise refusal(cause, self._origin, "Keep the shape fixed, with torch.where or a mask.") from None
+        except (*internals.NO_FAKE_KERNEL, NotImplementedError) as error:
+            cause = f"{func} cannot be traced: {str(error).partition(chr(10))[0]}"
+            raise refusal(cause, self._origin, "Give it a kernel with torch.library.register_fake.") from None
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            kind = EagerIndexError if isinstance(error, IndexError) else EagerError
+            raise kind(located(str(error), self._origin)) from error
+
+    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
+            return self._literal(func, args[0])
+        facts = schemas.facts(func)
+        if facts.only_inspects:
+            return self._run(func, args, kwargs)
+        args, kwargs = schemas.map_tensors(lambda tensor: self.alias(tensor).tensor, (args, kwargs))
+        given = schemas.in_order(func, args, kwargs)
+        arguments = [self._frozen(argument, func) for argument in given]
+        written = schemas.written_tensors(func, given)
+        if facts.changes_metadata:
+            return self._restride(func, args, kwargs, arguments)
+        if written and facts.functional is not None:
+            return self._write_functionally(func, args, kwargs, given, arguments, written)
+        mutates = list(map(self.read, written))
+        returned = self._run(func, args, kwargs)
+        flat = schemas.flattened(returned)
+        fresh = [self._checked(item, func) if not any(item is w for w in written) else None for item in flat]
+        if func in _SAME_VALUE:
+            source = self.alias(given[0])
+            self._bind(returned, source.memory, source.views, arguments[0])
+            return returned
+        results = [*(None if item is None else Traced.like(item) for item in fresh), *map(Traced.like, written)]
+        call = self._record(func, arguments, results, mutates=mutates, stream=self._stream(func, given))
+        for index, (tensor, value) in enumerate(zip(fresh, results)):
+            if tensor is not None and facts.is_view:
+                self._bind_view(tensor, given[0], View(call, index))
+            elif tensor is not None:
+                self.add_memory(tensor, value)
+        for tensor, old, new in zip(written, mutates, filter(None, results[len(flat) :])):
+            self._overwrite(tensor, old, new)
+        return returned
+
+    def _literal(self, func: Any, tensor: torch.Tensor) -> torch.Tensor:
+        """`torch.tensor(...)` in the program. Each call gets a copy, as it may write to it."""
+        fake = func(tensor)
+        if id(fake) not in self._aliases:
+            value = Traced.like(fake)
+            if tensor.dim() == 0 and not tensor.is_complex():
+                with internals.real_tensors():
+                    self._record(aten.fill.Scalar, [None, tensor.item()], [value])
+            else:
+                self._record(aten.clone.default, [self.read(tensor), None], [value])
+            self.add_memory(fake, value)
+        return fake
+
+    def _checked(self, item: object, func: Any) -> torch.Tensor | None:
+        if not isinstance(item, torch.Tensor):
+            return None
+        if item.layout != torch.strided or item.is_nested or item.is_quantized:
+            raise refusal(f"{func} makes a tensor that is not dense.", self._origin, "Use dense tensors.")
+        return item
+
+    def _frozen(self, argument: object, func: Any) -> Any:
+        if isinstance(argument, torch.Tensor):
+            return self.read(argument)
+        if isinstance(argument, list | tuple):
+            return [self._frozen(item, func) for item in argument]
+        if isinstance(argument, torch.SymFloat | torch.SymBool):
+            return float(argument) if isinstance(argument, torch.SymFloat) else bool(argument)
+        if isinstance(argument, torch.Generator):
+            cause = f"{func} draws from a torch.Generator of its own, which a compiled step cannot advance."
+            raise refusal(cause, self._origin, "Drop the generator argument, and seed with torch.manual_seed.")
+        if not isinstance(argument, schemas.LITERAL_TYPES):
+            cause = f"{func} takes a {type(argument).__name__}, which a graph cannot hold."
+            raise refusal(cause, self._origin, "Move the call out of the compiled module.")
+        return argument
+
+    def _stream(self, func: Any, given: list[Any]) -> int | None:
+        """Drawn from torch's generator, which checkpointing rewinds: a recomputed op repeats its mask."""
+        if not schemas.draws_random_numbers(func, given):
+            return None
+        with internals.real_tensors():
+            return int(torch.randint(1 << 62, (), device="cpu"))
+
+    def _bind_view(self, tensor: torch.Tensor, base: torch.Tensor, view: View) -> None:
+        source, call = self.alias(base), view.call
+        views = (*source.views, view)
+        if call.op is aten.as_strided.default:
+            # It addresses the memory, whatever view it was taken from.
+            if call.arguments[3] is not None and source.memory.input is not None:
+                self.addressed_inputs.add(source.memory.input)
+            call.arguments[0], call.arguments[3] = source.memory.value, tensor.storage_offset()
+            views = (view,)
+        self._bind(tensor, source.memory, views, call.results[view.index] or source.value)
+
+    def _restride(self, func: Any, args: Any, kwargs: Any, arguments: list[Any]) -> torch.Tensor:
+        """An op such as `squeeze_`: the tensor becomes a view of what it was."""
+        tensor, view = args[0], schemas.facts(func).functional
+        alias = self.alias(tensor)
+        if view is None or (alias.memory.input is not None and alias.memory.root is tensor):
+            cause = f"{func} changes a tensor's shape in place, and that cannot be replayed."
+            raise refusal(cause, self._origin, "Use the form without the underscore, or reshape.")
+        with torch.no_grad():
+            before = aten.alias.default(tensor)
+        self._bind(before, alias.memory, alias.views, arguments[0])
+        if alias.memory.root is tensor:
+            alias.memory.root = before
+        self._run(func, args, kwargs)
+        self._bind_view(tensor, before, View(self._record(view, arguments, [Traced.like(tensor)]), 0))
+        return tensor
+
+    def _write_functionally(
+        self, func: Any, args: Any, kwargs: Any, given: list[Any], arguments: list[Any], written: list[torch.Tensor]
+    ) -> Any:
+        facts, olds = schemas.facts(func), list(map(self.read, written))
+        pure = {name: value for name, value in kwargs.items() if name not in facts.out_names}
+        results = [Traced.like(item) for item in schemas.flattened(self._run(facts.functional, args, pure))]
+        returned = self._run(func, args, kwargs)
+        count = len(arguments) - len(facts.out_names)
+        self._record(facts.functional, arguments[:count], [*results], stream=self._stream(func, given))
+        for tensor, old, result in zip(written, olds, results, strict=True):
+            self._record(aten.copy.default, [None, result, False], [new := Traced.like(tensor)])
+            self._overwrite(tensor, old, new)
+        return returned
+
+    def _overwrite(self, tensor: torch.Tensor, old: Traced, new: Traced) -> None:
+        if old.shape == new.shape:
+            self._write(tensor, new)
+        elif self.alias(tensor).memory.input is None:
+            self.add_memory(tensor, new)
+        else:
+            raise refusal("an input is resized in place.", self._origin, "Pass it in the right shape.")

@@ -1,0 +1,143 @@
+"""`sw-bucket`: merges collectives, so that fewer and larger messages pay the latency.
+
+Which parameters share a bucket, and the order of the buckets, follow from the parameters alone.
+Ranks that compiled for different batch sizes therefore still meet in the same collectives.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from ...dialects.builder import Rewriter
+from ...dialects.func import FuncOp
+from ...dialects.ops import Op, type_of, types_of
+from ...dialects.primitives import Collective
+from ..func_pass import FuncPass
+from .traffic import collective_of, gradient_sinks, gradient_tail, held_bytes, is_parameter_gather
+
+DEFAULT_BUCKET_BYTES = 16 << 20
+# Other collectives merge only when they are so small that latency is all they cost.
+SMALL_BYTES = 64 << 10
+
+_Item = TypeVar("_Item")
+
+
+def _filled(items: Iterable[_Item], size: Callable[[_Item], int], limit: int) -> list[list[_Item]]:
+    buckets: list[list[_Item]] = []
+    room = -1
+    for item in items:
+        if size(item) > room or not limit:
+            buckets.append([])
+            room = limit
+        buckets[-1].append(item)
+        room -= size(item)
+    return buckets
+
+
+def _kind(op: Op) -> object:
+    """Ops of one kind can merge."""
+    collective = collective_of(op)
+    return (collective.kind, collective.axes) if collective else op
+
+
+def _rounds(chains: Sequence[Sequence[Op]]) -> list[list[Op]]:
+    """The steps of several chains, with those merged that are equally far from their chain's end."""
+    merged: dict[tuple[int, object], list[Op]] = {}
+    for distance in range(max(map(len, chains)), 0, -1):
+        for chain in chains:
+            if len(chain) >= distance:
+                merged.setdefault((distance, _kind(chain[-distance])), []).append(chain[-distance])
+    return list(merged.values())
+
+
+class _Bucketer(Rewriter):
+    def __init__(self, func: FuncOp, limit: int) -> None:
+        super().__init__(func)
+        self.limit, self.costs = limit, func.info.costs
+        self.done: set[Op] = set()
+
+    def size(self, op: Op) -> int:
+        collective = collective_of(op)
+        return held_bytes(collective, types_of(op.operands), self.costs) if collective else 0
+
+    def merge(self, ops: Sequence[Op]) -> None:
+        self.done.update(ops)
+        if len(ops) == 1:
+            self.copy(ops[0])
+            return
+        members = [primitive for op in ops if isinstance(primitive := op.primitive, Collective)]
+        to = tuple(tensor for member in members for tensor in member.to)
+        source = tuple(tensor for member in members for tensor in member.source)
+        operands = [self.values[operand] for op in ops for operand in op.operands]
+        self.location = ops[0].location
+        results = self.emit(replace(members[0], to=to, source=source), *operands)
+        self.values.update(zip((result for op in ops for result in op.results), results))
+
+    def gather_chains(self, ops: Sequence[Op]) -> list[list[Op]]:
+        """For each parameter, the casts and gathers that fetch it, in the order of first use."""
+        chains: dict[Op, list[Op]] = {}
+        within = set(ops)
+        for op in ops:
+            if len(op.operands) == 1 and is_parameter_gather(self.func, op) and not type_of(op.results[0]).pending:
+                chain = [op]
+                while isinstance(step := chain[0].operands[0].owner, Op) and step in within:
+                    chain.insert(0, step)
+                    chains.pop(step, None)
+                chains[op] = chain
+        return list(chains.values())
+
+    def run_phase(self, ops: Sequence[Op], tails: Sequence[Sequence[Op]]) -> None:
+        def chain_size(chain: Sequence[Op]) -> int:
+            return max(map(self.size, chain))
+
+        gathers = _filled(self.gather_chains(ops), chain_size, self.limit)
+        gradients = _filled(tails, chain_size, self.limit)
+        gather_bucket = {op: bucket for bucket in gathers for chain in bucket for op in chain}
+        in_tail = {op for tail in tails for op in tail}
+        small = [op for op in ops if op not in gather_bucket and op not in in_tail and self._is_small(op)]
+        for op in ops:
+            if op in self.done or op in in_tail:
+                continue
+            if op in gather_bucket:
+                self._merge_chains(gather_bucket[op])
+            elif small and op in small:
+                self.merge([other for other in small if _kind(other) == _kind(op) and self._is_ready(other)])
+                small = [other for other in small if other not in self.done]
+            else:
+                self.merge([op])
+            while gradients and all(self._is_ready(tail[0]) for tail in gradients[0][::-1]):
+                self._merge_chains(gradients.pop(0))
+        for bucket in gradients:
+            self._merge_chains(bucket)
+
+    def _merge_chains(self, chains: Sequence[Sequence[Op]]) -> None:
+        for ops in _rounds(chains):
+            if fresh := [op for op in dict.fromkeys(ops) if op not in self.done]:
+                self.merge(fresh)
+
+    def _is_ready(self, op: Op) -> bool:
+        return all(operand in self.values for operand in op.operands)
+
+    def _is_small(self, op: Op) -> bool:
+        collective = collective_of(op)
+        return collective is not None and not collective.start and self.size(op) < min(SMALL_BYTES, self.limit)
+
+
+@dataclass(frozen=True)
+class BucketPass(FuncPass):
+    """A bucket holds up to `bucket_bytes` of whole parameters or gradients. With 0, nothing merges."""
+
+    name = "sw-bucket"
+    bucket_bytes: int = DEFAULT_BUCKET_BYTES
+
+    def run(self, func: FuncOp) -> None:
+        if not any(map(collective_of, func.ops())):
+            return
+        ops = self.unfused_ops(func)
+        count = len(func.phases()[0])
+        backward = set(ops[count + 1 :])
+        tails = [[op for op in gradient_tail(sink) if op in backward] for sink in gradient_sinks(func)]
+        bucketer = _Bucketer(func, self.bucket_bytes)
+        bucketer.run_phase(ops[: count + 1], [])
+        bucketer.run_phase(ops[count + 1 :], tails)
+        bucketer.finish()

@@ -1,0 +1,31 @@
+"""`sw-decompose-reshards`: each reshard becomes its cheapest chain of collectives."""
+
+from dataclasses import dataclass
+
+from ...dialects.builder import Rewriter
+from ...dialects.func import FuncOp
+from ...dialects.ops import type_of
+from ...dialects.primitives import Collective, Reshard
+from ...sharding.reshard import find_chain
+from ..func_pass import FuncPass
+
+
+@dataclass(frozen=True)
+class DecomposeReshardsPass(FuncPass):
+    """Afterwards there is no `sw.reshard`."""
+
+    name = "sw-decompose-reshards"
+
+    def run(self, func: FuncOp) -> None:
+        if not any(isinstance(op.primitive, Reshard) for op in func.ops()):
+            return
+        rewriter, costs = Rewriter(func), func.info.costs
+        for op in self.unfused_ops(func):
+            if not isinstance(op.primitive, Reshard):
+                rewriter.copy(op)
+                continue
+            (value,) = rewriter.operands(op)
+            for step in find_chain(type_of(value), op.primitive.to, costs):
+                value = rewriter.one(Collective(step.kind, step.axes, (step.result,)), value)
+            rewriter.bind(op, [value])
+        rewriter.finish()

@@ -1,0 +1,32 @@
+"""`sw-partition`: one program for each rank, on the shapes that the rank holds."""
+
+from dataclasses import dataclass, replace
+
+from ...dialects.builder import Rewriter
+from ...dialects.func import FuncOp
+from ...dialects.ops import types_of
+from ..func_pass import FuncPass
+from .decompose_reshards import DecomposeReshardsPass
+
+
+@dataclass(frozen=True)
+class PartitionPass(FuncPass):
+    """Afterwards a value is whole or `varying`, and sizes may depend on the rank's coordinates."""
+
+    name = "sw-partition"
+
+    def run(self, func: FuncOp) -> None:
+        if func.info.partitioned:
+            return
+        DecomposeReshardsPass().run(func)
+        mesh = func.mesh
+        if mesh.axes:
+            rewriter = Rewriter(func, [tensor.local(mesh) for tensor in types_of(func.block.args)])
+            partitioned = {}
+            for op in self.unfused_ops(func):
+                key = (op.primitive, types_of(op.operands))
+                if key not in partitioned:
+                    partitioned[key] = op.primitive.partitioned(key[1], mesh)
+                rewriter.bind(op, rewriter.emit(partitioned[key], *rewriter.operands(op)))
+            rewriter.finish()
+        func.info = replace(func.info, partitioned=True)

@@ -1,0 +1,154 @@
+"""`sw-schedule`: splits each collective into a start and a wait, with other work in between."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ...dialects.builder import Rewriter
+from ...dialects.func import FuncOp
+from ...dialects.ops import Op, Value, primitive_of, producer, types_of
+from ...dialects.primitives import Average, Cast, Collective, Grad, Wait
+from ..func_pass import FuncPass
+from .traffic import collective_of, is_parameter_gather
+
+
+def _delivers_gradients(ops: Sequence[Op]) -> set[Op]:
+    """The ops after which a gradient is only moved, never computed with."""
+    found: set[Op] = set()
+    for op in reversed(ops):
+        users = [use.operation for result in op.results for use in result.uses]
+        moves = isinstance(op.primitive, Collective | Average | Cast) and found.issuperset(users)
+        if moves or isinstance(op.primitive, Grad):
+            found.add(op)
+    return found
+
+
+def _hoisted(ops: Sequence[Op], movable: set[Op]) -> list[Op]:
+    """With each movable op right after the last op that it reads."""
+    followers: dict[Op | None, list[Op]] = defaultdict(list)
+    anchors: dict[Op, Op | None] = {}
+    position = {op: index for index, op in enumerate(ops)}
+    for op in ops:
+        if op in movable:
+            makers = [anchors.get(m, m) for v in op.operands if isinstance(m := v.owner, Op) and m in position]
+            anchors[op] = max(filter(None, makers), key=position.__getitem__, default=None)
+            followers[anchors[op]].append(op)
+    return [*followers[None], *(item for op in ops if op not in movable for item in (op, *followers[op]))]
+
+
+def _overlapped(ops: Sequence[Op], blocking: set[Op]) -> list[Op]:
+    """With work that no blocking collective needs put off until just after the next one starts.
+
+    In backward that is the weights' gradients, which then hide the activations' all-reduces.
+    """
+    needed: set[Op] = set(blocking)
+    for op in reversed(ops):
+        if op in needed:
+            needed.update(maker for value in op.operands if isinstance(maker := value.owner, Op))
+    order: list[Op] = []
+    put_off: list[Op] = []
+    remaining = len(blocking)
+    for op in ops:
+        (order if op in needed or not remaining else put_off).append(op)
+        if op in blocking:
+            order += put_off
+            put_off.clear()
+            remaining -= 1
+    return order
+
+
+class _Scheduler(Rewriter):
+    def __init__(self, func: FuncOp, prefetch: int) -> None:
+        super().__init__(func)
+        self.prefetch = prefetch
+        self.in_flight: dict[Op, Sequence[Value]] = {}
+        self.done: set[Op] = set()
+        self.gathers: deque[Op] = deque()
+        self.prefetched: set[Op] = set()
+
+    def run_phase(self, ops: Sequence[Op], is_backward: bool) -> None:
+        self.gathers.extend(op for op in ops if is_parameter_gather(self.func, op))
+        deliveries = _delivers_gradients(ops)
+        blocking = {op for op in ops if collective_of(op)} - deliveries - set(self.gathers)
+        gathers = set(self.gathers)
+        ops = _hoisted(ops, {op for op in blocking if not self._reads_parameters(op, gathers)})
+        self._prefetch()
+        held: list[Op] = []
+        for op in _overlapped(ops, blocking) if is_backward else ops:
+            if op in deliveries and any(v.owner in self.in_flight or v.owner in held for v in op.operands):
+                held.append(op)
+                continue
+            if op in deliveries and collective_of(op):
+                # One bucket of whole gradients is in flight at a time, which bounds their memory.
+                held = self._advance(held)
+            self.place(op)
+        for op in held:
+            self.place(op)
+        for op in list(self.in_flight):
+            self.wait(op)
+
+    def _reads_parameters(self, op: Op, gathers: set[Op]) -> bool:
+        """Starting such an op early would hold a whole parameter for long."""
+        return any(not isinstance(value.owner, Op) or value.owner in gathers for value in op.operands)
+
+    def _advance(self, held: list[Op]) -> list[Op]:
+        """Start all that the gradients in flight still need, and return what must wait for that."""
+        last = max((index for index, op in enumerate(held) if collective_of(op)), default=len(held))
+        for op in held[: last + 1]:
+            self.place(op)
+        return held[last + 1 :]
+
+    def _prefetch(self) -> None:
+        while self.gathers and len(self.prefetched) < self.prefetch:
+            op = self.gathers[0]
+            if op in self.done or any(value.owner in self.in_flight for value in op.operands):
+                return
+            self.place(op)
+
+    def place(self, op: Op) -> None:
+        if op in self.done:
+            return
+        self.done.add(op)
+        if op in self.gathers:
+            # Gathers start in one order on all ranks, whatever else their programs differ in.
+            while self.gathers[0] is not op:
+                self.place(self.gathers[0])
+            self.gathers.popleft()
+            self.prefetched.add(op)
+        for value in op.operands:
+            if value not in self.values and primitive_of(value) is not None:
+                self.place(producer(value))
+                self.wait(producer(value))
+        if collective := collective_of(op):
+            self.in_flight[op] = self.emit(replace(collective, start=True), *self.operands(op))
+        else:
+            self.copy(op)
+
+    def wait(self, op: Op) -> None:
+        if op in self.in_flight:
+            self.location = op.location
+            self.bind(op, self.emit(Wait(), *self.in_flight.pop(op)))
+            if op in self.prefetched:
+                self.prefetched.remove(op)
+                self._prefetch()
+
+
+@dataclass(frozen=True)
+class SchedulePass(FuncPass):
+    """Starts collectives early and waits late. `prefetch` buckets of parameters are fetched ahead of use."""
+
+    name = "sw-schedule"
+    prefetch: int = 1
+
+    def run(self, func: FuncOp) -> None:
+        scheduled = any(tensor.pending for op in func.ops() for tensor in types_of(op.results))
+        if scheduled or not any(map(collective_of, func.ops())):
+            return
+        ops = self.unfused_ops(func)
+        count = len(func.phases()[0])
+        scheduler = _Scheduler(func, self.prefetch)
+        scheduler.run_phase(ops[:count], is_backward=False)
+        for marker in ops[count : count + 1]:
+            scheduler.copy(marker)
+        scheduler.run_phase(ops[count + 1 :], is_backward=True)
+        scheduler.finish()

@@ -1,0 +1,94 @@
+"""`sw-data-parallel` and `sw-fsdp`: the axis splits the batch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from ...dialects.func import FuncOp
+from ...dialects.ops import Op, Value, type_of
+from ...dialects.primitives import Output
+from ...dialects.program_info import Argument, AxisPlan, ProgramInfo
+from ...errors import ShardingError
+from ...sharding.placement import VARYING, WHOLE, Placement, split
+from ...sharding.tensor_type import TensorType
+from ..func_pass import FuncPass
+from ..propagate.assign import assign
+from ..propagate.policy import Policy
+from ..propagate.relayout import Option, Relayout, require_plannable
+
+
+class GlobalBatchPolicy(Policy):
+    """Every rank has the whole batch and works on its rows, wherever an op's rule allows that."""
+
+    def causes_work(self, argument: Argument) -> bool:
+        return argument.role == "input"
+
+    def seeds(self) -> Iterator[tuple[Value, Placement]]:
+        yield from super().seeds()
+        for value, argument in self.func.arguments:
+            if argument.role == "input" and type_of(value).rank:
+                yield value, split(0)
+
+    def argument_type(self, value: Value, argument: Argument, placement: Placement) -> TensorType:
+        return self.info.at_rest(type_of(value)) if argument.role == "param" else type_of(value)
+
+    def gradient_placement(self, value: Value, argument: Argument, placement: Placement) -> Placement:
+        return self.argument_type(value, argument, placement).placement(self.axis)
+
+
+def _use_local_batches(func: FuncOp, info: ProgramInfo, axis: str) -> None:
+    """Whatever comes from a rank's own data varies, which leaves nothing to choose."""
+
+    def argument_type(value: Value, argument: Argument) -> TensorType:
+        tensor = type_of(value)
+        if argument.role == "param":
+            return info.at_rest(tensor)
+        return tensor if argument.role in ("constant", "shared") else tensor.placed(axis, VARYING)
+
+    def choose(op: Op) -> Option | None:
+        return Option((VARYING,), ()) if isinstance(op.primitive, Output) else None
+
+    def require(tensor: TensorType, name: str, *allowed: Placement) -> None:
+        if tensor.placement(axis) not in allowed:
+            raise ShardingError(
+                f"{name} is {tensor}, but ranks along {axis!r} pass their own batches.\n"
+                '  Pass each rank its own plain tensor, or use batch="global".'
+            )
+
+    for value, argument in func.arguments:
+        if argument.role == "param":
+            require(info.in_use(type_of(value)), repr(argument.name), WHOLE)
+        else:
+            require(type_of(value), repr(argument.name), WHOLE, VARYING)
+    for op in func.ops():
+        if isinstance(op.primitive, Output):
+            require(type_of(op.operands[0]), "an output", WHOLE, VARYING)
+    Relayout(func, info, [argument_type(*pair) for pair in func.arguments], [axis]).run(axis, choose)
+
+
+@dataclass(frozen=True)
+class DataParallelPass(FuncPass):
+    """Splits the batch and replicates the parameters. With local batches, gradients are averaged."""
+
+    name = "sw-data-parallel"
+    role: ClassVar[str] = "data"
+    axis: str
+    batch: Literal["local", "global"] = "local"
+
+    def run(self, func: FuncOp) -> None:
+        info = func.info.planning(AxisPlan(self.axis, self.role, self.batch == "local"))
+        require_plannable(func, self.name)
+        if func.mesh.size(self.axis) == 1:
+            func.info = info
+        elif self.batch == "local":
+            _use_local_batches(func, info, self.axis)
+        else:
+            assign(GlobalBatchPolicy(func, info, self.axis))
+
+
+@dataclass(frozen=True)
+class FSDPPass(DataParallelPass):
+    """Splits the batch. Parameters and gradients rest split on dimension 0, and are gathered for use."""
+
+    name = "sw-fsdp"
+    role = "fsdp"

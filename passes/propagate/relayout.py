@@ -1,0 +1,148 @@
+"""Rebuilds a function for new layouts, with a reshard wherever a value is not as its user needs it.
+
+Reshards are derived, never given: what a function fixes is the types of its arguments and outputs.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ...dialects.builder import Rewriter
+from ...dialects.func import FuncOp
+from ...dialects.ops import Op, Value, primitive_of, producer, type_of, types_of
+from ...dialects.primitive import Primitive, infer_types
+from ...dialects.primitives import Average, Backward, Collective, Grad, Output, Reshard, Wait
+from ...dialects.program_info import ProgramInfo
+from ...errors import IRError
+from ...sharding.placement import VARYING, WHOLE, Placement
+from ...sharding.reshard import chain_seconds
+from ...sharding.tensor_type import TensorType
+
+
+class Option(NamedTuple):
+    """One way for an op to run along an axis."""
+
+    operands: tuple[Placement, ...]
+    results: tuple[Placement, ...]
+
+
+def is_derived(primitive: Primitive | None) -> bool:
+    return isinstance(primitive, Reshard | Average)
+
+
+def underlying(value: Value) -> Value:
+    """The value before any reshard."""
+    while is_derived(primitive_of(value)):
+        value = producer(value).operands[0]
+    return value
+
+
+def is_plannable(func: FuncOp) -> bool:
+    """Whether its layouts can still change: it has no communication that was written out."""
+    written = (Collective, Wait) if func.info.local_axes else (Collective, Wait, Average)
+    return not func.info.partitioned and all(
+        isinstance(op, Op) and not isinstance(op.primitive, written) for op in func.block.ops
+    )
+
+
+def require_plannable(func: FuncOp, name: str) -> None:
+    if not is_plannable(func):
+        raise IRError(f"{name} cannot plan @{func.symbol}, which is lowered already.\n  Run it earlier.")
+
+
+def varying_along(tensor: TensorType, axes: Sequence[str]) -> TensorType:
+    for axis in axes:
+        tensor = tensor.placed(axis, VARYING)
+    return tensor
+
+
+class Relayout(Rewriter):
+    """`info` describes the function afterwards. `cleared` axes are dropped from its inner values."""
+
+    def __init__(
+        self, func: FuncOp, info: ProgramInfo, argument_types: Sequence[TensorType], cleared: Sequence[str] = ()
+    ) -> None:
+        super().__init__(func, argument_types)
+        self.info, self.cleared = info, cleared
+        self._arguments = {argument.name: value for value, argument in zip(self.block.args, info.arguments)}
+        roles = zip(self.block.args, info.arguments)
+        self._parameters = {value for value, argument in roles if argument.role in ("param", "shared")}
+        self._versions: dict[Value, dict[TensorType, Value]] = {}
+        self._outputs: dict[int, Value] = {}
+
+    def current(self, old: Value) -> Value:
+        return self.values[underlying(old)]
+
+    def converted(self, value: Value, target: TensorType) -> Value:
+        if value not in self._versions:
+            # FSDP's gather stands alone, so that it is the same whatever the batch's size.
+            start = self.reshard(value, self.info.in_use(type_of(value))) if value in self._parameters else value
+            self._versions[value] = {type_of(start): start}
+        versions = self._versions[value]
+        if target not in versions:
+            nearest = min(versions, key=lambda source: chain_seconds(source, target, self.info.costs))
+            versions[target] = self.reshard(versions[nearest], target)
+        return versions[target]
+
+    def run(self, axis: str = "", choose: Callable[[Op], Option | None] = lambda op: None) -> None:
+        """`choose` gives an op's placements along `axis`, or None to leave it as it is."""
+        for op in self.func.ops():
+            self.location = op.location
+            match primitive := op.primitive:
+                case Reshard() | Average():
+                    pass
+                case Grad(name):
+                    self.emit(primitive, self._gradient(self.current(op.operands[0]), self._arguments[name]))
+                case Backward(slots):
+                    self.bind(op, self.emit(primitive, *(self._outputs[slot] for slot in slots)))
+                case Output(slot):
+                    target, option = type_of(op.operands[0]), choose(op)
+                    if option and option.operands[0] != target.placement(axis):
+                        target = target.placed(axis, option.operands[0])
+                    self._outputs[slot] = self.converted(self.current(op.operands[0]), target)
+                    self.emit(primitive, self._outputs[slot])
+                case _:
+                    self._compute(op, axis, choose(op))
+        self.func.info = self.info
+        self.finish()
+
+    def _gradient(self, gradient: Value, argument: Value) -> Value:
+        rest, local = type_of(argument), self.info.local_axes
+        if argument in self._parameters and local:
+            own = self.converted(gradient, varying_along(self.info.in_use(rest), local))
+            return self.reshard(self.one(Average(local), own), rest)
+        return self.converted(gradient, rest)
+
+    def _compute(self, op: Op, axis: str, option: Option | None) -> None:
+        ports = [tensor.without(self.cleared) for tensor in types_of((*op.operands, *op.results))]
+        attempts = [ports, [tensor.whole for tensor in ports]]
+        if option is not None:
+            attempts.insert(0, [t.placed(axis, p) for t, p in zip(ports, (*option.operands, *option.results))])
+        values = [self.current(operand) for operand in op.operands]
+        # Axes are chosen one at a time. Where their choices do not combine, the op runs whole.
+        for attempt in attempts:
+            wanted = [_varying_like(tensor, type_of(value)) for tensor, value in zip(attempt, values)]
+            primitive = op.primitive
+            if primitive.declared is not None:
+                result = attempt[len(values)]
+                for tensor in wanted:
+                    result = _varying_like(result, tensor)
+                primitive = primitive.declaring(result)
+            try:
+                infer_types(primitive, tuple(tensor.canonical(self.mesh) for tensor in wanted), self.mesh)
+            except IRError:
+                if attempt is attempts[-1]:
+                    raise
+                continue
+            self.bind(op, self.emit(primitive, *map(self.converted, values, wanted)))
+            return
+
+
+def _varying_like(tensor: TensorType, model: TensorType) -> TensorType:
+    missing = [axis for axis, p in model.layout if p == VARYING and tensor.placement(axis) == WHOLE]
+    return varying_along(tensor, missing)
+
+
+def set_argument_types(func: FuncOp, types: Mapping[str, TensorType], info: ProgramInfo | None = None) -> None:
+    """Give arguments, by name, other layouts. Every op keeps its own."""
+    argument_types = [types.get(argument.name, type_of(value)) for value, argument in func.arguments]
+    Relayout(func, info or func.info, argument_types).run()
