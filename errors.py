@@ -19,3 +19,11 @@ class UnsupportedError(ShardwrightError):
 
 class IRError(ShardwrightError):
     """IR that is malformed, or an op whose operands do not fit it."""
+
+
+class OutOfRangeError(ShardwrightError, IndexError):
+    """An index or a label that eager would refuse too."""
+
+
+class BackwardError(UnsupportedError, RuntimeError):
+    """A backward pass that cannot run. Autograd raises RuntimeError in the same cases."""

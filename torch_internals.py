@@ -7,9 +7,12 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "enable_python_dispatcher"]
+__all__ = ["FakeTensor", "FakeTensorMode", "StridedShard", "TorchDispatchMode", "enable_python_dispatcher"]
 
 _C: Any = torch._C
 
@@ -61,3 +64,44 @@ def python_text(expression: Any) -> str:
     from torch.utils._sympy.printers import PythonPrinter
 
     return str(PythonPrinter().doprint(expression))
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply` without the Python wrapper, which costs as much as a small op."""
+    return super(torch.autograd.Function, function).apply  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def release_saved_tensors(context: Any) -> None:
+    """Unless the graph is retained, so that backward can free each as it goes."""
+    context.maybe_clear_saved_tensors()
+
+
+def local_of(tensor: DTensor) -> torch.Tensor:
+    """The shard itself, outside autograd."""
+    return tensor._local_tensor
+
+
+def spec_of(tensor: DTensor) -> DTensorSpec:
+    return tensor._spec
+
+
+def new_spec(mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...], dtype: torch.dtype) -> DTensorSpec:
+    strides = torch.empty(shape, device="meta").stride()
+    return DTensorSpec(mesh, placements, tensor_meta=TensorMeta(torch.Size(shape), strides, dtype))
+
+
+def new_dtensor(cls: Any, local: torch.Tensor, spec: DTensorSpec) -> Any:
+    return cls.__new__(cls, local, spec, requires_grad=False)
+
+
+def become(tensor: DTensor, other: DTensor) -> None:
+    """Give `tensor` the shard and layout of `other`, and keep its identity, hooks and place in autograd."""
+    tensor.__class__ = type(other)
+    tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
+    vars(tensor).update(vars(other))
+
+
+def tensor_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
+    """The hooks on its gradient, and those that run once that has accumulated."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return list((before or {}).values()), list((after or {}).values())

@@ -1,0 +1,1 @@
+"""The public calls: the only place that wires the stages together."""

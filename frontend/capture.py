@@ -97,10 +97,12 @@ class _Capturer:
         if not is_parameter:
             geometry = self.symbols.geometry(tensor, place.path, place.source, place.is_argument)
         guards = self.state.guards
-        guards.require_tensor(place.source, tensor, geometry, self.symbols)
-        if layout is not None:
-            same = f"{guards.constant(self.target.layout_of)}({place.source}) == {guards.constant(layout)}"
-            guards.require(f"{place.source}._spec is {guards.constant(tensor._spec)} or {same}")  # pyright: ignore
+        if is_parameter and layout is not None:
+            guards.require_distributed_parameter(place.source, tensor)
+        else:
+            guards.require_tensor(place.source, tensor, geometry, self.symbols)
+        if layout is not None and not is_parameter:
+            guards.require(f"{guards.constant(self.target.layout_of)}({place.source}) == {guards.constant(layout)}")
         role = "param" if is_parameter else "input" if place.is_argument else "buffer"
         return self._add_input(Input(place.path, role, tensor), place.source, *geometry)
 

@@ -83,6 +83,13 @@ class GuardWriter(FunctionWriter):
             condition = f"{source}.is_contiguous()"
         (self.require if is_static else self.require_last)(f"{source}.shape == {shape} and {condition}")
 
+    def require_distributed_parameter(self, source: str, parameter: torch.Tensor) -> None:
+        """Its layout may still be inferred, so whoever changes layouts watches those."""
+        self.require(
+            f"{source} is {self.constant(parameter)} and {source}.dtype is {self.constant(parameter.dtype)}"
+            f" and {source}.requires_grad is {parameter.requires_grad} and {source}.is_meta is {parameter.is_meta}"
+        )
+
     def object(self, source: str) -> str:
         """How the effects refer to the object that the guard finds at `source`."""
         if source not in self.objects:

@@ -11,6 +11,7 @@ from ..dialects.primitives import Backward, Grad, Output
 from ..dialects.program_info import Argument, ProgramInfo
 from ..errors import IRError
 from ..sharding.mesh import Mesh
+from ..sharding.tensor_type import TensorType
 from .aten import attention, convolutions, factories, linalg, losses, norms, pointwise, views  # noqa: F401 - they fill HANDLERS
 from .aten.context import HANDLERS, Context, dense_order
 from .aten.opaque import import_opaque
@@ -81,6 +82,11 @@ def import_capture(capture: Capture, mesh: Mesh, slots: Sequence[int], free: Col
         inputs.append(index)
         arguments.append(Argument(item.role, item.name))
 
+    if any(call.stream is not None for call in (*trace.forward, *trace.backward)):
+        importer.seed = importer.add_argument(TensorType("i64", ()))
+        inputs.append(None)
+        arguments.append(Argument("seed", "<seed>"))
+
     def add_outputs(indices: range) -> None:
         for slot in indices:
             if (output := trace.outputs[slot]) not in importer.absent:
@@ -103,9 +109,6 @@ def import_capture(capture: Capture, mesh: Mesh, slots: Sequence[int], free: Col
                 importer.location = location_of(gradient.call.origin) if gradient.call else importer.location
                 importer.emit(Grad(capture.inputs[index].name), importer.value(gradient))
         add_outputs(range(trace.forward_outputs, len(trace.outputs)))
-    if len(importer.block.args) > len(inputs):
-        inputs.append(None)
-        arguments.append(Argument("seed", "<seed>"))
     remove_dead_ops(importer.block)
     symbols = capture.symbols
     hints = tuple((symbols.name(symbol), value) for symbol, value in symbols.hints.items())

@@ -1,6 +1,6 @@
 """Which sizes are symbols in a capture, and what tracing assumed about them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -29,6 +29,18 @@ class History:
         first = self.shapes.setdefault(path, tuple(shape))
         if len(first) == len(shape):
             self.changed_dims.update((path, dim) for dim, size in enumerate(shape) if size != first[dim])
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self.changed_dims)
+
+    def note_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+        """A first look, at the tensors that are passed directly. Says whether any size has changed."""
+        named = {f"args[{i}]": x for i, x in enumerate(args)} | {f"kwargs[{k!r}]": x for k, x in kwargs.items()}
+        for path, value in named.items():
+            if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
+                self.note_shape(path, value.shape)
+        return self.has_changes
 
     def note_integer(self, path: str, value: int) -> bool:
         """Whether it has changed enough to be worth a symbol."""

@@ -1,0 +1,1 @@
+"""What generated code calls, and what connects it to torch: collectives, DTensors and autograd."""

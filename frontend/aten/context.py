@@ -60,6 +60,7 @@ def dense_order(tensor: Traced) -> tuple[int, ...] | None:
 
 class Context(Builder):
     call: Call
+    seed: Value
 
     def __init__(self, mesh: Mesh, symbols: Symbols) -> None:
         super().__init__(mesh)
@@ -69,17 +70,10 @@ class Context(Builder):
         self.absent: set[Traced] = set()
         # What one handler leaves for another, by the call that it was made for.
         self.notes: dict[Call, Any] = {}
-        self._seed: Value | None = None
         self._hints = {symbols.name(symbol): value for symbol, value in symbols.hints.items()}
 
     def convert(self, call: Call, arguments: list[object]) -> Sequence[Value]:
         raise NotImplementedError
-
-    @property
-    def seed(self) -> Value:
-        if self._seed is None:
-            self._seed = self.add_argument(TensorType("i64", ()))
-        return self._seed
 
     @property
     def result(self) -> TensorType:

@@ -46,7 +46,7 @@ def import_opaque(b: Context, call: Call, arguments: list[Any]) -> Sequence[Valu
     traced: list[Traced] = list(call.operands())
     mutated = [item for spec in schemas.written_indices(op, arguments) for item in schemas.flattened(named[schema[spec].name])]
     picks = tuple(index for index, result in enumerate(call.results) if result)
-    operands += [b.seed] * (call.stream is not None)
+    operands += [b.seed] if call.stream is not None else []
     primitive = Opaque(
         target=f"{op.namespace}.{op.overloadpacket.__name__}.{op._overloadname}",
         arguments=tuple(named[spec.name] for spec in schema if not spec.kwarg_only),

@@ -1,0 +1,202 @@
+"""One capture's way through the passes, to source text."""
+
+import gc
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
+
+from ..codegen.host import HostProgram, write_host_program
+from ..dialects.func import FuncOp
+from ..dialects.ops import VerifyError, type_of, types_of
+from ..dialects.primitives import Output
+from ..dialects.program_info import Argument, Pin, ProgramInfo
+from ..dialects.sw import print_module
+from ..errors import IRError, ShardingError, UnsupportedError
+from ..frontend.capture import Capture
+from ..frontend.importer import import_capture
+from ..passes.func_pass import FuncPass
+from ..passes.lower.memory import keep_bytes_within
+from ..passes.pipeline import LowerPass
+from ..passes.plan.data_parallel import DataParallelPass, FSDPPass
+from ..passes.plan.tensor_parallel import TensorParallelPass
+from ..passes.propagate.relayout import set_argument_types, underlying
+from ..passes.simplify.attention import RecoverCausalPass
+from ..passes.simplify.simplify import SimplifyPass
+from ..runtime.communicator import mesh_of
+from ..runtime.dtensors import layout_of
+from ..runtime.parameters import Changes
+from ..sharding.placement import VARYING
+from ..sharding.tensor_type import TensorType
+from .pins import Choice
+from .plans import FSDP, AxisRole, TensorParallel
+from .settings import Settings
+
+
+class Snapshot(NamedTuple):
+    """A function after a pass. Passes build new bodies, so the old ones stay as they were."""
+
+    info: ProgramInfo
+    block: Block
+
+    def module(self) -> ModuleOp:
+        block = Block(arg_types=self.block.arg_types)
+        values = dict(zip(self.block.args, block.args))
+        block.add_ops([op.clone(values) for op in self.block.ops])  # pyright: ignore[reportArgumentType]
+        return ModuleOp([FuncOp.of("step", self.info, block)])
+
+    def text(self) -> str:
+        return print_module(self.module())
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Compiling makes many objects and frees few, so the garbage collector would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def assumed_slots(capture: Capture) -> tuple[int, ...]:
+    """The outputs that probably get gradients: the scalar ones if there are any, and otherwise all."""
+    slots = sorted(capture.trace.incoming)
+    returned = [slot for slot in slots if capture.outputs[slot].use == "returned"] or slots
+    return tuple([slot for slot in returned if not capture.trace.outputs[slot].shape] or returned)
+
+
+def _plan_pass(entry: AxisRole, batch: str) -> FuncPass:
+    if isinstance(entry, TensorParallel):
+        return TensorParallelPass(entry.axis, entry.sequence)
+    return (FSDPPass if isinstance(entry, FSDP) else DataParallelPass)(entry.axis, "local" if batch == "local" else "global")
+
+
+class Compilation:
+    """Imports and plans on construction. `choices` is keyed by the ids of the module's own parameters."""
+
+    def __init__(self, capture: Capture, slots: Sequence[int], settings: Settings, choices: Mapping[int, Choice]) -> None:
+        self.capture, self.slots, self.settings = capture, tuple(slots), settings
+        uses = ("held", "returned") if settings.outputs == "sharded" else ("held",)
+        self.free = [slot for slot, output in enumerate(capture.outputs) if output.use in uses]
+        self.func, self.inputs = import_capture(capture, settings.mesh, slots, self.free)
+        self.examples = [None if index is None else capture.inputs[index].example for index in self.inputs]
+        self.stages: dict[str, Snapshot] = {}
+        self._history: list[tuple[str, Snapshot]] = []
+        self._run("import", [SimplifyPass(), RecoverCausalPass()])
+        self._verify()
+        self._place_arguments(choices)
+        self._run("plan", [_plan_pass(entry, settings.batch) for entry in settings.plan])
+        self.argument_types = types_of(self.func.block.args)
+        outputs = [(op.primitive, op) for op in self.func.ops() if isinstance(op.primitive, Output)]
+        self.output_types = {primitive.slot: type_of(op.operands[0]) for primitive, op in outputs}
+        self._refuse_diverging_writes()
+
+    @property
+    def device(self) -> torch.device:
+        """Where the step computes. Other tensors, such as CPU scalars beside a GPU, are moved there."""
+        trace = self.capture.trace
+        devices = [tensor.device for tensor in (*trace.inputs, *trace.outputs)]
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def _run(self, stage: str, passes: Sequence[FuncPass]) -> None:
+        for rewrite in passes:
+            rewrite.run(self.func)
+            self._history.append((rewrite.name, Snapshot(self.func.info, self.func.block)))
+        self.stages[stage] = Snapshot(self.func.info, self.func.block)
+
+    def _verify(self) -> None:
+        try:
+            self.func.verify()
+        except VerifyError:
+            for name, snapshot in self._history:
+                try:
+                    snapshot.module().verify()
+                except VerifyError as error:
+                    raise IRError(f"the pass {name} left invalid IR, which is a bug in Shardwright.\n  {error}") from None
+            raise
+
+    def _place_arguments(self, choices: Mapping[int, Choice]) -> None:
+        planned, types, arguments = self.settings.info, {}, []
+        fixed = tuple(Pin(axis) for axis in planned.axes("tensor"))
+        for (value, argument), example in zip(self.func.arguments, self.examples):
+            tensor = type_of(value)
+            if example is not None and id(example) in choices:
+                choice = choices[id(example)]
+                tensor = tensor._replace(layout=choice.layout)
+                argument = replace(argument, pins=tuple(choice.pins[axis] for axis in sorted(choice.pins)))
+            elif isinstance(example, DTensor):
+                tensor = self._type_of_distributed(tensor, example, argument)
+                argument = replace(argument, pins=fixed if argument.role == "param" else ())
+            elif argument.role == "param":
+                if example in Changes.successors:
+                    raise ShardingError(
+                        f"{argument.name!r} is a parameter that was replaced when its module was sharded.\n"
+                        "  Read it from the module each time, and keep no reference from before."
+                    )
+                argument = replace(argument, role="shared")
+            types[argument.name] = tensor
+            arguments.append(argument)
+        info = replace(self.func.info, arguments=tuple(arguments))
+        if any(tensor.layout for tensor in types.values()):
+            set_argument_types(self.func, types, info)
+        else:
+            self.func.info = info
+
+    def _type_of_distributed(self, tensor: TensorType, example: DTensor, argument: Argument) -> TensorType:
+        mesh, theirs, planned = self.settings.mesh, mesh_of(example.device_mesh), self.settings.info
+        tensor = tensor._replace(layout=layout_of(example) or ())
+        fits = set(zip(theirs.axes, theirs.sizes)) <= set(zip(mesh.axes, mesh.sizes))
+        if not fits or (argument.role == "param" and planned.at_rest(tensor) != tensor):
+            raise ShardingError(
+                f"{argument.name!r} is a DTensor {tensor} on the mesh {theirs}, which does not fit this plan "
+                f"on the mesh {mesh}.\n  Compile the outermost module with the mesh, or pass its full_tensor()."
+            )
+        return (planned.in_use(tensor) if argument.role == "param" else tensor).canonical(mesh)
+
+    def _refuse_diverging_writes(self) -> None:
+        for op in self.func.ops():
+            written = self.capture.outputs[op.primitive.slot].input if isinstance(op.primitive, Output) else None
+            varies = written is not None and VARYING in dict(type_of(underlying(op.operands[0])).layout).values()
+            if written is not None and varies and self.capture.inputs[written].role == "param":
+                raise UnsupportedError(
+                    f"forward writes to the parameter {self.capture.inputs[written].name!r} from a rank's own batch, "
+                    f'so the ranks would disagree about it.\n  At {op.origin}\n  Use batch="global", or a buffer.'
+                )
+
+    def inferred(self, choices: Mapping[int, Choice]) -> dict[int, Choice]:
+        """The choices for the parameters that this graph uses, now settled along every tensor axis."""
+        info = self.settings.info
+        return {
+            id(example): Choice.settled(info.in_use(tensor).layout, info)
+            for example, tensor in zip(self.examples, self.argument_types)
+            if id(example) in choices
+        }
+
+    def _lowering(self) -> LowerPass:
+        plan, kernels = self.settings.plan, self.settings.kernels
+        lowering = LowerPass(fuse=kernels == "triton" or (kernels == "auto" and self.device.type == "cuda"))
+        if sizes := [size for entry in plan if (size := getattr(entry, "bucket_bytes", None)) is not None]:
+            lowering = replace(lowering, bucket_bytes=int(min(*sizes, sys.maxsize)))
+        for entry in plan:
+            if isinstance(entry, FSDP) and entry.keep_gathered is not None:
+                return replace(lowering, keep_bytes=sys.maxsize if entry.keep_gathered else 0)
+            if isinstance(entry, FSDP) and entry.memory is not None:
+                return replace(lowering, keep_bytes=keep_bytes_within(entry.memory, self.func, lowering))
+        return lowering
+
+    def lower(self) -> HostProgram:
+        for stage, passes in self._lowering().stages().items():
+            self._run(stage, passes)
+        self._run("final", [])
+        self._verify()
+        self._history.clear()
+        return write_host_program(self.func)

@@ -1,0 +1,113 @@
+"""`compile`, `shard` and `no_sync`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..errors import ShardingError
+from ..frontend.capture import capture
+from ..frontend.symbolic import History
+from .compilation import Compilation, assumed_slots, without_collection
+from .compiled import Compiled, target_of
+from .owner import Owner
+from .pins import initial_choices
+from .plans import AxisRole, checked_plan
+from .settings import Settings, live_mesh, split_inputs
+
+_Subject = TypeVar("_Subject", bound=Callable[..., Any])
+
+
+def owner_of(subject: object) -> Owner | None:
+    """If `compile` or `shard` was called on this very module or function."""
+    compiled = vars(subject).get("forward") if isinstance(subject, nn.Module) else subject
+    is_root = isinstance(compiled, Compiled) and (compiled.module is None or compiled.owner.root is subject)
+    return compiled.owner if isinstance(compiled, Compiled) and is_root else None
+
+
+def require_callable(subject: object) -> None:
+    if not callable(subject) or isinstance(subject, type):
+        raise ShardingError(f"cannot compile {subject!r}.\n  Pass an nn.Module or a function.")
+
+
+def _attach(subject: _Subject, device_mesh: DeviceMesh | None, settings: Settings, example_inputs: Any) -> _Subject:
+    """All that can fail comes before the module is touched."""
+    require_callable(subject)
+    root = subject if isinstance(subject, nn.Module) else None
+    owner, previous = Owner(root, device_mesh, settings), owner_of(subject)
+    choices = initial_choices(root, settings.mesh, settings.plan) if device_mesh is not None else {}
+    if previous and previous.device_mesh is device_mesh and previous.settings.plan == settings.plan:
+        choices |= {key: choice for key, choice in previous.choices.items() if key in choices}
+    if example_inputs is not None:
+        with without_collection():
+            captured = capture(target_of(subject, settings.outputs), *split_inputs(example_inputs), History(), "none")
+            slots = assumed_slots(captured)
+            choices |= owner.agreed(lambda known: Compilation(captured, slots, settings, known), choices)[1]
+    owner.distribute(choices)
+    if root is None:
+        return cast(_Subject, Compiled(owner, None, target_of(subject, settings.outputs).function, ""))
+    for path, module in root.named_modules():
+        own = vars(module).get("forward")
+        vars(module)["forward"] = Compiled(owner, module, own.wrapped if isinstance(own, Compiled) else own, path)
+    return subject
+
+
+def compile(
+    module: _Subject,
+    mesh: DeviceMesh | None = None,
+    plan: AxisRole | Iterable[AxisRole] = (),
+    *,
+    batch: str = "local",
+    example_inputs: Any = None,
+    kernels: str = "auto",
+    outputs: str = "whole",
+) -> _Subject:
+    """Compile a module in place and return it, or return a compiled form of a function.
+
+    With no `mesh` it runs on one device, unless `shard` gives it one before or afterwards.
+
+    Args:
+        plan: What each axis of `mesh` is for.
+        batch: "local" if ranks along a data axis pass their own batches and gradients are averaged,
+            or "global" if all pass the same batch and everything equals one process.
+        example_inputs: A tuple of arguments or a dict of keywords, to infer layouts from now and
+            not at the first call.
+        kernels: "triton", "aten", or "auto" for Triton on a GPU.
+        outputs: "whole" tensors, "sharded" DTensors, or "loss" for the scalars alone.
+    """
+    previous = owner_of(module)
+    if mesh is None and previous is not None:
+        mesh, plan = previous.device_mesh, plan or previous.settings.plan
+    described = live_mesh(mesh)
+    settings = Settings(described, checked_plan(plan, described), batch, kernels, outputs)
+    return _attach(module, mesh, settings, example_inputs)
+
+
+def shard(module: _Subject, mesh: DeviceMesh, plan: AxisRole | Iterable[AxisRole]) -> _Subject:
+    """Attach a plan, before or after `compile`. A module that is only sharded compiles with the defaults."""
+    previous, described = owner_of(module), live_mesh(mesh)
+    if mesh is None:
+        raise ShardingError("shard needs a mesh.\n  Pass init_device_mesh(device_type, shape, mesh_dim_names=names).")
+    settings = replace(previous.settings if previous else Settings(), mesh=described, plan=checked_plan(plan, described))
+    return _attach(module, mesh, settings, None)
+
+
+@contextmanager
+def no_sync(module: Callable[..., Any]) -> Iterator[None]:
+    """Backward passes inside it send no gradients. The next one outside sends what has accumulated.
+
+    Until then each rank holds whole gradients, and `.grad` is not updated. With `batch="global"`
+    it changes nothing.
+    """
+    owner = owner_of(module)
+    if owner is None:
+        raise ShardingError("no_sync needs the module that was compiled.\n  Pass what sw.compile returned.")
+    rt = owner.communicator()
+    was, rt.syncing = rt.syncing, False
+    try:
+        yield
+    finally:
+        rt.syncing = was

@@ -1,0 +1,110 @@
+"""What a compiled module and all its submodules share: the mesh, the plan and the parameters' layouts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from ..errors import ShardingError
+from ..frontend.capture import Capture
+from ..runtime.communicator import Communicator
+from ..runtime.dtensors import layout_of, type_with
+from ..runtime.parameters import Changes, distribute_parameters, relayout, share_buffers
+from ..sharding.tensor_type import Layout
+from .compilation import Compilation
+from .pins import Choice, initial_choices
+from .settings import Settings
+
+
+class Owner:
+    def __init__(self, root: nn.Module | None, device_mesh: DeviceMesh | None, settings: Settings) -> None:
+        self.root, self.device_mesh, self.settings = root, device_mesh, settings
+        # By id, each parameter with its choice. Holding the parameter keeps the id its own.
+        self._chosen: dict[int, tuple[nn.Parameter, Choice]] = {}
+        self._communicators: dict[torch.device | None, Communicator] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_chosen": list(self._chosen.values()), "_communicators": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _chosen={id(entry[0]): entry for entry in state["_chosen"]})
+
+    @property
+    def choices(self) -> dict[int, Choice]:
+        return {key: choice for key, (_, choice) in self._chosen.items()}
+
+    @property
+    def output_mesh(self) -> DeviceMesh | None:
+        """The axes over which ranks share an output. Along the others each has its own."""
+        local = self.settings.info.local_axes
+        shared = tuple(axis for axis in self.settings.mesh.axes if axis not in local)
+        return None if self.device_mesh is None or not shared else self.device_mesh[shared] if local else self.device_mesh
+
+    def communicator(self, device: torch.device | None = None) -> Communicator:
+        key = None if self.device_mesh is not None else device
+        if key not in self._communicators:
+            alone = self.device_mesh is None
+            rt = Communicator.alone(device or torch.device("cpu")) if alone else Communicator.on(self.device_mesh)  # pyright: ignore
+            self._communicators[key] = rt
+            Changes.holding.add(rt)
+        return self._communicators[key]
+
+    def _at_rest(self, parameter: torch.Tensor, choice: Choice) -> Layout:
+        return self.settings.info.at_rest(type_with(parameter, choice.layout)).layout
+
+    def distribute(self, choices: Mapping[int, Choice]) -> None:
+        """Lay the root's parameters out as `choices`, which is keyed by their ids, says."""
+        if self.root is None or self.device_mesh is None:
+            return
+        named = {name: choices[id(p)] for name, p in self.root.named_parameters() if id(p) in choices}
+        layouts = {id(p): self._at_rest(p, choices[id(p)]) for p in self.root.parameters() if id(p) in choices}
+        if not self._chosen:
+            share_buffers(self.root, self.communicator())
+        distribute_parameters(self.root, layouts, self.device_mesh, self.communicator())
+        self._chosen = {
+            id(parameter): (parameter, named[name] if name in named else self._chosen[id(parameter)][1])
+            for name, parameter in self.root.named_parameters()
+        }
+
+    def adopt_new_parameters(self) -> None:
+        """Those that were assigned or added since the module was sharded."""
+        if self.root is None or self.device_mesh is None:
+            return
+        new = [parameter for parameter in self.root.parameters() if id(parameter) not in self._chosen]
+        if new:
+            choices = initial_choices(self.root, self.settings.mesh, self.settings.plan, strict=False)
+            for parameter in new:
+                # One that is split already, as after `load_state_dict(assign=True)`, stays as it is.
+                if isinstance(parameter, DTensor) and parameter.device_mesh == self.device_mesh:
+                    layout = self.settings.info.in_use(type_with(parameter, layout_of(parameter) or ())).layout
+                    choices[id(parameter)] = Choice.settled(layout, self.settings.info) if layout else choices[id(parameter)]
+            self.distribute({id(parameter): choices[id(parameter)] for parameter in new})
+
+    def agreed(self, plan: Callable[[Mapping[int, Choice]], Compilation], choices: Mapping[int, Choice]) -> tuple[Compilation, dict[int, Choice]]:
+        """Plan, and settle the open layouts as the first rank does, whose batch may have another size."""
+        compilation = plan(choices)
+        inferred = {key: choice for key, choice in compilation.inferred(choices).items() if choice != choices[key]}
+        if not inferred or self.device_mesh is None:
+            return compilation, inferred
+        firsts = [list(inferred.values())]
+        for axis in self.settings.info.local_axes:
+            dist.broadcast_object_list(firsts, group=self.device_mesh.get_group(axis), group_src=0)
+        if len(firsts[0]) != len(inferred):
+            raise ShardingError("the ranks use different parameters in their first call.\n  Take one path on all ranks.")
+        if firsts[0] == list(inferred.values()):
+            return compilation, inferred
+        inferred = dict(zip(inferred, firsts[0]))
+        return plan({**choices, **inferred}), inferred
+
+    def plan(self, capture: Capture, slots: Sequence[int]) -> Compilation:
+        compilation, inferred = self.agreed(lambda known: Compilation(capture, slots, self.settings, known), self.choices)
+        for key, choice in inferred.items():
+            parameter = self._chosen[key][0]
+            if isinstance(parameter, DTensor) and self.device_mesh is not None:
+                relayout(parameter, self._at_rest(parameter, choice), self.device_mesh)
+            self._chosen[key] = parameter, choice
+        return compilation

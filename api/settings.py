@@ -1,0 +1,75 @@
+"""The checked arguments of `compile`, `explain` and `check`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..dialects.program_info import AxisPlan, ProgramInfo
+from ..errors import ShardingError
+from ..runtime.communicator import mesh_of
+from ..sharding.mesh import Mesh
+from .plans import FSDP, Plan, TensorParallel
+
+_CHOICES = {"batch": ("local", "global"), "kernels": ("auto", "aten", "triton"), "outputs": ("whole", "sharded", "loss")}
+_START = "Start the ranks with torchrun, and pass init_device_mesh(device_type, shape, mesh_dim_names=names)."
+
+
+@dataclass(frozen=True)
+class Settings:
+    mesh: Mesh = Mesh()
+    plan: Plan = ()
+    batch: str = "local"
+    kernels: str = "auto"
+    outputs: str = "whole"
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ShardingError(f"{name}={value!r} is not an option.\n  Use one of {', '.join(map(repr, choices))}.")
+
+    @property
+    def info(self) -> ProgramInfo:
+        """What a program says of its axes once this plan has been applied."""
+        roles = [
+            AxisPlan(entry.axis, "tensor")
+            if isinstance(entry, TensorParallel)
+            else AxisPlan(entry.axis, "fsdp" if isinstance(entry, FSDP) else "data", self.batch == "local")
+            for entry in self.plan
+        ]
+        return ProgramInfo(self.mesh, plan=tuple(roles))
+
+
+def described_mesh(mesh: DeviceMesh | Mapping[str, int] | None) -> Mesh:
+    """For the calls that need no process group."""
+    if isinstance(mesh, Mapping) and all(isinstance(axis, str) for axis in mesh):
+        return Mesh(tuple(mesh), tuple(mesh.values()))
+    if mesh is None:
+        return Mesh()
+    if not isinstance(mesh, DeviceMesh):
+        raise ShardingError(f"{mesh!r} is not a mesh.\n  Pass a DeviceMesh, or sizes by name such as {{'dp': 4}}.")
+    if not mesh.mesh_dim_names:
+        raise ShardingError("the mesh's axes have no names.\n  Pass mesh_dim_names to init_device_mesh.")
+    return mesh_of(mesh)
+
+
+def live_mesh(mesh: Any) -> Mesh:
+    """For the calls that run on it."""
+    if mesh is not None and not (dist.is_available() and dist.is_initialized()):
+        raise ShardingError(
+            f"there is no process group to run the mesh on.\n  {_START}\n"
+            "  To look at a plan without one, use sw.explain or sw.check."
+        )
+    if mesh is not None and not isinstance(mesh, DeviceMesh):
+        raise ShardingError(f"{mesh!r} is not a DeviceMesh, so it has no process groups.\n  {_START}")
+    if mesh is not None and mesh.get_coordinate() is None:
+        raise ShardingError("this rank is not in the mesh.\n  Compile only on the ranks that are.")
+    return described_mesh(mesh)
+
+
+def split_inputs(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    return tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}

@@ -1,0 +1,2 @@
+def keep_bytes_within(memory, func, lowering):
+    raise NotImplementedError

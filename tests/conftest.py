@@ -1,0 +1,15 @@
+"""Imports the slow modules once, so that forked ranks have them already."""
+
+import pytest
+import torch
+import torch._dynamo
+
+import shardwright.api.entry  # noqa: F401
+
+# A thread pool does not survive a fork.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

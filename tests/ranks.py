@@ -1,0 +1,65 @@
+"""Runs a function on real gloo ranks, forked after the imports so that they start at once."""
+
+import datetime
+import multiprocessing
+import multiprocessing.connection
+import os
+import tempfile
+import time
+import traceback
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+TIMEOUT_SECONDS = 240
+
+
+def _main(rank, axes, store, work, arguments, pipe):
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)
+    try:
+        dist.init_process_group(
+            "gloo",
+            init_method=f"file://{store}",
+            rank=rank,
+            world_size=torch.Size(axes.values()).numel(),
+            timeout=datetime.timedelta(seconds=TIMEOUT_SECONDS),
+        )
+        mesh = init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes))
+        result = work(mesh, *arguments)
+        dist.barrier()
+        pipe.send((True, result))
+    except BaseException:
+        pipe.send((False, f"rank {rank}:\n{traceback.format_exc()}"))
+    os._exit(0)
+
+
+def on_ranks(axes, work, *arguments):
+    """What `work(mesh, *arguments)` returns on each rank of a mesh such as `{"dp": 2}`."""
+    context = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as folder:
+        pipes, processes = [], []
+        for rank in range(torch.Size(axes.values()).numel()):
+            receiver, sender = context.Pipe(duplex=False)
+            processes.append(context.Process(target=_main, args=(rank, axes, f"{folder}/store", work, arguments, sender)))
+            processes[-1].start()
+            sender.close()
+            pipes.append(receiver)
+        try:
+            return _results(pipes)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _results(pipes):
+    results, deadline = {}, time.monotonic() + TIMEOUT_SECONDS
+    while len(results) < len(pipes):
+        ready = multiprocessing.connection.wait([p for p in pipes if p not in results], deadline - time.monotonic())
+        assert ready, "the ranks hang"
+        for pipe in ready:
+            succeeded, results[pipe] = pipe.recv()
+            assert succeeded, results[pipe]
+    return [results[pipe] for pipe in pipes]
