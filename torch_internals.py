@@ -85,7 +85,9 @@ def spec_of(tensor: DTensor) -> DTensorSpec:
     return tensor._spec
 
 
-def new_spec(mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...], dtype: torch.dtype) -> DTensorSpec:
+def new_spec(
+    mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...], dtype: torch.dtype
+) -> DTensorSpec:
     strides = torch.empty(shape, device="meta").stride()
     return DTensorSpec(mesh, placements, tensor_meta=TensorMeta(torch.Size(shape), strides, dtype))
 

@@ -77,13 +77,17 @@ def assumed_slots(capture: Capture) -> tuple[int, ...]:
 def _plan_pass(entry: AxisRole, batch: str) -> FuncPass:
     if isinstance(entry, TensorParallel):
         return TensorParallelPass(entry.axis, entry.sequence)
-    return (FSDPPass if isinstance(entry, FSDP) else DataParallelPass)(entry.axis, "local" if batch == "local" else "global")
+    return (FSDPPass if isinstance(entry, FSDP) else DataParallelPass)(
+        entry.axis, "local" if batch == "local" else "global"
+    )
 
 
 class Compilation:
     """Imports and plans on construction. `choices` is keyed by the ids of the module's own parameters."""
 
-    def __init__(self, capture: Capture, slots: Sequence[int], settings: Settings, choices: Mapping[int, Choice]) -> None:
+    def __init__(
+        self, capture: Capture, slots: Sequence[int], settings: Settings, choices: Mapping[int, Choice]
+    ) -> None:
         self.capture, self.slots, self.settings = capture, tuple(slots), settings
         uses = ("held", "returned") if settings.outputs == "sharded" else ("held",)
         self.free = [slot for slot, output in enumerate(capture.outputs) if output.use in uses]
@@ -121,7 +125,9 @@ class Compilation:
                 try:
                     snapshot.module().verify()
                 except VerifyError as error:
-                    raise IRError(f"the pass {name} left invalid IR, which is a bug in Shardwright.\n  {error}") from None
+                    raise IRError(
+                        f"the pass {name} left invalid IR, which is a bug in Shardwright.\n  {error}"
+                    ) from None
             raise
 
     def _place_arguments(self, choices: Mapping[int, Choice]) -> None:
@@ -164,8 +170,12 @@ class Compilation:
 
     def _refuse_diverging_writes(self) -> None:
         for op in self.func.ops():
-            written = self.capture.outputs[op.primitive.slot].input if isinstance(op.primitive, Output) else None
-            varies = written is not None and VARYING in dict(type_of(underlying(op.operands[0])).layout).values()
+            written = (
+                self.capture.outputs[op.primitive.slot].input if isinstance(op.primitive, Output) else None
+            )
+            varies = (
+                written is not None and VARYING in dict(type_of(underlying(op.operands[0])).layout).values()
+            )
             if written is not None and varies and self.capture.inputs[written].role == "param":
                 raise UnsupportedError(
                     f"forward writes to the parameter {self.capture.inputs[written].name!r} from a rank's own batch, "

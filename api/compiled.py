@@ -51,7 +51,11 @@ class Compiled(Transparent):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy compiles again: programs are tied to the objects that they were captured from."""
-        return Compiled, (None, None, None, self.path), {k: vars(self)[k] for k in ("owner", "module", "wrapped")}
+        return (
+            Compiled,
+            (None, None, None, self.path),
+            {k: vars(self)[k] for k in ("owner", "module", "wrapped")},
+        )
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -87,20 +91,28 @@ class Compiled(Transparent):
         with without_collection():
             program = self._compile(args, kwargs)
         self.compiles += 1
-        logger.info("compiled %s (%d so far)", self.path or type(self.module or self.wrapped).__name__, self.compiles)
+        logger.info(
+            "compiled %s (%d so far)", self.path or type(self.module or self.wrapped).__name__, self.compiles
+        )
         if self.compiles == MAX_PROGRAMS:
             logger.warning(
                 "%s has compiled %d times. Something that it reads, such as a float or a growing list, changes on "
-                "each call. Pass such values as tensors.", self.path or "the module", MAX_PROGRAMS
+                "each call. Pass such values as tensors.",
+                self.path or "the module",
+                MAX_PROGRAMS,
             )
         if (match := program.guard(args, kwargs)) is None:
-            raise ShardwrightError("the program's state changed while it was compiled.\n  Call it from one thread.")
+            raise ShardwrightError(
+                "the program's state changed while it was compiled.\n  Call it from one thread."
+            )
         self._programs[:] = [program, *self._programs[: MAX_PROGRAMS - 1]]
         return program(match)
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
         """Sizes become symbols once any has changed. Where that fails, fewer do."""
-        target = target_of(self.module if self.module is not None else self.wrapped, self.owner.settings.outputs, self.path)
+        target = target_of(
+            self.module if self.module is not None else self.wrapped, self.owner.settings.outputs, self.path
+        )
 
         def attempt(reach: str) -> Capture:
             return capture(target, args, kwargs, self._history, reach)

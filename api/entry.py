@@ -33,7 +33,9 @@ def require_callable(subject: object) -> None:
         raise ShardingError(f"cannot compile {subject!r}.\n  Pass an nn.Module or a function.")
 
 
-def _attach(subject: _Subject, device_mesh: DeviceMesh | None, settings: Settings, example_inputs: Any) -> _Subject:
+def _attach(
+    subject: _Subject, device_mesh: DeviceMesh | None, settings: Settings, example_inputs: Any
+) -> _Subject:
     """All that can fail comes before the module is touched."""
     require_callable(subject)
     root = subject if isinstance(subject, nn.Module) else None
@@ -43,7 +45,9 @@ def _attach(subject: _Subject, device_mesh: DeviceMesh | None, settings: Setting
         choices |= {key: choice for key, choice in previous.choices.items() if key in choices}
     if example_inputs is not None:
         with without_collection():
-            captured = capture(target_of(subject, settings.outputs), *split_inputs(example_inputs), History(), "none")
+            captured = capture(
+                target_of(subject, settings.outputs), *split_inputs(example_inputs), History(), "none"
+            )
             slots = assumed_slots(captured)
             choices |= owner.agreed(lambda known: Compilation(captured, slots, settings, known), choices)[1]
     owner.distribute(choices)
@@ -51,7 +55,9 @@ def _attach(subject: _Subject, device_mesh: DeviceMesh | None, settings: Setting
         return cast(_Subject, Compiled(owner, None, target_of(subject, settings.outputs).function, ""))
     for path, module in root.named_modules():
         own = vars(module).get("forward")
-        vars(module)["forward"] = Compiled(owner, module, own.wrapped if isinstance(own, Compiled) else own, path)
+        vars(module)["forward"] = Compiled(
+            owner, module, own.wrapped if isinstance(own, Compiled) else own, path
+        )
     return subject
 
 
@@ -90,8 +96,12 @@ def shard(module: _Subject, mesh: DeviceMesh, plan: AxisRole | Iterable[AxisRole
     """Attach a plan, before or after `compile`. A module that is only sharded compiles with the defaults."""
     previous, described = owner_of(module), live_mesh(mesh)
     if mesh is None:
-        raise ShardingError("shard needs a mesh.\n  Pass init_device_mesh(device_type, shape, mesh_dim_names=names).")
-    settings = replace(previous.settings if previous else Settings(), mesh=described, plan=checked_plan(plan, described))
+        raise ShardingError(
+            "shard needs a mesh.\n  Pass init_device_mesh(device_type, shape, mesh_dim_names=names)."
+        )
+    settings = replace(
+        previous.settings if previous else Settings(), mesh=described, plan=checked_plan(plan, described)
+    )
     return _attach(module, mesh, settings, None)
 
 

@@ -42,13 +42,23 @@ class Owner:
         """The axes over which ranks share an output. Along the others each has its own."""
         local = self.settings.info.local_axes
         shared = tuple(axis for axis in self.settings.mesh.axes if axis not in local)
-        return None if self.device_mesh is None or not shared else self.device_mesh[shared] if local else self.device_mesh
+        return (
+            None
+            if self.device_mesh is None or not shared
+            else self.device_mesh[shared]
+            if local
+            else self.device_mesh
+        )
 
     def communicator(self, device: torch.device | None = None) -> Communicator:
         key = None if self.device_mesh is not None else device
         if key not in self._communicators:
             alone = self.device_mesh is None
-            rt = Communicator.alone(device or torch.device("cpu")) if alone else Communicator.on(self.device_mesh)  # pyright: ignore
+            rt = (
+                Communicator.alone(device or torch.device("cpu"))
+                if alone
+                else Communicator.on(self.device_mesh)
+            )  # pyright: ignore
             self._communicators[key] = rt
             Changes.holding.add(rt)
         return self._communicators[key]
@@ -61,7 +71,9 @@ class Owner:
         if self.root is None or self.device_mesh is None:
             return
         named = {name: choices[id(p)] for name, p in self.root.named_parameters() if id(p) in choices}
-        layouts = {id(p): self._at_rest(p, choices[id(p)]) for p in self.root.parameters() if id(p) in choices}
+        layouts = {
+            id(p): self._at_rest(p, choices[id(p)]) for p in self.root.parameters() if id(p) in choices
+        }
         if not self._chosen:
             share_buffers(self.root, self.communicator())
         distribute_parameters(self.root, layouts, self.device_mesh, self.communicator())
@@ -80,28 +92,40 @@ class Owner:
             for parameter in new:
                 # One that is split already, as after `load_state_dict(assign=True)`, stays as it is.
                 if isinstance(parameter, DTensor) and parameter.device_mesh == self.device_mesh:
-                    layout = self.settings.info.in_use(type_with(parameter, layout_of(parameter) or ())).layout
-                    choices[id(parameter)] = Choice.settled(layout, self.settings.info) if layout else choices[id(parameter)]
+                    layout = self.settings.info.in_use(
+                        type_with(parameter, layout_of(parameter) or ())
+                    ).layout
+                    choices[id(parameter)] = (
+                        Choice.settled(layout, self.settings.info) if layout else choices[id(parameter)]
+                    )
             self.distribute({id(parameter): choices[id(parameter)] for parameter in new})
 
-    def agreed(self, plan: Callable[[Mapping[int, Choice]], Compilation], choices: Mapping[int, Choice]) -> tuple[Compilation, dict[int, Choice]]:
+    def agreed(
+        self, plan: Callable[[Mapping[int, Choice]], Compilation], choices: Mapping[int, Choice]
+    ) -> tuple[Compilation, dict[int, Choice]]:
         """Plan, and settle the open layouts as the first rank does, whose batch may have another size."""
         compilation = plan(choices)
-        inferred = {key: choice for key, choice in compilation.inferred(choices).items() if choice != choices[key]}
+        inferred = {
+            key: choice for key, choice in compilation.inferred(choices).items() if choice != choices[key]
+        }
         if not inferred or self.device_mesh is None:
             return compilation, inferred
         firsts = [list(inferred.values())]
         for axis in self.settings.info.local_axes:
             dist.broadcast_object_list(firsts, group=self.device_mesh.get_group(axis), group_src=0)
         if len(firsts[0]) != len(inferred):
-            raise ShardingError("the ranks use different parameters in their first call.\n  Take one path on all ranks.")
+            raise ShardingError(
+                "the ranks use different parameters in their first call.\n  Take one path on all ranks."
+            )
         if firsts[0] == list(inferred.values()):
             return compilation, inferred
         inferred = dict(zip(inferred, firsts[0]))
         return plan({**choices, **inferred}), inferred
 
     def plan(self, capture: Capture, slots: Sequence[int]) -> Compilation:
-        compilation, inferred = self.agreed(lambda known: Compilation(capture, slots, self.settings, known), self.choices)
+        compilation, inferred = self.agreed(
+            lambda known: Compilation(capture, slots, self.settings, known), self.choices
+        )
         for key, choice in inferred.items():
             parameter = self._chosen[key][0]
             if isinstance(parameter, DTensor) and self.device_mesh is not None:

@@ -48,7 +48,9 @@ def _requests(module: nn.Module, entry: TensorParallel, strict: bool) -> dict[in
     for pattern, how in (entry.layouts or {}).items():
         source = f"  The layout comes from TensorParallel({entry.axis!r}, {{{pattern!r}: {how!r}}})."
         if how not in ("colwise", "rowwise") and type(how) not in (Shard, Replicate):
-            raise ShardingError(f'{how!r} is not a layout.\n{source}\n  Use "colwise", "rowwise", Shard(d) or Replicate().')
+            raise ShardingError(
+                f'{how!r} is not a layout.\n{source}\n  Use "colwise", "rowwise", Shard(d) or Replicate().'
+            )
         found = list(_matches(module, pattern)) if isinstance(pattern, str) else []
         if not found and strict:
             names = [name for name, _ in (*module.named_modules(), *module.named_parameters()) if name]
@@ -57,7 +59,9 @@ def _requests(module: nn.Module, entry: TensorParallel, strict: bool) -> dict[in
                 f"the pattern {pattern!r} matches no parameter and no module that has one.\n{source}\n"
                 f"  Use whole names, with * for any part. The closest are {', '.join(map(repr, close))}."
             )
-        fitting = [item for item in found if not isinstance(how, Shard) or -item[1].dim() <= how.dim < item[1].dim()]
+        fitting = [
+            item for item in found if not isinstance(how, Shard) or -item[1].dim() <= how.dim < item[1].dim()
+        ]
         # A module's bias may lack the dimension that its weight is split on, and is then inferred.
         for name, parameter, matched in found:
             if (matched == name or not fitting) and not any(name == item[0] for item in fitting):
@@ -78,10 +82,18 @@ def _provisional_dim(owner: nn.Module, parameter: nn.Parameter, rowwise: bool) -
     """What the graph will say for torch's own layers, so that they can rest split before it is traced."""
     if parameter.dim() == 1:
         return None if rowwise else 0
-    return int(rowwise) if type(owner) is nn.Linear else int(not rowwise) if type(owner) is nn.Embedding else None
+    return (
+        int(rowwise)
+        if type(owner) is nn.Linear
+        else int(not rowwise)
+        if type(owner) is nn.Embedding
+        else None
+    )
 
 
-def initial_choices(module: nn.Module | None, mesh: Mesh, plan: Plan, strict: bool = True) -> dict[int, Choice]:
+def initial_choices(
+    module: nn.Module | None, mesh: Mesh, plan: Plan, strict: bool = True
+) -> dict[int, Choice]:
     """By the id of each parameter, what the plan says of it before any graph is seen.
 
     If `strict`, a pattern that matches nothing is an error.

@@ -10,8 +10,12 @@ from ..sharding.mesh import Mesh
 
 def _require_bytes(plan: object, name: str) -> None:
     value = getattr(plan, name)
-    if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0):
-        raise ShardingError(f"{type(plan).__name__}'s {name} is {value!r}.\n  Pass a number of bytes, or None.")
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0
+    ):
+        raise ShardingError(
+            f"{type(plan).__name__}'s {name} is {value!r}.\n  Pass a number of bytes, or None."
+        )
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,11 @@ Plan: TypeAlias = tuple[AxisRole, ...]
 
 def checked_plan(plan: AxisRole | Iterable[AxisRole] | None, mesh: Mesh) -> Plan:
     """The plan in the order in which it is applied: the data axes first, whatever order it came in."""
-    entries = tuple(plan) if isinstance(plan, Iterable) and not isinstance(plan, str) else (plan,) * (plan is not None)
+    entries = (
+        tuple(plan)
+        if isinstance(plan, Iterable) and not isinstance(plan, str)
+        else (plan,) * (plan is not None)
+    )
     roles = [entry for entry in entries if isinstance(entry, AxisRole)]
     for entry in entries:
         if not isinstance(entry, AxisRole):
@@ -87,7 +95,9 @@ def checked_plan(plan: AxisRole | Iterable[AxisRole] | None, mesh: Mesh) -> Plan
             mesh.index(entry.axis)
         except ShardingError as error:
             cause, _, remedy = str(error).partition("\n")
-            raise ShardingError(f"{cause}\n  The name comes from {type(entry).__name__}({entry.axis!r}).\n{remedy}") from None
+            raise ShardingError(
+                f"{cause}\n  The name comes from {type(entry).__name__}({entry.axis!r}).\n{remedy}"
+            ) from None
         if any(other.axis == entry.axis for other in roles[:index]):
             raise ShardingError(f"the plan uses the axis {entry.axis!r} twice.\n  Give each axis one role.")
     return tuple(sorted(roles, key=lambda entry: (isinstance(entry, TensorParallel), mesh.index(entry.axis))))

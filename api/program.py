@@ -20,7 +20,7 @@ from ..runtime.parameters import Changes
 from ..sharding.ownership import with_sizes
 from ..sharding.sizes import Expr
 from ..sharding.tensor_type import TensorType
-from .compilation import Compilation, assumed_slots, without_collection
+from .compilation import assumed_slots, without_collection
 
 if TYPE_CHECKING:
     from .owner import Owner
@@ -46,7 +46,9 @@ class Program:
         self._inputs: list[int] = []
         self._takes_seed = False
         self._local_axes = owner.settings.info.local_axes
-        self._writes = [(slot, out.input) for slot, out in enumerate(capture.outputs) if out.input is not None]
+        self._writes = [
+            (slot, out.input) for slot, out in enumerate(capture.outputs) if out.input is not None
+        ]
         self._is_differentiable = any(output.differentiable for output in capture.outputs)
         self._current()
         self._layouts = self._parameter_layouts()
@@ -90,7 +92,9 @@ class Program:
                 wrap_output[slot], unwrap_incoming[slot] = _moving(device), _moving(rt.device)
         for index in host.gradients:
             if isinstance(example := examples[index], DTensor):
-                tensor = compilation.argument_types[index].without(set(self._local_axes) - set(dict(layout_of(example) or ())))
+                tensor = compilation.argument_types[index].without(
+                    set(self._local_axes) - set(dict(layout_of(example) or ()))
+                )
                 wrap_gradient[index] = self._wrapping(tensor, example.device_mesh, host.symbols)
             elif example is not None and example.device != rt.device:
                 wrap_gradient[index] = _moving(example.device)
@@ -102,11 +106,15 @@ class Program:
             slots=slots,
             variant=self._variant,
             distributed=[index for index, example in enumerate(examples) if isinstance(example, DTensor)],
-            elsewhere=[i for i, example in enumerate(examples) if example is not None and example.device != rt.device],
+            elsewhere=[
+                i for i, example in enumerate(examples) if example is not None and example.device != rt.device
+            ],
             wrap_output=wrap_output,
             unwrap_incoming=unwrap_incoming,
             wrap_gradient=wrap_gradient,
-            constant_slots=[slot for slot in host.forward_slots if not self.capture.outputs[slot].differentiable],
+            constant_slots=[
+                slot for slot in host.forward_slots if not self.capture.outputs[slot].differentiable
+            ],
             backward_slots=host.backward_slots,
             gradients=host.gradients,
             overwritten=host.overwritten,
@@ -126,7 +134,9 @@ class Program:
         wrap = wrapper(tensor, mesh)
         return lambda local, sizes: wrap(local)
 
-    def _unwrap(self, tensor: TensorType, mesh: DeviceMesh, symbols: tuple[str, ...], grad: Tensor, sizes: Sizes) -> Tensor:
+    def _unwrap(
+        self, tensor: TensorType, mesh: DeviceMesh, symbols: tuple[str, ...], grad: Tensor, sizes: Sizes
+    ) -> Tensor:
         return internals.local_of(in_layout(grad, self._concrete(tensor, symbols, sizes).layout, mesh))
 
     def __call__(self, match: Match) -> Any:
@@ -151,10 +161,14 @@ class Program:
             self._write_back(dict(enumerate(outputs)), tensors)
         return self.capture.effects(outputs, sizes, objects)
 
-    def _after_backward(self, tensors: list[Tensor], sizes: Sizes, objects: Any, outputs: dict[int, Tensor]) -> None:
+    def _after_backward(
+        self, tensors: list[Tensor], sizes: Sizes, objects: Any, outputs: dict[int, Tensor]
+    ) -> None:
         self._write_back(outputs, tensors)
         if self.capture.backward_effects is not None:
-            self.capture.backward_effects([*map(outputs.get, range(len(self.capture.outputs)))], sizes, objects)
+            self.capture.backward_effects(
+                [*map(outputs.get, range(len(self.capture.outputs)))], sizes, objects
+            )
 
     def _write_back(self, outputs: dict[int, Tensor], tensors: list[Tensor]) -> None:
         for slot, index in self._writes:
@@ -162,7 +176,9 @@ class Program:
                 target, value = tensors[index], outputs[slot]
                 if isinstance(target, DTensor) and value.requires_grad:
                     name = self.capture.inputs[index].name
-                    raise UnsupportedError(f"forward writes to the DTensor {name!r} under autograd.\n  Write to a clone.")
+                    raise UnsupportedError(
+                        f"forward writes to the DTensor {name!r} under autograd.\n  Write to a clone."
+                    )
                 with torch.set_grad_enabled(value.requires_grad):
                     target.copy_(like(value, target) if isinstance(target, DTensor) else value)
 

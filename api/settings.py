@@ -13,7 +13,11 @@ from ..runtime.communicator import mesh_of
 from ..sharding.mesh import Mesh
 from .plans import FSDP, Plan, TensorParallel
 
-_CHOICES = {"batch": ("local", "global"), "kernels": ("auto", "aten", "triton"), "outputs": ("whole", "sharded", "loss")}
+_CHOICES = {
+    "batch": ("local", "global"),
+    "kernels": ("auto", "aten", "triton"),
+    "outputs": ("whole", "sharded", "loss"),
+}
 _START = "Start the ranks with torchrun, and pass init_device_mesh(device_type, shape, mesh_dim_names=names)."
 
 
@@ -28,7 +32,9 @@ class Settings:
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
-                raise ShardingError(f"{name}={value!r} is not an option.\n  Use one of {', '.join(map(repr, choices))}.")
+                raise ShardingError(
+                    f"{name}={value!r} is not an option.\n  Use one of {', '.join(map(repr, choices))}."
+                )
 
     @property
     def info(self) -> ProgramInfo:
@@ -49,7 +55,9 @@ def described_mesh(mesh: DeviceMesh | Mapping[str, int] | None) -> Mesh:
     if mesh is None:
         return Mesh()
     if not isinstance(mesh, DeviceMesh):
-        raise ShardingError(f"{mesh!r} is not a mesh.\n  Pass a DeviceMesh, or sizes by name such as {{'dp': 4}}.")
+        raise ShardingError(
+            f"{mesh!r} is not a mesh.\n  Pass a DeviceMesh, or sizes by name such as {{'dp': 4}}."
+        )
     if not mesh.mesh_dim_names:
         raise ShardingError("the mesh's axes have no names.\n  Pass mesh_dim_names to init_device_mesh.")
     return mesh_of(mesh)

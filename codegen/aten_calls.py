@@ -58,8 +58,14 @@ _POINTWISE: dict[str, tuple[str, ...]] = {
     "silu": ("ops.silu({0})", "ops.silu_({0})"),
     "gelu": ("ops.gelu({0})",),
     "gelu_tanh": ("ops.gelu({0}, approximate='tanh')",),
-    "silu_backward": ("aten.silu_backward.default({0}, {1})", "aten.silu_backward.grad_input({0}, {1}, grad_input={0})"),
-    "gelu_backward": ("aten.gelu_backward.default({0}, {1})", "aten.gelu_backward.grad_input({0}, {1}, grad_input={0})"),
+    "silu_backward": (
+        "aten.silu_backward.default({0}, {1})",
+        "aten.silu_backward.grad_input({0}, {1}, grad_input={0})",
+    ),
+    "gelu_backward": (
+        "aten.gelu_backward.default({0}, {1})",
+        "aten.gelu_backward.grad_input({0}, {1}, grad_input={0})",
+    ),
     "gelu_tanh_backward": ("aten.gelu_backward.default({0}, {1}, approximate='tanh')",),
     "relu_backward": ("aten.threshold_backward.default({0}, {1}, 0)",),
     "tanh_backward": ("aten.tanh_backward.default({0}, {1})",),
@@ -67,7 +73,7 @@ _POINTWISE: dict[str, tuple[str, ...]] = {
     **{name: (f"{{0}}.{name}({{1}})",) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{
         name: (f"{{0}}.{name}()", f"{{0}}.{name}_()")
-        for name in "neg abs relu exp log sqrt rsqrt reciprocal sin cos tanh erf sigmoid".split()
+        for name in ["neg", "abs", "relu", "exp", "log", "sqrt", "rsqrt", "reciprocal", "sin", "cos", "tanh", "erf", "sigmoid"]
     },
 }
 _TAKE_A_NUMBER = {"add", "sub", "mul", "div", "pow", "eq", "ne", "lt", "le", "gt", "ge"}
@@ -99,7 +105,13 @@ def literal(w: "HostWriter", value: object, op: Op | None = None) -> str:
         case tuple():
             return f"[{', '.join(literal(w, item, op) for item in value)}]"
         case TorchName(name):
-            return "device" if name == "device" else f"getattr(torch, {name!r})" if keyword.iskeyword(name) else f"torch.{name}"
+            return (
+                "device"
+                if name == "device"
+                else f"getattr(torch, {name!r})"
+                if keyword.iskeyword(name)
+                else f"torch.{name}"
+            )
         case PortRef(port, None) if op is not None:
             return _opaque_operand(w, op, port)
         case PortRef(port, int(dim)) if op is not None:
@@ -150,7 +162,13 @@ def _slice(w: "HostWriter", op: Op, p: Slice) -> str:
 
 def _transpose(w: "HostWriter", op: Op, p: Transpose) -> str:
     x, moved = w.name(op.operands[0]), [dim for dim, source in enumerate(p.order) if dim != source]
-    return f"{x}.t()" if p.order == (1, 0) else f"{x}.transpose{tuple(moved)}" if len(moved) == 2 else f"{x}.permute({p.order})"
+    return (
+        f"{x}.t()"
+        if p.order == (1, 0)
+        else f"{x}.transpose{tuple(moved)}"
+        if len(moved) == 2
+        else f"{x}.permute({p.order})"
+    )
 
 
 def _opaque_operand(w: "HostWriter", op: Op, port: int) -> str:
@@ -177,7 +195,11 @@ def _opaque(w: "HostWriter", op: Op, p: Opaque) -> str:
         call = f"ops.only({call})" if not p.target.startswith("aten.") or p.aliases or not p.factors else call
     # Many kernels refuse an empty shard, which has nothing to contribute anyway.
     is_split = p.factors and any(tensor.layout for tensor in types_of(op.operands))
-    sizes = dict.fromkeys(f"({w.size(size)})" for size in _split_sizes(p) if _may_be_zero(size)) if is_split else {}
+    sizes = (
+        dict.fromkeys(f"({w.size(size)})" for size in _split_sizes(p) if _may_be_zero(size))
+        if is_split
+        else {}
+    )
     if not sizes or not op.results:
         return call
     zeros = [w.filled(tensor.shape, tensor.dtype, "0") for tensor in types_of(op.results)]
@@ -187,7 +209,9 @@ def _opaque(w: "HostWriter", op: Op, p: Opaque) -> str:
 
 def _split_sizes(p: Opaque) -> list[Any]:
     rule: Any = p.rule(p.operands, p.results)
-    return [size for labels, t in zip(rule.labels, p.operands) for label, size in zip(labels, t.shape) if label]
+    return [
+        size for labels, t in zip(rule.labels, p.operands) for label, size in zip(labels, t.shape) if label
+    ]
 
 
 def returns_list(op: Op) -> bool:
@@ -230,10 +254,14 @@ def _first(w: "HostWriter", op: Op) -> str:
 
 CALLS: dict[type, Callable[["HostWriter", Op, Any], str]] = {
     Pointwise: _pointwise,
-    Cast: lambda w, op, p: f"{_first(w, op)}.to({torch_dtype(p.dtype)}{', copy=True' * (type_of(op.operands[0]).dtype == p.dtype)})",
+    Cast: lambda w, op, p: (
+        f"{_first(w, op)}.to({torch_dtype(p.dtype)}{', copy=True' * (type_of(op.operands[0]).dtype == p.dtype)})"
+    ),
     Random: _helper("uniform", "stream"),
     Constant: lambda w, op, p: w.filled(p.type.shape, p.type.dtype, literal(w, p.value)),
-    Iota: lambda w, op, p: f"torch.arange({w.size(p.start)}, {w.size(p.start + p.type.shape[0])}, device=device)",
+    Iota: lambda w, op, p: (
+        f"torch.arange({w.size(p.start)}, {w.size(p.start + p.type.shape[0])}, device=device)"
+    ),
     Reshape: lambda w, op, p: f"{_first(w, op)}.reshape({w.shape(p.shape)})",
     Transpose: _transpose,
     Broadcast: lambda w, op, p: f"{_first(w, op)}.expand({w.shape(p.type.shape)})",
@@ -243,9 +271,13 @@ CALLS: dict[type, Callable[["HostWriter", Op, Any], str]] = {
     Concat: lambda w, op, p: f"torch.cat([{w.names(op.operands)}], {p.dim})",
     Matmul: _matmul,
     Reduce: _reduce,
-    Softmax: lambda w, op, p: f"{'aten._safe_softmax.default' if p.kind == 'safe_softmax' else 'torch.' + p.kind}({_first(w, op)}, {p.dim})",
+    Softmax: lambda w, op, p: (
+        f"{'aten._safe_softmax.default' if p.kind == 'safe_softmax' else 'torch.' + p.kind}({_first(w, op)}, {p.dim})"
+    ),
     SoftmaxBackward: _softmax_backward,
-    LayerNorm: lambda w, op, p: f"ops.layer_norm({w.names(op.operands)}, {literal(w, p.eps)}, {torch_dtype(p.stats)})",
+    LayerNorm: lambda w, op, p: (
+        f"ops.layer_norm({w.names(op.operands)}, {literal(w, p.eps)}, {torch_dtype(p.stats)})"
+    ),
     LayerNormBackward: _layer_norm_backward,
     Attention: _helper("attention", "scale", "causal"),
     AttentionBackward: _helper("attention_backward", "scale", "causal"),
@@ -261,7 +293,11 @@ CALLS: dict[type, Callable[["HostWriter", Op, Any], str]] = {
 def accumulating_matmul(op: Op) -> tuple[Op, Value] | None:
     """For `addend + matmul` just after the matmul, which one vendor call does: the matmul and the addend."""
     matmul = op.prev_op
-    if op.primitive != Pointwise("add") or not isinstance(matmul, Op) or not isinstance(matmul.primitive, Matmul):
+    if (
+        op.primitive != Pointwise("add")
+        or not isinstance(matmul, Op)
+        or not isinstance(matmul.primitive, Matmul)
+    ):
         return None
     product, tensor = matmul.results[0], type_of(matmul.results[0])
     addends = [value for value in op.operands if value is not product]

@@ -7,7 +7,17 @@ from xdsl.ir import Operation
 
 from ..dialects.func import FuncOp
 from ..dialects.ops import Op, Value, producer
-from ..dialects.primitives import Average, Backward, Collective, Grad, Opaque, Output, Reshape, Transpose, Wait
+from ..dialects.primitives import (
+    Average,
+    Backward,
+    Collective,
+    Grad,
+    Opaque,
+    Output,
+    Reshape,
+    Transpose,
+    Wait,
+)
 
 
 def _views(op: Operation) -> Sequence[tuple[Value, Sequence[Value]]]:
@@ -26,7 +36,9 @@ class Buffers:
     def __init__(self, func: FuncOp) -> None:
         ops = list(func.block.ops)
         self.position = {op: index for index, op in enumerate(ops)}
-        self._buffers: dict[Value, frozenset[Value]] = {value: frozenset([value]) for value in func.block.args}
+        self._buffers: dict[Value, frozenset[Value]] = {
+            value: frozenset([value]) for value in func.block.args
+        }
         # Values that show all of their buffer, each element once.
         self._whole: set[Value] = set()
         # Buffers that the caller can see.
@@ -43,7 +55,9 @@ class Buffers:
             sources = views.get(result, ())
             own = [result] if not sources or isinstance(primitive, Opaque) else []
             self._buffers[result] = frozenset(own).union(*map(self.of, sources))
-            keeps_all = isinstance(primitive, Reshape | Transpose | Average | Wait) and sources[0] in self._whole
+            keeps_all = (
+                isinstance(primitive, Reshape | Transpose | Average | Wait) and sources[0] in self._whole
+            )
             if keeps_all or not sources:
                 self._whole.add(result)
         if isinstance(primitive, Backward):

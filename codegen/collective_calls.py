@@ -47,7 +47,9 @@ def start_call(w: "HostWriter", op: Op, p: Collective, parameters: list[str]) ->
     """An expression for the collective's handle. `parameters` names those that it carries."""
     details = ", ".join(_details(w, p, source, target) for source, target in zip(p.source, p.to))
     axes = repr(p.axes) if p.kind == "permute" else repr(p.axes[0])
-    spent = [index for index, value in enumerate(op.operands) if p.kind == "all_reduce" and w.take_for_good(value)]
+    spent = [
+        index for index, value in enumerate(op.operands) if p.kind == "all_reduce" and w.take_for_good(value)
+    ]
     # Ranks whose programs disagree about the parameters never mistake each other's messages.
     tag = zlib.crc32(repr((p.kind, parameters)).encode()) & 0x7FFF
     arguments = [axes, f"[{w.names(op.operands)}]", f"[{details}]", str(tag)]

@@ -22,12 +22,12 @@ from .buffers import Buffers
 from .collective_calls import shard_call, start_call
 from .naming import Namer, comment, short_path
 
-_HEADER = '''import torch
+_HEADER = """import torch
 from shardwright.runtime import ops
 from shardwright.sharding.sizes import chunk, chunk_start
 
 aten = torch.ops.aten
-'''
+"""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class HostProgram:
 class HostWriter:
     def __init__(self, func: FuncOp) -> None:
         if not func.info.partitioned:
-            raise IRError(f"cannot generate code for @{func.symbol}, which is not partitioned.\n  Add -p sw-lower.")
+            raise IRError(
+                f"cannot generate code for @{func.symbol}, which is not partitioned.\n  Add -p sw-lower."
+            )
         self.func, self.mesh = func, func.mesh
         self.namer, self.buffers = Namer(), Buffers(func)
         self.preamble: list[str] = []
@@ -117,18 +119,24 @@ class HostWriter:
     def assign(self, op: Operation, expression: str, unpack: bool = False) -> None:
         origin = origin_of(op.location)
         for result in op.results:
-            self._names[result] = self.namer.fresh(f"{short_path(origin.module)}_{op.name.removeprefix('sw.')}")
+            self._names[result] = self.namer.fresh(
+                f"{short_path(origin.module)}_{op.name.removeprefix('sw.')}"
+            )
         targets = self.names(op.results) + "," * (unpack and len(op.results) == 1)
         self.lines.append((f"{targets} = " if op.results else "") + expression + comment(origin))
 
     def _owned(self, value: Value, order: Sequence[int] = ()) -> tuple[str, bool]:
         """`value` as a dense tensor that the caller may write to, and whether that is a copy."""
         buffers, name = self.buffers.of(value), self.name(value)
-        is_copy = not self.buffers.is_whole(value) or not buffers.isdisjoint(self.buffers.foreign | self._handed_out)
+        is_copy = not self.buffers.is_whole(value) or not buffers.isdisjoint(
+            self.buffers.foreign | self._handed_out
+        )
         self._handed_out |= frozenset() if is_copy else buffers
         if order:
             return f"ops.dense({name}{'.clone()' * is_copy}, {tuple(order)})", is_copy
-        return f"ops.copy({name})" if is_copy else f"{name}.contiguous()" if type_of(value).rank else name, is_copy
+        return f"ops.copy({name})" if is_copy else f"{name}.contiguous()" if type_of(
+            value
+        ).rank else name, is_copy
 
     def _write_boundary(self, op: Op, primitive: Output | Grad) -> None:
         value = op.operands[0]
@@ -189,11 +197,19 @@ class HostWriter:
                 name, parameter = self.name(op.operands[0]), self._parameter_at(op.results[0])
                 self.assign(op, f"rt.accumulated({parameter!r}, {name})" if parameter else name)
             case Cast() if self._is_averaged(op.operands[0]):
-                self.assign(op, f"None if {self.name(op.operands[0])} is None else {CALLS[Cast](self, op, primitive)}")
+                self.assign(
+                    op, f"None if {self.name(op.operands[0])} is None else {CALLS[Cast](self, op, primitive)}"
+                )
             case _ if found := accumulating_matmul(op):
                 matmul, addend = found
-                in_place = type_of(addend).whole == type_of(op.results[0]).whole and self._is_apart(addend, matmul)
-                call = f"{self.name(addend)}.addmm_(" if in_place and self.take(addend, op) else f"torch.addmm({self.name(addend)}, "
+                in_place = type_of(addend).whole == type_of(op.results[0]).whole and self._is_apart(
+                    addend, matmul
+                )
+                call = (
+                    f"{self.name(addend)}.addmm_("
+                    if in_place and self.take(addend, op)
+                    else f"torch.addmm({self.name(addend)}, "
+                )
                 self.assign(op, f"{call}{self.names(matmul.operands)})")
             case _:
                 self.assign(op, CALLS[type(primitive)](self, op, primitive), returns_list(op))
@@ -228,18 +244,30 @@ class HostWriter:
         forward, marker, backward = self.func.phases()
         forward, backward = ([op for op in ops if not _is_absorbed(op)] for ops in (forward, backward))
         made_later = {result for op in (*backward, *filter(None, [marker])) for result in op.results}
-        saved = list(dict.fromkeys(value for op in backward for value in reads(op) if value not in made_later))
+        saved = list(
+            dict.fromkeys(value for op in backward for value in reads(op) if value not in made_later)
+        )
         first = self._body(forward, saved)
         first.append(f"return [{', '.join(self._outputs.values())}], [{self.names(saved)}]")
         forward_slots, self._overwritten = tuple(self._outputs), set()
         incoming = list(marker.results) if marker else []
         self._names.update({value: self.namer.fresh("grad_output") for value in incoming})
         second = self._body(backward, ())
-        second.append(f"return [{', '.join(self._outputs.values())}], [{', '.join(self._gradients.values())}]")
+        second.append(
+            f"return [{', '.join(self._outputs.values())}], [{', '.join(self._gradients.values())}]"
+        )
         symbols = tuple(name for name in self._symbols if name not in self._ranks)
-        functions = [self._function("forward(rt, sizes, args)", self._unpacking(self.func.block.args, "args"), first, symbols)]
+        functions = [
+            self._function(
+                "forward(rt, sizes, args)", self._unpacking(self.func.block.args, "args"), first, symbols
+            )
+        ]
         if marker:
-            unpacked = [*self._unpacking(saved, "saved"), "saved.clear()", *self._unpacking(incoming, "grads")]
+            unpacked = [
+                *self._unpacking(saved, "saved"),
+                "saved.clear()",
+                *self._unpacking(incoming, "grads"),
+            ]
             functions.append(self._function("backward(rt, sizes, saved, grads)", unpacked, second, symbols))
         held = frozenset().union(*map(self.buffers.of, saved))
         return HostProgram(
@@ -248,7 +276,9 @@ class HostWriter:
             forward_slots=forward_slots,
             backward_slots=tuple(self._outputs),
             gradients=tuple(self._gradients),
-            overwritten=tuple(i for i, value in enumerate(saved) if self.buffers.of(value) & self._overwritten),
+            overwritten=tuple(
+                i for i, value in enumerate(saved) if self.buffers.of(value) & self._overwritten
+            ),
             saved_arguments=tuple(value.index for value in self.func.block.args if value in held),
             saved_slots=tuple(slot for slot in forward_slots if self._output_buffers[slot] & held),
         )

@@ -8,7 +8,11 @@ from collections import Counter
 
 from ..dialects.attributes import Origin
 
-_RESERVED = {*keyword.kwlist, *dir(builtins), *"torch aten ops rt device sizes args saved grads chunk chunk_start".split()}
+_RESERVED = {
+    *keyword.kwlist,
+    *dir(builtins),
+    *["torch", "aten", "ops", "rt", "device", "sizes", "args", "saved", "grads", "chunk", "chunk_start"],
+}
 
 
 def identifier(text: str) -> str:

@@ -11,10 +11,8 @@ from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator
 
 from ..errors import ShardwrightError
-from ..sharding.mesh import RANK_PREFIX, Mesh
-from ..sharding.sizes import Expr, Size, symbols_of
+from ..sharding.mesh import Mesh
 from ..sharding.syntax import Reader, format_name, quote
-from ..sharding.tensor_type import TensorType
 from .attributes import InfoAttr, TensorAttr, parsing_mesh, raw_text
 from .literals import build_record, format_fields, read_fields
 from .ops import InferTypesInterface, LocatedOp, Op, Value, VerifyError, type_of
@@ -191,7 +189,9 @@ class FuncOp(LocatedOp):
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
         printer.print_symbol_name(self.symbol)
-        axes = ", ".join(f"{format_name(axis)} = {size}" for axis, size in zip(self.mesh.axes, self.mesh.sizes))
+        axes = ", ".join(
+            f"{format_name(axis)} = {size}" for axis, size in zip(self.mesh.axes, self.mesh.sizes)
+        )
         fields = format_fields(self.info, skip=("mesh", "arguments"))[1:-1]
         printer.print_string(f" mesh({axes}) {{version = {FORMAT_VERSION}{', ' * bool(fields)}{fields}}} (")
         with printer.indented(2):
@@ -199,7 +199,9 @@ class FuncOp(LocatedOp):
                 printer.print_string(",\n" if index else "\n")
                 printer.print_ssa_value(value)
                 pins = f" {format_fields(argument, skip=('role', 'name'))}" if argument.pins else ""
-                printer.print_string(f": !sw.tensor<{type_of(value)}> {argument.role} {quote(argument.name)}{pins}")
+                printer.print_string(
+                    f": !sw.tensor<{type_of(value)}> {argument.role} {quote(argument.name)}{pins}"
+                )
         printer.print_string(") ")
         printer.print_region(self.regions[0], print_entry_block_args=False, print_empty_block=False)
 

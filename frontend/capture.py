@@ -102,7 +102,9 @@ class _Capturer:
         else:
             guards.require_tensor(place.source, tensor, geometry, self.symbols)
         if layout is not None and not is_parameter:
-            guards.require(f"{guards.constant(self.target.layout_of)}({place.source}) == {guards.constant(layout)}")
+            guards.require(
+                f"{guards.constant(self.target.layout_of)}({place.source}) == {guards.constant(layout)}"
+            )
         role = "param" if is_parameter else "input" if place.is_argument else "buffer"
         return self._add_input(Input(place.path, role, tensor), place.source, *geometry)
 
@@ -199,7 +201,9 @@ class _Capturer:
             effects = self._effects({}, result)
             trace.forward_outputs = len(self._slots)
             differentiable = [grad_enabled and self._is_differentiable(slot) for slot in self._slots]
-            error, backward_effects = self._trace_backward(differentiable) if any(differentiable) else (None, None)
+            error, backward_effects = (
+                self._trace_backward(differentiable) if any(differentiable) else (None, None)
+            )
             self._guard_addresses()
         flags = differentiable + [False] * (len(self._slots) - len(differentiable))
         outputs = [Output(slot.use, slot.input, flag) for slot, flag in zip(self._slots, flags)]
@@ -257,7 +261,9 @@ class _Capturer:
     def _run_backward(self, slots: list[int], keep_graph: bool) -> None:
         trace, outputs = self.tracer.trace, [self._slots[index].tensor for index in slots]
         with self.mode:
-            incoming = [torch.empty(output.shape, dtype=output.dtype, device=output.device) for output in outputs]
+            incoming = [
+                torch.empty(output.shape, dtype=output.dtype, device=output.device) for output in outputs
+            ]
         values = [self.tracer.add_memory(gradient).value for gradient in incoming]
         for leaf in self._leaves:
             leaf.grad = None
@@ -265,14 +271,18 @@ class _Capturer:
             with self._running(), internals.without_autocast():
                 torch.autograd.backward(outputs, incoming, retain_graph=keep_graph)
         trace.incoming = dict(zip(slots, values))
-        trace.gradients = {i: self.tracer.read(x.grad) for i, x in enumerate(self._leaves) if x.grad is not None}
+        trace.gradients = {
+            i: self.tracer.read(x.grad) for i, x in enumerate(self._leaves) if x.grad is not None
+        }
 
     def _gate_custom_functions(self, outputs: list[torch.Tensor]) -> None:
         """A custom backward may ignore its incoming gradient. It must still run only if one comes."""
 
         def gate(made: tuple[Any, ...], incoming: tuple[Any, ...]) -> tuple[Any, ...]:
             arrived = [gradient for gradient in incoming if gradient is not None]
-            return tuple(None if gradient is None else self.tracer.after(gradient, arrived) for gradient in made)
+            return tuple(
+                None if gradient is None else self.tracer.after(gradient, arrived) for gradient in made
+            )
 
         queue: list[Any] = [output.grad_fn for output in outputs]
         seen = set()
@@ -286,11 +296,15 @@ class _Capturer:
     def _guard_addresses(self) -> None:
         for index in sorted(self.tracer.addressed_inputs):
             if self.inputs[index].example.storage_offset():
-                cause = f"as_strided addresses the memory around {self.inputs[index].name!r}, which is a view."
+                cause = (
+                    f"as_strided addresses the memory around {self.inputs[index].name!r}, which is a view."
+                )
                 raise refusal(cause, self._entry, "Pass a clone of it.")
             self.state.guards.require(f"not {self.state.guards.tensors[index]}.storage_offset()")
 
 
-def capture(target: Target, args: tuple[Any, ...], kwargs: dict[str, Any], history: History, reach: str) -> Capture:
+def capture(
+    target: Target, args: tuple[Any, ...], kwargs: dict[str, Any], history: History, reach: str
+) -> Capture:
     """`reach` says which sizes are symbols: see `Symbols`."""
     return _Capturer(target, Symbols(history, reach)).run(args, kwargs)

@@ -78,7 +78,9 @@ class EffectWriter(FunctionWriter):
             return f"torch.Size({text})" if isinstance(value, torch.Size) else f"slice{text}"
         if isinstance(value, UNIQUE + BY_VALUE):
             if isinstance(value, str) and "FakeTensor(" in value:
-                cause = "a tensor is formatted as text, and its values are not known when the step is compiled."
+                cause = (
+                    "a tensor is formatted as text, and its values are not known when the step is compiled."
+                )
                 raise refusal(cause, self.where, "Pass the tensor itself, or format it outside the module.")
             return self.constant(value)
         if id(value) in self.state.known:
@@ -97,7 +99,9 @@ class EffectWriter(FunctionWriter):
         if isinstance(value, torch.Tensor):
             if isinstance(value, nn.Parameter):
                 cause = "a parameter is made during forward."
-                raise refusal(cause, self.where, "Make it in __init__, or call the module once before compiling.")
+                raise refusal(
+                    cause, self.where, "Make it in __init__, or call the module once before compiling."
+                )
             self._pending.append((f"t{len(self._pending)}", value, use))
             return self._pending[-1][0]
         if isinstance(value, tuple):
@@ -105,7 +109,9 @@ class EffectWriter(FunctionWriter):
             rebuild = f"{self.constant(rebuilt_tuple)}({self.constant(type(value))}, {items})"
             return self.variable(items if type(value) is tuple else rebuild)
         has_state = hasattr(value, "__dict__") or slot_names(value)
-        is_code = isinstance(value, type | types.ModuleType | types.FunctionType | types.MethodType | nn.Module)
+        is_code = isinstance(
+            value, type | types.ModuleType | types.FunctionType | types.MethodType | nn.Module
+        )
         holds_tensors = any(True for _ in self._tensors_in(value, set()))
         if is_plain_container(value) and not is_code:
             return self._new_object(value, use)
@@ -216,7 +222,9 @@ class EffectWriter(FunctionWriter):
             ]
             if call.op is torch.ops.aten.as_strided.default:
                 texts[-1] += f" + {base}.storage_offset()"
-            base = f"{self.constant(call.op)}({base}{''.join(f', {n}={text}' for n, text in zip(names, texts))})"
+            base = (
+                f"{self.constant(call.op)}({base}{''.join(f', {n}={text}' for n, text in zip(names, texts))})"
+            )
             base += f"[{index}]" if "List" in str(call.op._schema.returns[0].type) else ""
         return base
 

@@ -31,7 +31,9 @@ def same_value(left: object, right: object) -> bool:
 def autocast_state() -> tuple[object, ...]:
     if not internals.any_autocast_enabled():
         return ()
-    return tuple((torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda"))
+    return tuple(
+        (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")
+    )
 
 
 class GuardWriter(FunctionWriter):
@@ -66,7 +68,9 @@ class GuardWriter(FunctionWriter):
         else:
             self.require(f"not {self.constant(internals.any_autocast_enabled)}()")
 
-    def require_tensor(self, source: str, tensor: torch.Tensor, geometry: Sequence[list[Any]], symbols: Symbols) -> None:
+    def require_tensor(
+        self, source: str, tensor: torch.Tensor, geometry: Sequence[list[Any]], symbols: Symbols
+    ) -> None:
         constant = self.constant
         self.require(
             f"type({source}) is {constant(type(tensor))} and {source}.dtype is {constant(tensor.dtype)}"

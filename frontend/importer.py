@@ -66,10 +66,14 @@ def _used_inputs(trace: Trace) -> list[int]:
     """In the order of first use, which later passes take as the order of the parameters."""
     index = {value: position for position, value in enumerate(trace.inputs)}
     operands = [operand for call in (*trace.forward, *trace.backward) for operand in call.operands()]
-    return list(dict.fromkeys([index[v] for v in (*operands, *trace.outputs) if v in index] + [*trace.gradients]))
+    return list(
+        dict.fromkeys([index[v] for v in (*operands, *trace.outputs) if v in index] + [*trace.gradients])
+    )
 
 
-def import_capture(capture: Capture, mesh: Mesh, slots: Sequence[int], free: Collection[int] = ()) -> Imported:
+def import_capture(
+    capture: Capture, mesh: Mesh, slots: Sequence[int], free: Collection[int] = ()
+) -> Imported:
     """Backward is for gradients of the outputs in `slots`. Those in `free` may take any layout."""
     trace = capture.trace
     importer = _Importer(mesh, capture.symbols)
@@ -99,10 +103,14 @@ def import_capture(capture: Capture, mesh: Mesh, slots: Sequence[int], free: Col
         importer.import_call(call)
     add_outputs(range(trace.forward_outputs))
     if slots:
-        incoming = importer.emit(Backward(tuple(slots)), *(importer.value(trace.outputs[slot]) for slot in slots))
+        incoming = importer.emit(
+            Backward(tuple(slots)), *(importer.value(trace.outputs[slot]) for slot in slots)
+        )
         importer.values.update(zip((trace.incoming[slot] for slot in slots), incoming))
         for call in trace.backward:
-            if importer.absent.isdisjoint(call.results) and (call.results or importer.absent.isdisjoint(call.operands())):
+            if importer.absent.isdisjoint(call.results) and (
+                call.results or importer.absent.isdisjoint(call.operands())
+            ):
                 importer.import_call(call)
         for index, gradient in trace.gradients.items():
             if gradient not in importer.absent:
@@ -112,4 +120,6 @@ def import_capture(capture: Capture, mesh: Mesh, slots: Sequence[int], free: Col
     remove_dead_ops(importer.block)
     symbols = capture.symbols
     hints = tuple((symbols.name(symbol), value) for symbol, value in symbols.hints.items())
-    return Imported(FuncOp.of("step", ProgramInfo(mesh, tuple(arguments), sizes=hints), importer.block), inputs)
+    return Imported(
+        FuncOp.of("step", ProgramInfo(mesh, tuple(arguments), sizes=hints), importer.block), inputs
+    )

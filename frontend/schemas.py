@@ -49,7 +49,9 @@ def _functional_form(op: Any, written: list[Any]) -> Any:
     wanted = _signature([argument for argument in schema.arguments if not argument.is_out])
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
     for overload in [getattr(packet, key) for key in packet.overloads()] if packet else ():
-        fits = _signature(overload._schema.arguments) == wanted and len(overload._schema.returns) == len(written)
+        fits = _signature(overload._schema.arguments) == wanted and len(overload._schema.returns) == len(
+            written
+        )
         if fits and not overload._schema.is_mutable and "Tensor" in str(overload._schema.returns[0].type):
             return overload
     return None
@@ -91,7 +93,9 @@ DEFAULT = _Default("default")
 
 
 def flattened(value: object) -> list[Any]:
-    return [leaf for item in value for leaf in flattened(item)] if isinstance(value, list | tuple) else [value]
+    return (
+        [leaf for item in value for leaf in flattened(item)] if isinstance(value, list | tuple) else [value]
+    )
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

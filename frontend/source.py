@@ -12,7 +12,12 @@ from ..sharding.sizes import chunk, chunk_start
 class FunctionWriter:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._namespace: dict[str, Any] = {"torch": torch, "math": math, "chunk": chunk, "chunk_start": chunk_start}
+        self._namespace: dict[str, Any] = {
+            "torch": torch,
+            "math": math,
+            "chunk": chunk,
+            "chunk_start": chunk_start,
+        }
         self._constants: dict[int, str] = {}
         self._variables = 0
 

@@ -94,7 +94,9 @@ class State:
             return value
         if type(value) is int:
             return self._visit_integer(value, place)
-        if isinstance(value, BY_VALUE) or (type(value).__module__ == "numpy" and not hasattr(value, "__len__")):
+        if isinstance(value, BY_VALUE) or (
+            type(value).__module__ == "numpy" and not hasattr(value, "__len__")
+        ):
             guards.require_value(place.source, value)
             return value
         if id(value) in self.known and not isinstance(value, tuple | types.MethodType):
@@ -159,7 +161,9 @@ class State:
         source, path = place.source, place.path
         if isinstance(value, tuple):
             self.guards.require(f"len({source}) == {len(value)}")
-            items = [self.visit(item, place.at(f"{source}[{i}]", f"{path}[{i}]")) for i, item in enumerate(value)]
+            items = [
+                self.visit(item, place.at(f"{source}[{i}]", f"{path}[{i}]")) for i, item in enumerate(value)
+            ]
             if all(old is new for old, new in zip(value, items)):
                 return value
             del self.known[id(value)]
@@ -178,11 +182,19 @@ class State:
         return value
 
     def _visit_bound(self, value: Any, place: Place) -> Any:
-        names = ("func", "args", "keywords") if isinstance(value, functools.partial) else ("__func__", "__self__")
-        parts = [self.visit(getattr(value, n), place.at(f"{place.source}.{n}", f"{place.path}.{n}")) for n in names]
+        names = (
+            ("func", "args", "keywords") if isinstance(value, functools.partial) else ("__func__", "__self__")
+        )
+        parts = [
+            self.visit(getattr(value, n), place.at(f"{place.source}.{n}", f"{place.path}.{n}")) for n in names
+        ]
         if all(part is getattr(value, name) for part, name in zip(parts, names)):
             return value
-        bound = functools.partial(parts[0], *parts[1], **parts[2]) if len(parts) == 3 else types.MethodType(*parts)
+        bound = (
+            functools.partial(parts[0], *parts[1], **parts[2])
+            if len(parts) == 3
+            else types.MethodType(*parts)
+        )
         self._replacements[id(value)] = bound
         return bound
 
@@ -236,7 +248,9 @@ class State:
         else:
             self.guards.require(f"len({source}) == {len(original)}")
             for index, item in enumerate(original):
-                items.substitute(index, self.visit(item, place.at(f"{source}[{index}]", f"{place.path}[{index}]")))
+                items.substitute(
+                    index, self.visit(item, place.at(f"{source}[{index}]", f"{place.path}[{index}]"))
+                )
 
     def _watch(self, entries: Entries, key: Any, place: Place, only_appended: bool = False) -> None:
         def substitute(value: Any) -> Any:
@@ -248,12 +262,16 @@ class State:
         if key not in entries.watched:
             entries.paths[key] = place.path
             entries.watch(key, substitute)
-        elif not only_appended and isinstance(items := self.snapshots.get(id(entries.original.get(key))), Items):
+        elif not only_appended and isinstance(
+            items := self.snapshots.get(id(entries.original.get(key))), Items
+        ):
             self._visit_items(items, place._replace(source=items.source))
 
     def _visit_module(self, module: nn.Module, place: Place) -> None:
         attributes = object.__getattribute__(module, "__dict__")
-        entries = self.snapshots[id(attributes)] = Entries(ITEMS, attributes, self.guards.constant(attributes), True)
+        entries = self.snapshots[id(attributes)] = Entries(
+            ITEMS, attributes, self.guards.constant(attributes), True
+        )
         place = place._replace(is_argument=False, is_held=False)
         self.modules[id(module)], self.module_paths[id(module)] = (entries, place), place.path
         for name in ("_parameters", "_buffers", "_modules"):
@@ -279,7 +297,9 @@ class State:
                 self._add_namespace(base, CLASS_ATTRIBUTES, base.__name__)
 
     def _namespace(self, target: Any, store: Store) -> Entries:
-        entries = self.snapshots.setdefault(id(target), Entries(store, target, self.guards.constant(target), False))
+        entries = self.snapshots.setdefault(
+            id(target), Entries(store, target, self.guards.constant(target), False)
+        )
         assert isinstance(entries, Entries)
         return entries
 
@@ -320,7 +340,9 @@ class State:
             for function, place in list(self._functions.get(code, ())):
                 self._visit_closure(function, place, only_appended)
 
-    def _visit_closure(self, function: types.FunctionType, place: Place, only_appended: frozenset[str]) -> None:
+    def _visit_closure(
+        self, function: types.FunctionType, place: Place, only_appended: frozenset[str]
+    ) -> None:
         for index, (name, cell) in enumerate(zip(function.__code__.co_freevars, function.__closure__ or ())):
             if name != "__class__":
                 where = place.at(f"{place.source}.__closure__[{index}]", f"{place.path}.{name}")
@@ -328,8 +350,12 @@ class State:
                 if name not in only_appended and isinstance(entries := self.snapshots.get(id(cell)), Entries):
                     self._watch(entries, "cell_contents", where)
         # Defaults are bound before the frame starts, so only mutable ones can be swapped in time.
-        defaults = [(f"__defaults__[{index}]", item) for index, item in enumerate(function.__defaults__ or ())]
-        defaults += [(f"__kwdefaults__[{key!r}]", item) for key, item in (function.__kwdefaults__ or {}).items()]
+        defaults = [
+            (f"__defaults__[{index}]", item) for index, item in enumerate(function.__defaults__ or ())
+        ]
+        defaults += [
+            (f"__kwdefaults__[{key!r}]", item) for key, item in (function.__kwdefaults__ or {}).items()
+        ]
         for source, item in defaults:
             if not isinstance(item, UNIQUE) and (place.is_argument or not isinstance(item, BY_VALUE)):
                 self.visit(item, place.at(f"{place.source}.{source}", f"{place.path}.{source}"))

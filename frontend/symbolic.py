@@ -36,7 +36,9 @@ class History:
 
     def note_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
         """A first look, at the tensors that are passed directly. Says whether any size has changed."""
-        named = {f"args[{i}]": x for i, x in enumerate(args)} | {f"kwargs[{k!r}]": x for k, x in kwargs.items()}
+        named = {f"args[{i}]": x for i, x in enumerate(args)} | {
+            f"kwargs[{k!r}]": x for k, x in kwargs.items()
+        }
         for path, value in named.items():
             if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
                 self.note_shape(path, value.shape)
@@ -59,7 +61,9 @@ class Symbols:
         if reach != "none":
             from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-            self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+            self.env = ShapeEnv(
+                allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
+            )
         # Set when a capture without symbols meets something that should have had one.
         self.wanted = False
         self.sources: dict[Any, str] = {}
@@ -81,14 +85,18 @@ class Symbols:
         self.wanted |= varies
         return self._new(value, source, is_size=False) if varies and self.env else value
 
-    def geometry(self, tensor: torch.Tensor, path: str, source: str, is_argument: bool) -> tuple[list[Any], list[Any]]:
+    def geometry(
+        self, tensor: torch.Tensor, path: str, source: str, is_argument: bool
+    ) -> tuple[list[Any], list[Any]]:
         """The sizes and strides for a fake of `tensor`. Sizes of 0 and 1 never become symbols."""
         self.history.note_shape(path, tensor.shape)
         changed = [(path, dim) in self.history.changed_dims for dim in range(tensor.dim())]
         self.wanted |= any(changed)
         everything = self.reach == "all" and is_argument and bool(self.history.changed_dims)
         shape = [
-            self._new(size, f"{source}.size({dim})", True) if self.env and size > 1 and (varies or everything) else size
+            self._new(size, f"{source}.size({dim})", True)
+            if self.env and size > 1 and (varies or everything)
+            else size
             for dim, (size, varies) in enumerate(zip(tensor.shape, changed))
         ]
         if all(type(size) is int for size in shape):
@@ -123,7 +131,9 @@ class Symbols:
             return []
         asserts = [item.expr for items in self.env.deferred_runtime_asserts.values() for item in items]
         conditions = [f"{self.name(symbol)} >= 2" for symbol in self._at_least_two]
-        conditions += [f"{self.python(s)} == {self.python(value)}" for s, value in self.env.replacements.items()]
+        conditions += [
+            f"{self.python(s)} == {self.python(value)}" for s, value in self.env.replacements.items()
+        ]
         conditions += map(self.python, [*(guard.expr for guard in self.env.guards), *asserts])
         return list(dict.fromkeys(conditions))
 
@@ -151,4 +161,11 @@ class Symbols:
         raise CaptureError(f"the size {expression} is not an integer expression that the IR can hold.")
 
 
-_FUNCTIONS = {"FloorDiv": "div", "CleanDiv": "div", "Mod": "mod", "PythonMod": "mod", "Max": "max", "Min": "min"}
+_FUNCTIONS = {
+    "FloorDiv": "div",
+    "CleanDiv": "div",
+    "Mod": "mod",
+    "PythonMod": "mod",
+    "Max": "max",
+    "Min": "min",
+}

@@ -52,7 +52,9 @@ class Alias:
 class Tracer(internals.TorchDispatchMode):
     """`locate` gives the running line, and `on_stranger` the fake for a real tensor that turns up."""
 
-    def __init__(self, locate: Callable[[], Origin], on_stranger: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def __init__(
+        self, locate: Callable[[], Origin], on_stranger: Callable[[torch.Tensor], torch.Tensor]
+    ) -> None:
         super().__init__()
         self.trace = Trace()
         self.calls = self.trace.forward
@@ -64,6 +66,11 @@ class Tracer(internals.TorchDispatchMode):
         self._forward_origins: dict[int, Origin] = {}
         self._origin = Origin()
         self._paused = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Torch would otherwise import Dynamo, which takes longer than most captures."""
+        return False
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -197,7 +204,10 @@ class Tracer(internals.TorchDispatchMode):
             source = self.alias(given[0])
             self._bind(returned, source.memory, source.views, arguments[0])
             return returned
-        results = [*(None if item is None else Traced.like(item) for item in fresh), *map(Traced.like, written)]
+        results = [
+            *(None if item is None else Traced.like(item) for item in fresh),
+            *map(Traced.like, written),
+        ]
         call = self._record(func, arguments, results, mutates=mutates, stream=self._stream(func, given))
         for index, (tensor, value) in enumerate(zip(fresh, results)):
             if tensor is not None and facts.is_view:
@@ -237,7 +247,9 @@ class Tracer(internals.TorchDispatchMode):
             return float(argument) if isinstance(argument, torch.SymFloat) else bool(argument)
         if isinstance(argument, torch.Generator):
             cause = f"{func} draws from a torch.Generator of its own, which a compiled step cannot advance."
-            raise refusal(cause, self._origin, "Drop the generator argument, and seed with torch.manual_seed.")
+            raise refusal(
+                cause, self._origin, "Drop the generator argument, and seed with torch.manual_seed."
+            )
         if not isinstance(argument, schemas.LITERAL_TYPES):
             cause = f"{func} takes a {type(argument).__name__}, which a graph cannot hold."
             raise refusal(cause, self._origin, "Move the call out of the compiled module.")
@@ -278,10 +290,18 @@ class Tracer(internals.TorchDispatchMode):
         return tensor
 
     def _write_functionally(
-        self, func: Any, args: Any, kwargs: Any, given: list[Any], arguments: list[Any], written: list[torch.Tensor]
+        self,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        given: list[Any],
+        arguments: list[Any],
+        written: list[torch.Tensor],
     ) -> Any:
         facts, olds = schemas.facts(func), list(map(self.read, written))
-        pure = {name: value for name, value in kwargs.items() if name not in facts.out_names}
+        # The two forms take the same arguments, but need not have the same defaults.
+        names = [argument.name for argument in facts.functional._schema.arguments[len(args) :]]
+        pure = {name: value for name, value in zip(names, given[len(args) :]) if value is not schemas.DEFAULT}
         results = [Traced.like(item) for item in schemas.flattened(self._run(facts.functional, args, pure))]
         returned = self._run(func, args, kwargs)
         count = len(arguments) - len(facts.out_names)

@@ -1,6 +1,7 @@
 """Sees what the user's code reads while it is traced: attributes of modules, globals and closures."""
 
 import builtins
+import cProfile
 import dis
 import sys
 import threading
@@ -44,7 +45,9 @@ def _facts(code: CodeType) -> _CodeFacts:
             offsets.update(range(step.offset, following.offset))
     used = dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL"))
     texts = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
-    return _CodeFacts(tuple(used), frozenset((*code.co_names, *texts)), frozenset(appended - read), frozenset(offsets))
+    return _CodeFacts(
+        tuple(used), frozenset((*code.co_names, *texts)), frozenset(appended - read), frozenset(offsets)
+    )
 
 
 class _Watcher:
@@ -126,7 +129,8 @@ def watching(state: State, on_print: Callable[..., None]) -> Iterator[None]:
         try:
             yield
         finally:
-            sys.setprofile(profile if callable(profile) else None)
+            # cProfile's hook is no Python function, and only its owner can put it back.
+            profile.enable() if isinstance(profile, cProfile.Profile) else sys.setprofile(profile)
             builtins.print, _local.active = plain_print, False
             module_class.__setattr__ = plain_set
             del module_class.__getattribute__

@@ -20,7 +20,9 @@ def attention(
         wide = torch.promote_types(q.dtype, torch.float32)
         return q.new_zeros((*q.shape[:3], v.shape[3])), q.new_zeros(q.shape[:3], dtype=wide)
     inputs = map(_rows_dense, (q, k, v))
-    return aten._scaled_dot_product_flash_attention_for_cpu.default(*inputs, 0.0, causal, attn_mask=mask, scale=scale)
+    return aten._scaled_dot_product_flash_attention_for_cpu.default(
+        *inputs, 0.0, causal, attn_mask=mask, scale=scale
+    )
 
 
 def attention_backward(

@@ -88,7 +88,13 @@ class _Step(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         if step.constant_slots:
             ctx.mark_non_differentiable(*[outputs[slot] for slot in step.constant_slots])
-        ctx.step, ctx.sizes, ctx.after, ctx.arguments, ctx.versions = step, sizes, after, tensors, _versions(tensors)
+        ctx.step, ctx.sizes, ctx.after, ctx.arguments, ctx.versions = (
+            step,
+            sizes,
+            after,
+            tensors,
+            _versions(tensors),
+        )
         ctx.shown = [outputs[slot].detach() for slot in step.saved_slots]
         ctx.shown_versions = _versions(ctx.shown)
         return tuple(outputs)
@@ -112,7 +118,10 @@ class _Step(torch.autograd.Function):
         step, saved = _saved_for(ctx, slots)
         grads, sizes = [incoming[slot] for slot in slots], ctx.sizes
         if step.unwrap_incoming:
-            grads = [step.unwrap_incoming[s](g, sizes) if s in step.unwrap_incoming else g for s, g in zip(slots, grads)]
+            grads = [
+                step.unwrap_incoming[s](g, sizes) if s in step.unwrap_incoming else g
+                for s, g in zip(slots, grads)
+            ]
         if internals.any_autocast_enabled():
             with internals.without_autocast():
                 outputs, made = step.backward(step.rt, sizes, saved, grads)  # pyright: ignore[reportOptionalCall]
@@ -127,7 +136,9 @@ class _Step(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise BackwardError("forward-mode differentiation of a compiled module is not supported.\n  Use backward().")
+        raise BackwardError(
+            "forward-mode differentiation of a compiled module is not supported.\n  Use backward()."
+        )
 
 
 def _saved_for(ctx: Any, slots: tuple[int, ...]) -> tuple[Executable, list[Tensor]]:

@@ -27,7 +27,11 @@ def mesh_of(device_mesh: DeviceMesh) -> Mesh:
 
 def device_of(device_mesh: DeviceMesh) -> torch.device:
     kind = device_mesh.device_type
-    return torch.device(kind) if kind == "cpu" else torch.device(kind, torch.get_device_module(kind).current_device())
+    return (
+        torch.device(kind)
+        if kind == "cpu"
+        else torch.device(kind, torch.get_device_module(kind).current_device())
+    )
 
 
 def _group(group: Any, device: torch.device) -> Group:
@@ -81,7 +85,9 @@ class Communicator:
         self.held[parameter] = gradient.clone() if held is None else gradient
         return None
 
-    def _start(self, kind: str, axis: str, tensors: list[Any], details: list[Any], tag: int, *more: Any) -> Handle:
+    def _start(
+        self, kind: str, axis: str, tensors: list[Any], details: list[Any], tag: int, *more: Any
+    ) -> Handle:
         if self.syncing or all(tensor is not None for tensor in tensors):
             return Handle(getattr(self.groups[axis], kind)(tensors, details, tag, *more))
         present = [index for index, tensor in enumerate(tensors) if tensor is not None]
@@ -100,7 +106,9 @@ class Communicator:
     def all_to_all(self, axis: str, tensors: list[Tensor], cuts: list[tuple[Cut, Cut]], tag: int) -> Handle:
         return self._start("all_to_all", axis, tensors, cuts, tag)
 
-    def reduce_scatter(self, axis: str, tensors: list[Tensor], details: list[tuple[str, Cut]], tag: int) -> Handle:
+    def reduce_scatter(
+        self, axis: str, tensors: list[Tensor], details: list[tuple[str, Cut]], tag: int
+    ) -> Handle:
         return self._start("reduce_scatter", axis, tensors, details, tag)
 
     def all_reduce(
@@ -108,7 +116,9 @@ class Communicator:
     ) -> Handle:
         return self._start("all_reduce", axis, tensors, reductions, tag, spent)
 
-    def permute(self, axes: tuple[str, str], tensors: list[Any], shapes: list[tuple[int, ...]], tag: int) -> Handle:
+    def permute(
+        self, axes: tuple[str, str], tensors: list[Any], shapes: list[tuple[int, ...]], tag: int
+    ) -> Handle:
         """Trade tensors with the rank whose coordinates along the two axes are this one's, swapped."""
         if tensors[0] is None:
             return Handle(lambda: tensors)

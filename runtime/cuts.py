@@ -43,7 +43,9 @@ class Geometry(NamedTuple):
         ]
 
     def view(self, whole: Tensor, index: int) -> Tensor | None:
-        return None if self.starts is None else whole.narrow(self.dim, self.starts[index], self.lengths[index])
+        return (
+            None if self.starts is None else whole.narrow(self.dim, self.starts[index], self.lengths[index])
+        )
 
     def take(self, whole: Tensor, index: int) -> Tensor:
         if (piece := self.view(whole, index)) is None:
@@ -96,7 +98,10 @@ class Geometry(NamedTuple):
         blocks = whole.new_empty((self.ways, count))
         for target, source in zip(self._as_ranks(blocks, whole), self._factored(whole, None)):
             width = target.shape[self.dim + 2]
-            spare = [0, 0] * (source.dim() - self.dim - 2) + [0, self.ways * width - source.shape[self.dim + 1]]
+            spare = [0, 0] * (source.dim() - self.dim - 2) + [
+                0,
+                self.ways * width - source.shape[self.dim + 1],
+            ]
             padded = torch.constant_pad_nd(source, spare) if spare[-1] else source
             target.copy_(padded.unflatten(self.dim + 1, (self.ways, width)))
         return blocks

@@ -37,7 +37,9 @@ def _placements(tensor: TensorType, mesh: Mesh) -> tuple[tuple[Any, ...], bool]:
             placements[mesh.index(axis)] = Shard(dim)
         if list(axes) != sorted(axes, key=mesh.index):
             # FSDP over a shard of the same dimension. Torch can say that only for even splits.
-            exact = exact and len(axes) == 2 and divide(size, mesh.size(axes[0]) * mesh.size(axes[1])) is not None
+            exact = (
+                exact and len(axes) == 2 and divide(size, mesh.size(axes[0]) * mesh.size(axes[1])) is not None
+            )
             if exact:
                 placements[mesh.index(axes[1])] = internals.StridedShard(dim, split_factor=mesh.size(axes[0]))
     if not exact:
@@ -83,11 +85,19 @@ def layout_of(tensor: Tensor) -> Layout | None:
 @lru_cache(maxsize=2048)
 def _layout_of_spec(spec: Any) -> Layout:
     mesh, result = mesh_of(spec.mesh), TensorType("f32", tuple(spec.shape))
-    placed = [(axis, p) for axis, p, size in zip(mesh.axes, spec.placements, mesh.sizes) if not p.is_replicate() and size > 1]
+    placed = [
+        (axis, p)
+        for axis, p, size in zip(mesh.axes, spec.placements, mesh.sizes)
+        if not p.is_replicate() and size > 1
+    ]
     for axis, placement in sorted(placed, key=lambda entry: isinstance(entry[1], internals.StridedShard)):
         is_strided = isinstance(placement, internals.StridedShard)
         outer = Mesh(axes := result.axes_of(getattr(placement, "dim", -2)), tuple(map(mesh.size, axes))).ranks
-        is_nested = is_strided and placement.split_factor == outer and spec.shape[placement.dim] % (outer * mesh.size(axis)) == 0
+        is_nested = (
+            is_strided
+            and placement.split_factor == outer
+            and spec.shape[placement.dim] % (outer * mesh.size(axis)) == 0
+        )
         if not (is_nested if is_strided else type(placement) is Shard):
             raise ShardingError(
                 f"cannot take a DTensor with placements {spec.placements}.\n"
@@ -97,7 +107,9 @@ def _layout_of_spec(spec: Any) -> Layout:
     return result.layout
 
 
-def boxes(tensor: TensorType, mesh: Mesh, coordinate: tuple[int, ...]) -> Iterator[tuple[tuple[slice, ...], ...]]:
+def boxes(
+    tensor: TensorType, mesh: Mesh, coordinate: tuple[int, ...]
+) -> Iterator[tuple[tuple[slice, ...], ...]]:
     """The blocks that a rank holds: where each lies in the whole tensor, and where in the shard."""
     dims = []
     for runs in owned_runs(tensor, mesh, coordinate):
@@ -132,9 +144,13 @@ def gather(local: Tensor, tensor: TensorType, rt: Communicator) -> Tensor:
     for axis, placement in reversed(tensor.layout):
         if placement.is_split:
             tensor = tensor.without([axis])
-            cut = with_sizes(tensor.local(rt.mesh).placed(axis, placement), rt.mesh.rank_values(rt.coordinate))
+            cut = with_sizes(
+                tensor.local(rt.mesh).placed(axis, placement), rt.mesh.rank_values(rt.coordinate)
+            )
             parts = cut.placement(axis).parts_of(cut.shape[placement.dim])
-            (local,) = rt.all_gather(axis, [local], [cast(Any, (placement.dim, *itertools.chain(*parts)))], 0).wait()
+            (local,) = rt.all_gather(
+                axis, [local], [cast(Any, (placement.dim, *itertools.chain(*parts)))], 0
+            ).wait()
     return local
 
 
@@ -152,8 +168,15 @@ def whole_of(tensor: Tensor) -> Tensor:
 
 def in_layout(tensor: Tensor, layout: Layout, device_mesh: DeviceMesh) -> DTensor:
     """`tensor` itself if it is laid out like this, and otherwise a copy that is."""
-    is_settled = isinstance(tensor, DTensor) and not any(placement.is_partial() for placement in tensor.placements)
-    if isinstance(tensor, DTensor) and is_settled and tensor.device_mesh == device_mesh and layout_of(tensor) == layout:
+    is_settled = isinstance(tensor, DTensor) and not any(
+        placement.is_partial() for placement in tensor.placements
+    )
+    if (
+        isinstance(tensor, DTensor)
+        and is_settled
+        and tensor.device_mesh == device_mesh
+        and layout_of(tensor) == layout
+    ):
         return tensor
     return distribute(whole_of(tensor), layout, device_mesh)
 

@@ -22,7 +22,12 @@ Message: TypeAlias = tuple[int, Tensor]
 OWN_MESSAGE_BYTES = 256 << 10
 
 _COMBINE = {"sum": torch.add, "avg": torch.add, "max": torch.maximum, "min": torch.minimum}
-REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+REDUCE_OPS = {
+    "sum": dist.ReduceOp.SUM,
+    "avg": dist.ReduceOp.SUM,
+    "max": dist.ReduceOp.MAX,
+    "min": dist.ReduceOp.MIN,
+}
 
 
 class Arrival(NamedTuple):
@@ -33,7 +38,9 @@ class Arrival(NamedTuple):
     place: Tensor | None = None
 
 
-def message_plan(sizes: Sequence[tuple[int, torch.dtype]], limit: int, keys: Sequence[object] = ()) -> list[list[int]]:
+def message_plan(
+    sizes: Sequence[tuple[int, torch.dtype]], limit: int, keys: Sequence[object] = ()
+) -> list[list[int]]:
     """Which tensors, given by their element counts and types, travel together. Both sides get the same."""
     messages: dict[object, list[int]] = defaultdict(list)
     for index, (count, dtype) in enumerate(sizes):
@@ -102,7 +109,9 @@ class Group:
         shapes = [geometry(cut, self.size) for cut in cuts]
         wholes = [piece.new_empty(shape.shape(piece)) for piece, shape in zip(own, shapes)]
         incoming = {
-            peer: [Arrival(s.shape(whole, peer), whole, s.view(whole, peer)) for whole, s in zip(wholes, shapes)]
+            peer: [
+                Arrival(s.shape(whole, peer), whole, s.view(whole, peer)) for whole, s in zip(wholes, shapes)
+            ]
             for peer in self.peers
         }
         receive = self.exchange(outgoing, incoming, tag)
@@ -120,7 +129,9 @@ class Group:
 
     def _deal(self, tensors: Sequence[Tensor], cuts: Sequence[Cut]) -> dict[int, list[Tensor]]:
         shapes = [geometry(cut, self.size) for cut in cuts]
-        return {rank: [s.take(tensor, rank) for tensor, s in zip(tensors, shapes)] for rank in range(self.size)}
+        return {
+            rank: [s.take(tensor, rank) for tensor, s in zip(tensors, shapes)] for rank in range(self.size)
+        }
 
     def _reduce(self, pieces: dict[int, Any], reductions: Sequence[str], tag: int) -> Finish:
         """Send each rank its pieces, and combine this rank's with those that arrive."""
@@ -132,7 +143,9 @@ class Group:
             terms = receive() | {self.index: own}
             totals = []
             # In the order of the ranks, so that all who reduce the same values round alike.
-            for reduction, first, second, *rest in zip(reductions, *(terms[rank] for rank in range(self.size))):
+            for reduction, first, second, *rest in zip(
+                reductions, *(terms[rank] for rank in range(self.size))
+            ):
                 total = _COMBINE[reduction](first, second, out=first if self.index else second)
                 for term in rest:
                     _COMBINE[reduction](total, term, out=total)
@@ -171,7 +184,9 @@ class Group:
             return [*tensor.shape[:dim], length, *tensor.shape[dim + 1 :]]
 
         own = {self.index: pieces.pop(self.index)}
-        receive = self.exchange(pieces, {p: [Arrival(shape(len(targets[p])), tensor)] for p in self.peers}, tag)
+        receive = self.exchange(
+            pieces, {p: [Arrival(shape(len(targets[p])), tensor)] for p in self.peers}, tag
+        )
 
         def finish() -> list[Tensor]:
             arrived = receive() | own
@@ -180,10 +195,16 @@ class Group:
 
         return finish
 
-    def reduce_scatter(self, tensors: Sequence[Tensor], details: Sequence[tuple[str, Cut]], tag: int) -> Finish:
-        return self._reduce(self._deal(tensors, [cut for _, cut in details]), [kind for kind, _ in details], tag)
+    def reduce_scatter(
+        self, tensors: Sequence[Tensor], details: Sequence[tuple[str, Cut]], tag: int
+    ) -> Finish:
+        return self._reduce(
+            self._deal(tensors, [cut for _, cut in details]), [kind for kind, _ in details], tag
+        )
 
-    def all_reduce(self, tensors: Sequence[Tensor], reductions: Sequence[str], tag: int, spent: Sequence[int]) -> Finish:
+    def all_reduce(
+        self, tensors: Sequence[Tensor], reductions: Sequence[str], tag: int, spent: Sequence[int]
+    ) -> Finish:
         """The tensors at the indices in `spent` may be overwritten."""
         return self._reduce(dict.fromkeys(range(self.size), tensors), reductions, tag)
 
@@ -201,7 +222,9 @@ class ProcessGroup(Group):
         works += [dist.isend(t, group=self.group, tag=tag, group_dst=peer) for peer, t in sends]
         return waiting(works, sends)
 
-    def all_reduce(self, tensors: Sequence[Tensor], reductions: Sequence[str], tag: int, spent: Sequence[int]) -> Finish:
+    def all_reduce(
+        self, tensors: Sequence[Tensor], reductions: Sequence[str], tag: int, spent: Sequence[int]
+    ) -> Finish:
         if self.size == 2:
             return super().all_reduce(tensors, reductions, tag, spent)
         return self.native_all_reduce(tensors, reductions, spent, OWN_MESSAGE_BYTES)
@@ -219,9 +242,14 @@ class ProcessGroup(Group):
         plan = message_plan([(tensor.numel(), tensor.dtype) for tensor in tensors], limit, reductions)
         # Always dense: gloo reduces a strided view wrongly, and says nothing.
         messages = [packed([tensors[index] for index in members]) for members in plan]
-        messages = [m.clone() if m is tensors[ids[0]] and ids[0] not in spent else m for m, ids in zip(messages, plan)]
+        messages = [
+            m.clone() if m is tensors[ids[0]] and ids[0] not in spent else m for m, ids in zip(messages, plan)
+        ]
         kinds = [reductions[members[0]] for members in plan]
-        works = [dist.all_reduce(m, self.reduce_op(kind), self.group, async_op=True) for m, kind in zip(messages, kinds)]
+        works = [
+            dist.all_reduce(m, self.reduce_op(kind), self.group, async_op=True)
+            for m, kind in zip(messages, kinds)
+        ]
 
         def finish() -> list[Tensor]:
             waiting(works)()

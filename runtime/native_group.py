@@ -52,21 +52,30 @@ class NativeGroup(ProcessGroup):
             wait()
             wholes = {}
             for members, blocks in zip(plan, gathered):
-                for index, columns in zip(members, blocks.split_with_sizes([len(flats[i]) for i in members], 1)):
+                for index, columns in zip(
+                    members, blocks.split_with_sizes([len(flats[i]) for i in members], 1)
+                ):
                     wholes[index] = shapes[index].from_blocks(columns, tensors[index])
             return [wholes[index] for index in range(len(tensors))]
 
         return finish
 
-    def reduce_scatter(self, tensors: Sequence[Tensor], details: Sequence[tuple[str, Cut]], tag: int) -> Finish:
+    def reduce_scatter(
+        self, tensors: Sequence[Tensor], details: Sequence[tuple[str, Cut]], tag: int
+    ) -> Finish:
         shapes = [geometry(cut, self.size) for _, cut in details]
         blocks = [shape.to_blocks(tensor) for tensor, shape in zip(tensors, shapes)]
         kinds = [kind for kind, _ in details]
         plan = message_plan([(rows.numel(), rows.dtype) for rows in blocks], OWN_CALL_BYTES, kinds)
-        sent = [torch.cat([blocks[i] for i in ids], 1) if len(ids) > 1 else packed([blocks[ids[0]]]) for ids in plan]
+        sent = [
+            torch.cat([blocks[i] for i in ids], 1) if len(ids) > 1 else packed([blocks[ids[0]]])
+            for ids in plan
+        ]
         reduced = [message.new_empty(message.shape[1]) for message in sent]
         works = [
-            _reduce_scatter(total, message.view(-1), self.reduce_op(kinds[members[0]]), self.group, async_op=True)
+            _reduce_scatter(
+                total, message.view(-1), self.reduce_op(kinds[members[0]]), self.group, async_op=True
+            )
             for total, message, members in zip(reduced, sent, plan)
             if len(total)
         ]
@@ -76,11 +85,17 @@ class NativeGroup(ProcessGroup):
             wait()
             pieces = {}
             for members, total in zip(plan, reduced):
-                flats = self.averaged(total, kinds[members[0]]).split_with_sizes([blocks[i].shape[1] for i in members])
-                pieces.update({i: shapes[i].unpad(flat, tensors[i], self.index) for i, flat in zip(members, flats)})
+                flats = self.averaged(total, kinds[members[0]]).split_with_sizes(
+                    [blocks[i].shape[1] for i in members]
+                )
+                pieces.update(
+                    {i: shapes[i].unpad(flat, tensors[i], self.index) for i, flat in zip(members, flats)}
+                )
             return [pieces[index] for index in range(len(tensors))]
 
         return finish
 
-    def all_reduce(self, tensors: Sequence[Tensor], reductions: Sequence[str], tag: int, spent: Sequence[int]) -> Finish:
+    def all_reduce(
+        self, tensors: Sequence[Tensor], reductions: Sequence[str], tag: int, spent: Sequence[int]
+    ) -> Finish:
         return self.native_all_reduce(tensors, reductions, spent, OWN_CALL_BYTES)

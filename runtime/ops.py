@@ -54,7 +54,11 @@ def extreme(kind: str, x: Tensor, dims: tuple[int, ...]) -> Tensor:
     """The "max" or "min" of a shard that may be empty."""
     if all(x.shape[dim] for dim in dims):
         return (x.amax if kind == "max" else x.amin)(dims, keepdim=True)
-    limits = (-math.inf, math.inf) if x.is_floating_point() else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
+    limits = (
+        (-math.inf, math.inf)
+        if x.is_floating_point()
+        else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
+    )
     return x.new_full([1 if dim in dims else size for dim, size in enumerate(x.shape)], limits[kind == "min"])
 
 
@@ -92,7 +96,9 @@ class Written(NamedTuple):
 
 
 def _flattened(value: object) -> list[Any]:
-    return [leaf for item in value for leaf in _flattened(item)] if isinstance(value, list | tuple) else [value]
+    return (
+        [leaf for item in value for leaf in _flattened(item)] if isinstance(value, list | tuple) else [value]
+    )
 
 
 def only(returned: object) -> Tensor:
@@ -118,7 +124,9 @@ def seeded(op: Callable[..., Any], seed: Tensor, stream: int) -> Callable[..., A
     """`op`, drawing the same numbers on every rank that has the same seed."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        generator = torch.cuda.default_generators[seed.get_device()] if seed.is_cuda else torch.default_generator
+        generator = (
+            torch.cuda.default_generators[seed.get_device()] if seed.is_cuda else torch.default_generator
+        )
         state = generator.get_state()
         generator.manual_seed(int(seed) ^ stream)
         try:

@@ -79,7 +79,9 @@ def _from_first_rank(tensor: Tensor, rt: Communicator) -> Tensor:
     return rt.from_first(copy, rt.mesh.axes)
 
 
-def _replacement(old: nn.Parameter, layout: Layout, device_mesh: DeviceMesh, rt: Communicator) -> nn.Parameter:
+def _replacement(
+    old: nn.Parameter, layout: Layout, device_mesh: DeviceMesh, rt: Communicator
+) -> nn.Parameter:
     new = nn.Parameter(distribute(_from_first_rank(old, rt), layout, device_mesh), old.requires_grad)
     vars(new).update(vars(old))
     if old.grad is not None:
@@ -134,5 +136,7 @@ def _accept_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str,
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         value = state.get(prefix + name)
         if isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.shape == parameter.shape:
-            on_device = value if parameter.is_meta or isinstance(value, DTensor) else value.to(parameter.device)
+            on_device = (
+                value if parameter.is_meta or isinstance(value, DTensor) else value.to(parameter.device)
+            )
             state[prefix + name] = like(on_device, parameter)

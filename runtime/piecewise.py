@@ -20,10 +20,7 @@ aten: Any = torch.ops.aten
 
 _ELEMENTWISE = {
     getattr(aten, name)
-    for name in (
-        "detach alias clone _to_copy copy_ zero_ fill_ empty_like zeros_like ones_like full_like "
-        "_amp_foreach_non_finite_check_and_unscale_"
-    ).split()
+    for name in ["detach", "alias", "clone", "_to_copy", "copy_", "zero_", "fill_", "empty_like", "zeros_like", "ones_like", "full_like", "_amp_foreach_non_finite_check_and_unscale_"]
 }
 # Over a whole tensor these do not care where its elements are.
 _UNORDERED = {aten.linalg_vector_norm, aten._foreach_norm, aten._foreach_max, aten.sum, aten.any, aten.all}
@@ -32,7 +29,11 @@ _UNORDERED |= {getattr(aten, name) for name in ("_foreach_powsum", "linalg__pows
 
 def _mapped(change: Any, value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_mapped(change, item) for item in value] if isinstance(value, list) else tuple(_mapped(change, list(value)))
+        return (
+            [_mapped(change, item) for item in value]
+            if isinstance(value, list)
+            else tuple(_mapped(change, list(value)))
+        )
     if isinstance(value, dict):
         return {key: _mapped(change, item) for key, item in value.items()}
     return change(value) if isinstance(value, Tensor) else value
@@ -71,6 +72,7 @@ def _shard_for(operand: Any, model: Tensor) -> Any:
 def _elementwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     target = kwargs.get("out", args[0])
     if isinstance(target, list):
+
         def prepared(argument: Any) -> Any:
             if isinstance(argument, list) and len(argument) == len(target):
                 return [*map(_shard_for, argument, target)]
@@ -79,8 +81,12 @@ def _elementwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         results = func(*map(prepared, args), **{name: prepared(value) for name, value in kwargs.items()})
         return results and [*map(_rewrapped, results, target)]
     writes = func._schema.is_mutable
-    model = target if writes else next(x for x in (*args, *kwargs.values()) if isinstance(x, PiecewiseDTensor))
-    result = func(*(_shard_for(x, model) for x in args), **{k: _shard_for(x, model) for k, x in kwargs.items()})
+    model = (
+        target if writes else next(x for x in (*args, *kwargs.values()) if isinstance(x, PiecewiseDTensor))
+    )
+    result = func(
+        *(_shard_for(x, model) for x in args), **{k: _shard_for(x, model) for k, x in kwargs.items()}
+    )
     return target if writes else _mapped(lambda local: _rewrapped(local, model), result)
 
 
@@ -90,7 +96,11 @@ def _is_elementwise(func: Any, args: Sequence[Any]) -> bool:
         return True
     shapes = [x.shape for x in args if isinstance(x, Tensor)]
     pieces = [x.shape for x in args if isinstance(x, PiecewiseDTensor)]
-    is_largest = bool(pieces) and torch.broadcast_shapes(*shapes) == pieces[0] if torch.Tag.pointwise in func.tags else False
+    is_largest = (
+        bool(pieces) and torch.broadcast_shapes(*shapes) == pieces[0]
+        if torch.Tag.pointwise in func.tags
+        else False
+    )
     return is_largest and str(func._schema.returns[0].type) == "Tensor"
 
 

@@ -17,7 +17,7 @@ _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.05
 
 
-class _Abandoned(Exception):  # noqa: N818
+class _Abandoned(Exception):
     """Another rank failed, so its message will never come."""
 
 
@@ -40,7 +40,9 @@ class _ThreadGroup(Group):
 
     def _next_box(self, sender: int, receiver: int, tag: int) -> queue.SimpleQueue[torch.Tensor]:
         self._counts[sender, receiver, tag] += 1
-        return self._mailboxes.box((self._members, sender, receiver, tag, self._counts[sender, receiver, tag]))
+        return self._mailboxes.box(
+            (self._members, sender, receiver, tag, self._counts[sender, receiver, tag])
+        )
 
     def transfer(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Callable[[], None]:
         for peer, tensor in sends:
@@ -60,7 +62,9 @@ class _ThreadGroup(Group):
         return wait
 
 
-def run_on_threads(mesh: Mesh, device: torch.device, work: Callable[[Communicator], _Result]) -> list[_Result]:
+def run_on_threads(
+    mesh: Mesh, device: torch.device, work: Callable[[Communicator], _Result]
+) -> list[_Result]:
     """What `work` returns on each rank, in the order of the mesh's coordinates."""
     mailboxes, everyone = _Mailboxes(), list(mesh.coordinates())
 

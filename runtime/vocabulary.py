@@ -41,7 +41,9 @@ def embedding(table: Tensor, indices: Tensor, entries: int, start: int) -> Tenso
     return torch.embedding(table, safe).masked_fill_(elsewhere.unsqueeze(-1), 0)
 
 
-def embedding_backward(grad: Tensor, indices: Tensor, count: int, entries: int, start: int, padding: int) -> Tensor:
+def embedding_backward(
+    grad: Tensor, indices: Tensor, count: int, entries: int, start: int, padding: int
+) -> Tensor:
     if not count or not grad.numel():
         return grad.new_zeros((count, grad.shape[-1]))
     if count == entries:
@@ -61,7 +63,9 @@ def pick(logits: Tensor, labels: Tensor, entries: int, ignore: int, start: int) 
 
 
 def _row_blocks(logits: Tensor) -> Iterator[slice]:
-    rows = max(1, _BLOCK_BYTES // max(1, logits.shape[1] * logits.element_size()) if logits.is_cpu else len(logits))
+    rows = max(
+        1, _BLOCK_BYTES // max(1, logits.shape[1] * logits.element_size()) if logits.is_cpu else len(logits)
+    )
     return (slice(first, first + rows) for first in range(0, len(logits), rows))
 
 

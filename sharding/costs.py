@@ -54,7 +54,9 @@ class CostModel:
         if isinstance(size, int):
             return size
         hints = dict(self.hints)
-        return evaluate(size, lambda name: hints.get(name, 0 if name.startswith(RANK_PREFIX) else UNKNOWN_SIZE))
+        return evaluate(
+            size, lambda name: hints.get(name, 0 if name.startswith(RANK_PREFIX) else UNKNOWN_SIZE)
+        )
 
     def local_bytes(self, tensor: TensorType) -> int:
         return self.estimate(tensor.local(self.mesh).bytes)

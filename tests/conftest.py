@@ -1,10 +1,9 @@
 """Imports the slow modules once, so that forked ranks have them already."""
 
 import pytest
+import shardwright.api.entry  # noqa: F401
 import torch
 import torch._dynamo
-
-import shardwright.api.entry  # noqa: F401
 
 # A thread pool does not survive a fork.
 torch.set_num_threads(1)

@@ -1,6 +1,7 @@
 """Runs a function on real gloo ranks, forked after the imports so that they start at once."""
 
 import datetime
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -18,6 +19,8 @@ TIMEOUT_SECONDS = 240
 def _main(rank, axes, store, work, arguments, pipe):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
+    # Scanning the parent's objects would copy all of its pages.
+    gc.freeze()
     try:
         dist.init_process_group(
             "gloo",
@@ -42,7 +45,9 @@ def on_ranks(axes, work, *arguments):
         pipes, processes = [], []
         for rank in range(torch.Size(axes.values()).numel()):
             receiver, sender = context.Pipe(duplex=False)
-            processes.append(context.Process(target=_main, args=(rank, axes, f"{folder}/store", work, arguments, sender)))
+            processes.append(
+                context.Process(target=_main, args=(rank, axes, f"{folder}/store", work, arguments, sender))
+            )
             processes[-1].start()
             sender.close()
             pipes.append(receiver)
@@ -57,7 +62,9 @@ def on_ranks(axes, work, *arguments):
 def _results(pipes):
     results, deadline = {}, time.monotonic() + TIMEOUT_SECONDS
     while len(results) < len(pipes):
-        ready = multiprocessing.connection.wait([p for p in pipes if p not in results], deadline - time.monotonic())
+        ready = multiprocessing.connection.wait(
+            [p for p in pipes if p not in results], deadline - time.monotonic()
+        )
         assert ready, "the ranks hang"
         for pipe in ready:
             succeeded, results[pipe] = pipe.recv()

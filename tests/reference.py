@@ -4,10 +4,9 @@ import copy
 import dataclasses
 import random
 
+import shardwright as sw
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
-
-import shardwright as sw
 
 # Sums are taken in another order. For bf16 that is a few units in the last place of the largest term.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -24,7 +23,9 @@ def tensors_in(value):
         value = vars(value)
     if isinstance(value, dict):
         value = list(value.values())
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+    return (
+        [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+    )
 
 
 def assert_close(actual, expected, what="", tolerance=None, scale=0.0):
@@ -32,10 +33,19 @@ def assert_close(actual, expected, what="", tolerance=None, scale=0.0):
     assert (actual is None) == (expected is None), f"{what}: {actual} beside {expected}"
     if expected is not None:
         tolerance = TOLERANCE.get(expected.dtype, 0) if tolerance is None else tolerance
-        finite = expected.detach().double().abs().nan_to_num(0, 0) if expected.is_floating_point() else torch.zeros(0)
+        finite = (
+            expected.detach().double().abs().nan_to_num(0, 0)
+            if expected.is_floating_point()
+            else torch.zeros(0)
+        )
         largest = max(scale, float(finite.max()) if finite.numel() else 0.0)
         torch.testing.assert_close(
-            whole(actual), expected, rtol=tolerance, atol=tolerance * largest, equal_nan=True, msg=lambda text: f"{what}: {text}"
+            whole(actual),
+            expected,
+            rtol=tolerance,
+            atol=tolerance * largest,
+            equal_nan=True,
+            msg=lambda text: f"{what}: {text}",
         )
 
 
@@ -55,7 +65,9 @@ def assert_same_outputs(actual, expected, tolerance=None):
 
 def assert_same_gradients(module, eager, tolerance=None):
     # A gradient that is zero in exact arithmetic, such as a key's bias's, is rounding noise of the others.
-    scale = 0.1 * max((float(p.grad.abs().max()) for p in eager.parameters() if p.grad is not None), default=0.0)
+    scale = 0.1 * max(
+        (float(p.grad.abs().max()) for p in eager.parameters() if p.grad is not None), default=0.0
+    )
     for (name, ours), theirs in zip(module.named_parameters(), eager.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad, f"gradient of {name}", tolerance, scale)
 
@@ -86,7 +98,11 @@ def random_layouts(module, seed):
 
 def plan_for(mesh, layouts=None, sequence=False):
     """By the names of the axes: "dp" is FSDP, "ddp" data parallel and "tp" tensor parallel."""
-    roles = {"dp": sw.FSDP("dp"), "ddp": sw.DataParallel("ddp"), "tp": sw.TensorParallel("tp", layouts, sequence)}
+    roles = {
+        "dp": sw.FSDP("dp"),
+        "ddp": sw.DataParallel("ddp"),
+        "tp": sw.TensorParallel("tp", layouts, sequence),
+    }
     return [roles[axis] for axis in (mesh if isinstance(mesh, dict) else mesh.mesh_dim_names)]
 
 

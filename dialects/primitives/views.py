@@ -166,4 +166,6 @@ class Concat(Primitive):
     def rule(self, operands: Types, results: Types) -> Rule:
         labels, count = aligned(shapes([*operands, *results])), len(operands)
         linear = [tuple(range(count))]
-        return PiecesRule(shapes(operands), shapes(results), labels, dim=self.dim, joined=count, linear=linear)
+        return PiecesRule(
+            shapes(operands), shapes(results), labels, dim=self.dim, joined=count, linear=linear
+        )

@@ -41,12 +41,16 @@ def _scale(b: Context, q: Value, scale: float | None) -> Scalar:
 
 
 @imports(aten._scaled_dot_product_flash_attention_for_cpu)
-def _attention(b: Context, q: Value, k: Value, v: Value, dropout: float, causal: bool, mask: Any, scale: Any) -> Any:
+def _attention(
+    b: Context, q: Value, k: Value, v: Value, dropout: float, causal: bool, mask: Any, scale: Any
+) -> Any:
     return b.emit(Attention(_scale(b, q, scale), causal), *_inputs(b, q, k, v, mask))
 
 
 @imports(aten._scaled_dot_product_flash_attention_for_cpu_backward)
-def _attention_backward(b: Context, grad: Value, q: Value, k: Value, v: Value, *arguments: Any) -> list[Value]:
+def _attention_backward(
+    b: Context, grad: Value, q: Value, k: Value, v: Value, *arguments: Any
+) -> list[Value]:
     output, log_sum_exp, _, causal, mask, scale = arguments
     primitive = AttentionBackward(_scale(b, q, scale), causal)
     of_q, of_k, of_v = b.emit(primitive, grad, output, log_sum_exp, *_inputs(b, q, k, v, mask))

@@ -13,7 +13,9 @@ def _convolution(b: Context, x: Value, weight: Value, bias: Value | None, *optio
     if bias is None or b.result.dtype not in ("f32", "f64"):
         return None
     call = b.call
-    plain = Call(call.op, call.arguments[:2], [result and result.again() for result in call.results], call.origin)
+    plain = Call(
+        call.op, call.arguments[:2], [result and result.again() for result in call.results], call.origin
+    )
     (y,) = import_opaque(b, plain, [x, weight, None, *options])
     return b.apply("add", y, b.along(bias, 1, type_of(y).rank))
 
@@ -30,6 +32,8 @@ def _convolution_backward(b: Context, grad: Value, *arguments: Any) -> list[Valu
             gradients.append(b.reshape(b.reduce("sum", grad, dims), b.type_of(result).shape))
         elif result:
             mask = [position == index for position in range(3)]
-            alone = Call(call.op, call.arguments, [result.again() if flag else None for flag in mask], call.origin)
+            alone = Call(
+                call.op, call.arguments, [result.again() if flag else None for flag in mask], call.origin
+            )
             gradients += import_opaque(b, alone, [grad, *arguments[:-1], mask])
     return gradients

@@ -80,7 +80,9 @@ def _variance(b: Context, x: Value, dims: Any, correction: Any, keep: bool) -> l
     wide = b.cast(x, accumulator(dtype))
     spread, center, _ = variance(b, wide, reduced_dims(x, dims), 1 if correction is None else correction)
     spread = b.apply("sqrt", spread) if "std" in str(b.call.op) else spread
-    return [b.reshape(b.cast(value, dtype), b.result.shape) for value in (spread, center)[: len(b.call.results)]]
+    return [
+        b.reshape(b.cast(value, dtype), b.result.shape) for value in (spread, center)[: len(b.call.results)]
+    ]
 
 
 @imports(aten.linalg_vector_norm.default)

@@ -19,7 +19,9 @@ def _embedding(b: Context, table: Value, indices: Value, *options: object) -> Va
 
 
 @imports(aten.embedding_dense_backward)
-def _embedding_backward(b: Context, grad: Value, indices: Value, entries: Size, padding: Size, by_count: bool) -> Any:
+def _embedding_backward(
+    b: Context, grad: Value, indices: Value, entries: Size, padding: Size, by_count: bool
+) -> Any:
     if by_count or not isinstance(padding, int):
         return None
     return b.one(EmbeddingBackward(b.result, entries, padding), grad, b.cast(indices, "i64"))

@@ -27,7 +27,9 @@ def softmax_backward(b: Context, grad: Value, output: Value, dim: int, dtype: ob
 
 def as_in_eager(b: Context, values: Sequence[Value | None]) -> list[Value]:
     """Those of `values` that the call returns, in their types."""
-    results = [(value, b.type_of(result)) for value, result in zip(values, b.call.results) if result and value]
+    results = [
+        (value, b.type_of(result)) for value, result in zip(values, b.call.results) if result and value
+    ]
     return [
         b.constant(0, tensor.dtype, tensor.shape)
         if tensor.numel == 0
@@ -50,16 +52,27 @@ def _vector(b: Context, value: Value | None, default: float, dtype: str, size: S
 
 
 @imports(aten.native_layer_norm)
-def _layer_norm(b: Context, x: Value, normalized: list[Size], weight: Any, bias: Any, eps: float) -> list[Value]:
+def _layer_norm(
+    b: Context, x: Value, normalized: list[Size], weight: Any, bias: Any, eps: float
+) -> list[Value]:
     shape, dtype = _rows(x, normalized), _compute_type(x, weight or bias)
     vectors = [_vector(b, weight, 1, dtype, shape[-1]), _vector(b, bias, 0, dtype, shape[-1])]
     stats = b.type_of(b.call.results[1] or b.call.arguments[0]).dtype if dtype == type_of(x).dtype else dtype
-    return as_in_eager(b, b.emit(LayerNorm(Scalar.of(eps), stats), b.reshape(b.cast(x, dtype), shape), *vectors))
+    return as_in_eager(
+        b, b.emit(LayerNorm(Scalar.of(eps), stats), b.reshape(b.cast(x, dtype), shape), *vectors)
+    )
 
 
 @imports(aten.native_layer_norm_backward)
 def _layer_norm_backward(
-    b: Context, grad: Value, x: Value, normalized: list[Size], center: Value, rstd: Value, weight: Any, *rest: Any
+    b: Context,
+    grad: Value,
+    x: Value,
+    normalized: list[Size],
+    center: Value,
+    rstd: Value,
+    weight: Any,
+    *rest: Any,
 ) -> list[Value]:
     shape, dtype = _rows(x, normalized), _compute_type(x, weight or rest[0])
     rows = [b.reshape(b.cast(value, dtype), shape) for value in (grad, x)]
@@ -118,7 +131,9 @@ def _batch_norm(b: Context, x: Value, *arguments: Any) -> list[Value]:
         unbiased = b.apply("div", b.apply("mul", spread, count), count - 1)
         for old, new in ((running_mean, center), (running_variance, unbiased)):
             if old is not None:
-                updated.append(b.apply("add", b.apply("mul", old, 1 - momentum), b.apply("mul", new, momentum)))
+                updated.append(
+                    b.apply("add", b.apply("mul", old, 1 - momentum), b.apply("mul", new, momentum))
+                )
     else:
         spread, center, deviations = running_variance, running_mean, b.apply("sub", _wide(b, x), running_mean)
     rstd = b.apply("rsqrt", b.apply("add", spread, eps))
@@ -145,5 +160,7 @@ def _batch_norm_backward(b: Context, grad: Value, x: Value, weight: Any, *argume
 
 
 @imports(aten.cudnn_batch_norm_backward.default)
-def _cudnn_batch_norm_backward(b: Context, x: Value, grad: Value, weight: Value, *arguments: Any) -> list[Value]:
+def _cudnn_batch_norm_backward(
+    b: Context, x: Value, grad: Value, weight: Value, *arguments: Any
+) -> list[Value]:
     return _batch_norm_backward(b, grad, x, weight, *arguments[:4], True, arguments[4])

@@ -44,7 +44,11 @@ def import_opaque(b: Context, call: Call, arguments: list[Any]) -> Sequence[Valu
     is_plain = not call.mutates and call.stream is None
     factors = registered_rule(op) or (rule_for(site) if is_plain else "")
     traced: list[Traced] = list(call.operands())
-    mutated = [item for spec in schemas.written_indices(op, arguments) for item in schemas.flattened(named[schema[spec].name])]
+    mutated = [
+        item
+        for spec in schemas.written_indices(op, arguments)
+        for item in schemas.flattened(named[schema[spec].name])
+    ]
     picks = tuple(index for index, result in enumerate(call.results) if result)
     operands += [b.seed] if call.stream is not None else []
     primitive = Opaque(
@@ -55,14 +59,19 @@ def import_opaque(b: Context, call: Call, arguments: list[Any]) -> Sequence[Valu
         keywords=tuple(
             (spec.name, named[spec.name])
             for spec in schema
-            if spec.kwarg_only and named[spec.name] is not schemas.DEFAULT
-            and (named[spec.name] is not None or not spec.has_default_value() or spec.default_value is not None)
+            if spec.kwarg_only
+            and named[spec.name] is not schemas.DEFAULT
+            and (
+                named[spec.name] is not None or not spec.has_default_value() or spec.default_value is not None
+            )
         ),
         factors=factors,
         picks=None if len(picks) == len(call.results) and not call.mutates else picks,
         mutates=tuple(item.port for item in mutated if isinstance(item, PortRef)),
         # Kernels may rely on the order in memory that eager gave them. Pointwise ones never do.
-        orders=() if site.is_pointwise or len(traced) != len(site.operands) else tuple(map(dense_order, traced)),
+        orders=()
+        if site.is_pointwise or len(traced) != len(site.operands)
+        else tuple(map(dense_order, traced)),
         aliases=schemas.facts(op).is_view or op.namespace != "aten",
         stream=call.stream,
         flops_per_element=site.flops_per_element,

@@ -14,7 +14,10 @@ from .context import HANDLERS, Context, dtype_name, imports
 
 
 def _as(b: Context, dtype: str, operand: Any) -> Value:
-    require(not isinstance(operand, complex) and DTYPES[dtype].bytes * is_float(dtype) != 1, "no such pointwise op")
+    require(
+        not isinstance(operand, complex) and DTYPES[dtype].bytes * is_float(dtype) != 1,
+        "no such pointwise op",
+    )
     return b.cast(operand, dtype) if isinstance(operand, Value) else b.constant(operand, dtype)
 
 
@@ -42,10 +45,16 @@ def _logical(kind: str, b: Context, *operands: Value) -> Value:
     return b.apply(kind, *(b.cast(operand, "bool") for operand in operands))
 
 
-_SAME_NAME = "mul neg abs relu pow maximum minimum exp log sqrt rsqrt reciprocal sin cos tanh erf sigmoid silu"
+_SAME_NAME = (
+    "mul neg abs relu pow maximum minimum exp log sqrt rsqrt reciprocal sin cos tanh erf sigmoid silu"
+)
 _BACKWARD = "silu_backward tanh_backward sigmoid_backward"
-HANDLERS.update({getattr(aten, name): partial(promoted, name) for name in f"{_SAME_NAME} {_BACKWARD}".split()})
-HANDLERS.update({getattr(aten, name): partial(_compared, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")})
+HANDLERS.update(
+    {getattr(aten, name): partial(promoted, name) for name in f"{_SAME_NAME} {_BACKWARD}".split()}
+)
+HANDLERS.update(
+    {getattr(aten, name): partial(_compared, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+)
 for _name in ("and", "or", "xor", "not"):
     HANDLERS[getattr(aten, f"bitwise_{_name}")] = partial(promoted, _name)
     HANDLERS[getattr(aten, f"logical_{_name}")] = partial(_logical, _name)

@@ -73,7 +73,11 @@ def _all_but(site: Site, dims: Collection[int]) -> Labels:
 def _pointwise(site: Site) -> Labels | None:
     shape = site.results[0].shape
     fits = all(size in (1, full) for t in site.ports for size, full in zip(t.shape[::-1], shape[::-1]))
-    if not fits or any(t.shape != shape for t in site.results) or any(t.rank > len(shape) for t in site.operands):
+    if (
+        not fits
+        or any(t.shape != shape for t in site.results)
+        or any(t.rank > len(shape) for t in site.operands)
+    ):
         return None
     site.is_pointwise = torch.Tag.pointwise in site.op.tags
     return [[f"d{dim}" for dim in range(len(shape) - tensor.rank, len(shape))] for tensor in site.ports]
@@ -112,7 +116,9 @@ def _matrices(site: Site) -> Labels | None:
     return _independent(site, range(site.operands[0].rank - 2))
 
 
-@_rule("argmax argmin max min any all prod logsumexp amax amin sum nansum mean var std kthvalue median mode aminmax")
+@_rule(
+    "argmax argmin max min any all prod logsumexp amax amin sum nansum mean var std kthvalue median mode aminmax"
+)
 def _reduction(site: Site) -> Labels | None:
     if len(site.operands) > 1:
         return _pointwise(site)
@@ -143,7 +149,11 @@ def _advanced_indexing(site: Site) -> tuple[list[str], list[list[str]], list[str
     base = ["_" if dim in dims else f"d{dim}" for dim in range(site.operands[0].rank)]
     others = [label for label in base if label != "_"]
     at = dims[0] if dims == list(range(dims[0], dims[-1] + 1)) else 0
-    return base, [picked[len(picked) - tensor.rank :] for tensor in tensors], others[:at] + picked + others[at:]
+    return (
+        base,
+        [picked[len(picked) - tensor.rank :] for tensor in tensors],
+        others[:at] + picked + others[at:],
+    )
 
 
 @_rule("index _unsafe_index")
@@ -226,7 +236,9 @@ def _convolution_backward(site: Site) -> Labels | None:
 
 def rule_for(site: Site) -> str:
     """The rule's text, or "" if the op needs its operands whole."""
-    maker = _RULES.get(site.op.overloadpacket) or (_pointwise if torch.Tag.pointwise in site.op.tags else None)
+    maker = _RULES.get(site.op.overloadpacket) or (
+        _pointwise if torch.Tag.pointwise in site.op.tags else None
+    )
     labels = maker(site) if maker and site.operands and site.results else None
     if not labels or [len(port) for port in labels] != [tensor.rank for tensor in site.ports]:
         return ""

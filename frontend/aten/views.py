@@ -65,7 +65,9 @@ def _expand(b: Context, x: Value, *options: object) -> Value:
 def _repeat(b: Context, x: Value, repeats: list[Size]) -> Value:
     sizes = [1] * (len(repeats) - type_of(x).rank) + list(type_of(x).shape)
     spaced = b.reshape(x, [part for size in sizes for part in (1, size)])
-    return b.reshape(b.broadcast(spaced, [part for pair in zip(repeats, sizes) for part in pair]), b.result.shape)
+    return b.reshape(
+        b.broadcast(spaced, [part for pair in zip(repeats, sizes) for part in pair]), b.result.shape
+    )
 
 
 def _start(b: Context, start: Size | None, size: Size, length: Size) -> Size:
@@ -125,7 +127,9 @@ def _padded(b: Context, x: Value, dim: int, start: Size) -> Value:
 
 
 @imports(aten.slice_backward.default)
-def _slice_backward(b: Context, grad: Value, sizes: object, dim: int, start: Size, end: Size, step: Size) -> Value | None:
+def _slice_backward(
+    b: Context, grad: Value, sizes: object, dim: int, start: Size, end: Size, step: Size
+) -> Value | None:
     dim = wrapped(dim, grad)
     first = _start(b, start, b.result.shape[dim], type_of(grad).shape[dim])
     return _padded(b, grad, dim, first) if step == 1 else None
@@ -145,7 +149,10 @@ def _constant_pad(b: Context, x: Value, pads: list[Size], value: Any) -> Value |
         cuts = [max(0, -b.hint(pad)) for pad in (before, after)]
         x = b.one(Slice(dim, cuts[0], type_of(x).shape[dim] - sum(cuts)), x)
         dtype, shape = type_of(x).dtype, type_of(x).shape
-        first, last = (b.constant(value, dtype, resized(shape, dim, pad + cut)) for pad, cut in zip((before, after), cuts))
+        first, last = (
+            b.constant(value, dtype, resized(shape, dim, pad + cut))
+            for pad, cut in zip((before, after), cuts)
+        )
         x = b.one(Concat(dim), first, x, last)
     return x
 
@@ -158,7 +165,9 @@ def _overwritten(b: Context, base: Value, piece: Value, dim: int, start: Size) -
 
 
 @imports(aten.slice_scatter.default)
-def _slice_scatter(b: Context, base: Value, piece: Value, dim: int, start: Size | None, end: object, step: Size) -> Value | None:
+def _slice_scatter(
+    b: Context, base: Value, piece: Value, dim: int, start: Size | None, end: object, step: Size
+) -> Value | None:
     dim = wrapped(dim, base)
     first = _start(b, start, type_of(base).shape[dim], type_of(piece).shape[dim])
     return _overwritten(b, base, piece, dim, first) if step == 1 else None
@@ -230,5 +239,7 @@ def _write_view(b: Context, base: Value, new: Value, view: Call, index: int) -> 
     numbered = Call(op, [replace(traced, dtype=torch.int64), *view.arguments[1:]], results, write.origin)
     where = b.convert(numbered, [b.positions(type_of(base).shape), *arguments])[index]
     b.call = write
-    updated = _call(b, aten.index_put.default, [flat, [where], new, False], _traced_like(b, flat, traced.dtype))
+    updated = _call(
+        b, aten.index_put.default, [flat, [where], new, False], _traced_like(b, flat, traced.dtype)
+    )
     return b.reshape(updated, b.result.shape)

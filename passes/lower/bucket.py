@@ -78,7 +78,11 @@ class _Bucketer(Rewriter):
         chains: dict[Op, list[Op]] = {}
         within = set(ops)
         for op in ops:
-            if len(op.operands) == 1 and is_parameter_gather(self.func, op) and not type_of(op.results[0]).pending:
+            if (
+                len(op.operands) == 1
+                and is_parameter_gather(self.func, op)
+                and not type_of(op.results[0]).pending
+            ):
                 chain = [op]
                 while isinstance(step := chain[0].operands[0].owner, Op) and step in within:
                     chain.insert(0, step)
@@ -120,7 +124,9 @@ class _Bucketer(Rewriter):
 
     def _is_small(self, op: Op) -> bool:
         collective = collective_of(op)
-        return collective is not None and not collective.start and self.size(op) < min(SMALL_BYTES, self.limit)
+        return (
+            collective is not None and not collective.start and self.size(op) < min(SMALL_BYTES, self.limit)
+        )
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,9 @@ class RegatherPass(FuncPass):
         gathers = self._gathers(func, ops[: len(forward)])
         dropped = self._dropped(func, gathers, ops[len(forward) + 1 :])
         redone = {value for value, gather in gathers.items() if gather in dropped}
-        redone.update(op.results[0] for op in ops[: len(forward)] if isinstance(op.primitive, Constant | Iota))
+        redone.update(
+            op.results[0] for op in ops[: len(forward)] if isinstance(op.primitive, Constant | Iota)
+        )
         rewriter = Rewriter(func)
 
         def redo(value: Value) -> None:

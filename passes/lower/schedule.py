@@ -30,7 +30,9 @@ def _hoisted(ops: Sequence[Op], movable: set[Op]) -> list[Op]:
     position = {op: index for index, op in enumerate(ops)}
     for op in ops:
         if op in movable:
-            makers = [anchors.get(m, m) for v in op.operands if isinstance(m := v.owner, Op) and m in position]
+            makers = [
+                anchors.get(m, m) for v in op.operands if isinstance(m := v.owner, Op) and m in position
+            ]
             anchors[op] = max(filter(None, makers), key=position.__getitem__, default=None)
             followers[anchors[op]].append(op)
     return [*followers[None], *(item for op in ops if op not in movable for item in (op, *followers[op]))]

@@ -87,7 +87,9 @@ class TensorParallelPolicy(Policy):
         if tensor.rank < 2:
             return 0 if tensor.rank and not rowwise else -1
         users = self._users.get(value, [])
-        inside = [(node, port) for node, port in users if f"{node.op.origin.module}.".startswith(f"{pin.module}.")]
+        inside = [
+            (node, port) for node, port in users if f"{node.op.origin.module}.".startswith(f"{pin.module}.")
+        ]
         for node, port in (inside or users)[:1]:
             for dim in range(tensor.rank):
                 seen = self._seen_as(node.ports[port], split(dim))
@@ -120,7 +122,9 @@ class TensorParallelPolicy(Policy):
         kept_whole = any(not self._is_open(w) and type_of(w).placement(self.axis) == WHOLE for w in weights)
         return node in self.heavy and not kept_whole
 
-    def move_cost(self, value: Value, tensor: TensorType, have: Placement, need: Placement, last: bool) -> float | None:
+    def move_cost(
+        self, value: Value, tensor: TensorType, have: Placement, need: Placement, last: bool
+    ) -> float | None:
         cost = super().move_cost(value, tensor, have, need, last)
         if cost and have != WHOLE and self.weights.get(value) in self._users:
             return cost + MOVING_A_WEIGHT * (1 + self.units(tensor))

@@ -61,7 +61,9 @@ class _Assignment:
         for op in self.func.ops():
             match op.primitive:
                 case Output():
-                    seeds.append((underlying(op.operands[0]), type_of(op.operands[0]).placement(self.graph.axis)))
+                    seeds.append(
+                        (underlying(op.operands[0]), type_of(op.operands[0]).placement(self.graph.axis))
+                    )
                 case Grad(name):
                     self.graph.pair(arguments[name], underlying(op.operands[0]))
                 case Backward():
@@ -99,7 +101,9 @@ class _Assignment:
                     states = [tensor.placement(self.graph.axis)]
                     if free and states == [WHOLE]:
                         local = tensor.local(self.func.mesh)
-                        states += [placement for placement in self.graph.splits[value] if fits(placement, local)]
+                        states += [
+                            placement for placement in self.graph.splits[value] if fits(placement, local)
+                        ]
                     outputs[slot] = End(self._choice("", None, [0.0] * len(states)), tuple(states))
                     self._options[op] = outputs[slot].choice, [Option((state,), ()) for state in states]
                     self._read[value][outputs[slot]] = None
@@ -143,7 +147,9 @@ class _Assignment:
             return options[picks[choice]]
 
         types = [
-            self.policy.argument_type(value, argument, self._made[value].states[picks[self._made[value].choice]])
+            self.policy.argument_type(
+                value, argument, self._made[value].states[picks[self._made[value].choice]]
+            )
             for value, argument in self.func.arguments
         ]
         Relayout(self.func, self.policy.info, types, self.graph.cleared).run(self.graph.axis, choose)

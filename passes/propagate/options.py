@@ -58,7 +58,9 @@ def fits(placement: Placement, tensor: TensorType) -> bool:
 
 
 @lru_cache(maxsize=1 << 13)
-def _local_op(primitive: Primitive, operands: tuple[TensorType, ...], mesh: Mesh, ways: int) -> LocalOp | None:
+def _local_op(
+    primitive: Primitive, operands: tuple[TensorType, ...], mesh: Mesh, ways: int
+) -> LocalOp | None:
     try:
         _, local, piece = along_axes(primitive, operands, mesh, axis_order(primitive, operands, mesh))
     except IRError:
@@ -138,6 +140,8 @@ class AxisGraph:
             count = len(node.op.operands)
             for group in node.local.rule.linear if node.local else ():
                 if pending.issuperset(node.ports[index] for index in group):
-                    node.add([SUM if port in group or port >= count else WHOLE for port in range(len(node.ports))])
+                    node.add(
+                        [SUM if port in group or port >= count else WHOLE for port in range(len(node.ports))]
+                    )
             for option in node.options:
                 pending.update(value for value, p in zip(node.op.results, option.results) if p == SUM)

@@ -41,9 +41,13 @@ class Policy:
             operands = node.ports[: len(node.op.operands)]
             if sources.intersection(operands):
                 sources.update(node.op.results)
-            if (node.op.primitive.is_view or isinstance(node.op.primitive, Cast)) and operands[0] in self.weights:
+            if (node.op.primitive.is_view or isinstance(node.op.primitive, Cast)) and operands[
+                0
+            ] in self.weights:
                 self.weights.update(dict.fromkeys(node.op.results, self.weights[operands[0]]))
-        self.heavy = {n for n in self.graph.nodes if n.local and n.local.flops != 0 and sources.intersection(n.ports)}
+        self.heavy = {
+            n for n in self.graph.nodes if n.local and n.local.flops != 0 and sources.intersection(n.ports)
+        }
         activations = [n.local.results[0] for n in self.heavy if n.local] or map(type_of, func.block.args)
         self._unit = max(1, statistics.median_low([self._estimate(t.bytes) for t in activations] or [1]))
         self._op_costs: dict[tuple[LocalOp, Option, bool], float] = {}
@@ -101,13 +105,17 @@ class Policy:
         shares = list(map(self.share, local.ports, (*option.operands, *option.results)))
         units = list(map(self.units, local.ports))
         # Ties go to the simplest layout, and to finishing a reduction early.
-        cost = LOCAL_COPY * sum(placement.is_partial or bool(placement.parts) for placement in option.operands)
+        cost = LOCAL_COPY * sum(
+            placement.is_partial or bool(placement.parts) for placement in option.operands
+        )
         if shares_work:
             return cost + WORK * (sum(units) + 4 * LATENCY) * self.unshared(min(shares))
         touched = sum(unit * share for unit, share in zip(units, shares))
         return cost + self.memory_traffic * touched * (not local.primitive.is_view)
 
-    def move_cost(self, value: Value, tensor: TensorType, have: Placement, need: Placement, last: bool) -> float | None:
+    def move_cost(
+        self, value: Value, tensor: TensorType, have: Placement, need: Placement, last: bool
+    ) -> float | None:
         """None if it cannot be done. A `last` move makes a gradient, which travels in a bucket."""
         if have == need:
             return 0.0

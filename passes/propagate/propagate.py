@@ -25,7 +25,9 @@ def _open_axes(func: FuncOp) -> list[str]:
     except IRError:
         order = []
     used = {axis for axis, _ in placed} - closed
-    return [axis for axis in dict.fromkeys([*order, *func.mesh.axes]) if axis in used and func.mesh.size(axis) > 1]
+    return [
+        axis for axis in dict.fromkeys([*order, *func.mesh.axes]) if axis in used and func.mesh.size(axis) > 1
+    ]
 
 
 @dataclass(frozen=True)

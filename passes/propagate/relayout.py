@@ -59,7 +59,11 @@ class Relayout(Rewriter):
     """`info` describes the function afterwards. `cleared` axes are dropped from its inner values."""
 
     def __init__(
-        self, func: FuncOp, info: ProgramInfo, argument_types: Sequence[TensorType], cleared: Sequence[str] = ()
+        self,
+        func: FuncOp,
+        info: ProgramInfo,
+        argument_types: Sequence[TensorType],
+        cleared: Sequence[str] = (),
     ) -> None:
         super().__init__(func, argument_types)
         self.info, self.cleared = info, cleared
@@ -75,7 +79,9 @@ class Relayout(Rewriter):
     def converted(self, value: Value, target: TensorType) -> Value:
         if value not in self._versions:
             # FSDP's gather stands alone, so that it is the same whatever the batch's size.
-            start = self.reshard(value, self.info.in_use(type_of(value))) if value in self._parameters else value
+            start = (
+                self.reshard(value, self.info.in_use(type_of(value))) if value in self._parameters else value
+            )
             self._versions[value] = {type_of(start): start}
         versions = self._versions[value]
         if target not in versions:
@@ -116,7 +122,9 @@ class Relayout(Rewriter):
         ports = [tensor.without(self.cleared) for tensor in types_of((*op.operands, *op.results))]
         attempts = [ports, [tensor.whole for tensor in ports]]
         if option is not None:
-            attempts.insert(0, [t.placed(axis, p) for t, p in zip(ports, (*option.operands, *option.results))])
+            attempts.insert(
+                0, [t.placed(axis, p) for t, p in zip(ports, (*option.operands, *option.results))]
+            )
         values = [self.current(operand) for operand in op.operands]
         # Axes are chosen one at a time. Where their choices do not combine, the op runs whole.
         for attempt in attempts:
@@ -142,7 +150,9 @@ def _varying_like(tensor: TensorType, model: TensorType) -> TensorType:
     return varying_along(tensor, missing)
 
 
-def set_argument_types(func: FuncOp, types: Mapping[str, TensorType], info: ProgramInfo | None = None) -> None:
+def set_argument_types(
+    func: FuncOp, types: Mapping[str, TensorType], info: ProgramInfo | None = None
+) -> None:
     """Give arguments, by name, other layouts. Every op keeps its own."""
     argument_types = [types.get(argument.name, type_of(value)) for value, argument in func.arguments]
     Relayout(func, info or func.info, argument_types).run()

@@ -98,7 +98,9 @@ def _add_link(program: _Program, link: Link, options: Sequence[Sequence[int]]) -
         }
         for side, groups in enumerate((made, needed)):
             for state, variables in groups.items():
-                program.constrain([flow for move, flow in flows.items() if move[side] == state], variables, 0, 0)
+                program.constrain(
+                    [flow for move, flow in flows.items() if move[side] == state], variables, 0, 0
+                )
         for move, flow in flows.items():
             if len(link.readers) > 1 and link.moves[move]:
                 if move not in shared:

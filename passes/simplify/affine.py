@@ -73,7 +73,9 @@ class AffineAnalysis:
             case Transpose(order):
                 return first.moved({old - len(order): new - len(order) for new, old in enumerate(order)})
             case Reshape():
-                old, new = ([(d - t.rank, s) for d, s in enumerate(t.shape) if s != 1] for t in (source, tensor))
+                old, new = (
+                    [(d - t.rank, s) for d, s in enumerate(t.shape) if s != 1] for t in (source, tensor)
+                )
                 same = [size for _, size in old] == [size for _, size in new]
                 return first.moved({a: b for (a, _), (b, _) in zip(old, new)} if same else {})
             case Slice(dim, start, _, 1):

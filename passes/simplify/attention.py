@@ -36,14 +36,18 @@ class RecoverCausalPass(FuncPass):
 
     def run(self, func: FuncOp) -> None:
         analysis = AffineAnalysis()
-        masked = [op for op in func.ops() if (at := _first_input(op)) is not None and len(op.operands) == at + 4]
+        masked = [
+            op for op in func.ops() if (at := _first_input(op)) is not None and len(op.operands) == at + 4
+        ]
         causal = {op for op in masked if _is_causal(op.operands[-1], analysis)}
         if not causal:
             return
         rewriter = Rewriter(func)
         for op in self.unfused_ops(func):
             if op in causal and isinstance(op.primitive, Attention | AttentionBackward):
-                rewriter.bind(op, rewriter.emit(replace(op.primitive, causal=True), *rewriter.operands(op)[:-1]))
+                rewriter.bind(
+                    op, rewriter.emit(replace(op.primitive, causal=True), *rewriter.operands(op)[:-1])
+                )
             else:
                 rewriter.copy(op)
         rewriter.finish()

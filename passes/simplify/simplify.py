@@ -32,7 +32,9 @@ class Simplifier(Rewriter):
             return super().emit(primitive, *operands)
         key = (primitive, operands)
         if (results := self._built.get(key)) is None:
-            results = self._built[key] = self._folded(primitive, operands) or super().emit(primitive, *operands)
+            results = self._built[key] = self._folded(primitive, operands) or super().emit(
+                primitive, *operands
+            )
         return results
 
     def _folded(self, primitive: Primitive, operands: tuple[Value, ...]) -> list[Value] | None:
@@ -42,7 +44,9 @@ class Simplifier(Rewriter):
                 value = fold(self, primitive, *operands)
             except IRError:
                 continue
-            if value is not None and (type_of(value),) == infer_types(primitive, types_of(operands), self.mesh):
+            if value is not None and (type_of(value),) == infer_types(
+                primitive, types_of(operands), self.mesh
+            ):
                 return [value]
         return None
 
@@ -59,7 +63,9 @@ def _tiling_slices(op: Op, dim: int) -> list[Slice] | None:
     while offset in by_start:
         row.append(by_start.pop(offset))
         offset = offset + row[-1].length
-    return row if op.primitive in row and len(row) > 1 and offset == type_of(op.operands[0]).shape[dim] else None
+    return (
+        row if op.primitive in row and len(row) > 1 and offset == type_of(op.operands[0]).shape[dim] else None
+    )
 
 
 @dataclass(frozen=True)

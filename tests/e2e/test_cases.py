@@ -3,13 +3,12 @@
 import copy
 
 import pytest
+import shardwright as sw
 import torch
 from cases import CASES
 from ranks import on_ranks
 from reference import TOLERANCE, assert_same_step, plan_for, random_layouts
 from torch.distributed.tensor import Shard
-
-import shardwright as sw
 
 MESHES = [{"dp": 2}, {"dp": 4}, {"tp": 2}, {"tp": 4}, {"dp": 2, "tp": 2}]
 
@@ -29,7 +28,9 @@ def check_case(mesh, name, pin_seed=None, **options):
         parameter = module.get_parameter(key)
         assert parameter.placements[-1] == placement
         if isinstance(placement, Shard):
-            assert parameter.to_local().shape[placement.dim] <= -(-parameter.shape[placement.dim] // mesh["tp"].size())
+            assert parameter.to_local().shape[placement.dim] <= -(
+                -parameter.shape[placement.dim] // mesh["tp"].size()
+            )
 
 
 def check_all(mesh, pin_seeds):
