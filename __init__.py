@@ -7,12 +7,13 @@ if TYPE_CHECKING:
     from .api.check import check
     from .api.entry import compile, no_sync, shard
     from .api.explain import explain
-    from .api.plans import FSDP, DataParallel, TensorParallel
+    from .api.plans import FSDP, Auto, DataParallel, TensorParallel
     from .errors import ShardwrightError
     from .frontend.aten.user_rules import register_rule
 
 # Names load on first use, which keeps torch out of `shardwright-opt`.
 _HOMES = {
+    "Auto": "api.plans",
     "DataParallel": "api.plans",
     "FSDP": "api.plans",
     "ShardwrightError": "errors",
@@ -27,6 +28,7 @@ _HOMES = {
 
 __all__ = [
     "FSDP",
+    "Auto",
     "DataParallel",
     "ShardwrightError",
     "TensorParallel",

@@ -24,8 +24,6 @@ from ..frontend.importer import import_capture
 from ..passes.func_pass import FuncPass
 from ..passes.lower.memory import keep_bytes_within
 from ..passes.pipeline import LowerPass
-from ..passes.plan.data_parallel import DataParallelPass, FSDPPass
-from ..passes.plan.tensor_parallel import TensorParallelPass
 from ..passes.propagate.relayout import set_argument_types, underlying
 from ..passes.simplify.attention import RecoverCausalPass
 from ..passes.simplify.simplify import SimplifyPass
@@ -35,7 +33,7 @@ from ..runtime.parameters import Changes
 from ..sharding.placement import VARYING
 from ..sharding.tensor_type import TensorType
 from .pins import Choice
-from .plans import FSDP, AxisRole, TensorParallel
+from .plans import FSDP
 from .settings import Settings
 
 
@@ -74,14 +72,6 @@ def assumed_slots(capture: Capture) -> tuple[int, ...]:
     return tuple([slot for slot in returned if not capture.trace.outputs[slot].shape] or returned)
 
 
-def _plan_pass(entry: AxisRole, batch: str) -> FuncPass:
-    if isinstance(entry, TensorParallel):
-        return TensorParallelPass(entry.axis, entry.sequence)
-    return (FSDPPass if isinstance(entry, FSDP) else DataParallelPass)(
-        entry.axis, "local" if batch == "local" else "global"
-    )
-
-
 class Compilation:
     """Imports and plans on construction. `choices` is keyed by the ids of the module's own parameters."""
 
@@ -98,7 +88,7 @@ class Compilation:
         self._run("import", [SimplifyPass(), RecoverCausalPass()])
         self._verify()
         self._place_arguments(choices)
-        self._run("plan", [_plan_pass(entry, settings.batch) for entry in settings.plan])
+        self._run("plan", [entry.as_pass(settings.batch) for entry in settings.plan])
         self.argument_types = types_of(self.func.block.args)
         outputs = [(op.primitive, op) for op in self.func.ops() if isinstance(op.primitive, Output)]
         self.output_types = {primitive.slot: type_of(op.operands[0]) for primitive, op in outputs}
@@ -132,7 +122,7 @@ class Compilation:
 
     def _place_arguments(self, choices: Mapping[int, Choice]) -> None:
         planned, types, arguments = self.settings.info, {}, []
-        fixed = tuple(Pin(axis) for axis in planned.axes("tensor"))
+        fixed = tuple(Pin(axis) for axis in planned.axes("tensor", "auto"))
         for (value, argument), example in zip(self.func.arguments, self.examples):
             tensor = type_of(value)
             if example is not None and id(example) in choices:

@@ -15,9 +15,7 @@ from .entry import owner_of, require_callable
 from .pins import initial_choices
 from .plans import AxisRole, checked_plan
 from .report import Report
-from .settings import Settings, described_mesh, split_inputs
-
-_OPTIONS = ("batch", "kernels", "outputs")
+from .settings import OPTIONS, Settings, described_mesh, split_inputs
 
 
 def dry_compilation(
@@ -29,12 +27,12 @@ def dry_compilation(
 ) -> Compilation:
     """With no mesh, a module that is compiled already brings its own mesh, plan and options."""
     require_callable(module)
-    for name in sorted(options.keys() - set(_OPTIONS)):
-        raise ShardingError(f"there is no option {name!r}.\n  The options are {', '.join(_OPTIONS)}.")
+    for name in sorted(options.keys() - set(OPTIONS)):
+        raise ShardingError(f"there is no option {name!r}.\n  The options are {', '.join(OPTIONS)}.")
     owner, described = owner_of(module), described_mesh(mesh)
     if owner is not None and mesh is None:
         described, plan = owner.settings.mesh, plan or owner.settings.plan
-        options = {name: getattr(owner.settings, name) for name in _OPTIONS} | dict(options)
+        options = {name: getattr(owner.settings, name) for name in OPTIONS} | dict(options)
     settings = Settings(described, checked_plan(plan, described), **options)
     choices = initial_choices(module if isinstance(module, nn.Module) else None, described, settings.plan)
     if owner is not None and (owner.settings.mesh, owner.settings.plan) == (described, settings.plan):

@@ -2,10 +2,18 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
+import torch
+
+from ..dialects.program_info import AxisPlan
 from ..errors import ShardingError
+from ..passes.func_pass import FuncPass
+from ..passes.plan.data_parallel import DataParallelPass, FSDPPass
+from ..passes.plan.tensor_parallel import TensorParallelPass
 from ..sharding.mesh import Mesh
+
+Batch: TypeAlias = Literal["local", "global"]
 
 
 def _require_bytes(plan: object, name: str) -> None:
@@ -32,6 +40,12 @@ class DataParallel:
     def __post_init__(self) -> None:
         _require_bytes(self, "bucket_bytes")
 
+    def axis_plans(self, batch: Batch) -> list[AxisPlan]:
+        return [AxisPlan(self.axis, "data", batch == "local")]
+
+    def as_pass(self, batch: Batch) -> FuncPass:
+        return DataParallelPass(self.axis, batch)
+
 
 @dataclass(frozen=True)
 class FSDP:
@@ -41,6 +55,9 @@ class FSDP:
     until backward if `keep_gathered` is true, and are gathered again if it is false. Otherwise as
     many stay as fit: within `memory` bytes a rank for the whole step if that is given, and else
     within a small fixed allowance.
+
+    With `param_dtype`, parameters are gathered and computed with in that type while they rest in
+    their own. Gradients are reduced in `reduce_dtype`, by default the parameters' own.
     """
 
     axis: str
@@ -48,10 +65,18 @@ class FSDP:
     bucket_bytes: int | None = None
     keep_gathered: bool | None = None
     memory: int | None = None
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
         _require_bytes(self, "bucket_bytes")
         _require_bytes(self, "memory")
+
+    def axis_plans(self, batch: Batch) -> list[AxisPlan]:
+        return [AxisPlan(self.axis, "fsdp", batch == "local")]
+
+    def as_pass(self, batch: Batch) -> FuncPass:
+        return FSDPPass(self.axis, batch)
 
 
 @dataclass(frozen=True)
@@ -66,6 +91,12 @@ class TensorParallel:
     axis: str
     layouts: Mapping[str, Any] | None = None
     sequence: bool = False
+
+    def axis_plans(self, batch: Batch) -> list[AxisPlan]:
+        return [AxisPlan(self.axis, "tensor")]
+
+    def as_pass(self, batch: Batch) -> FuncPass:
+        return TensorParallelPass(self.axis, self.sequence)
 
 
 AxisRole: TypeAlias = DataParallel | FSDP | TensorParallel

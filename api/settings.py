@@ -1,17 +1,17 @@
 """The checked arguments of `compile`, `explain` and `check`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..dialects.program_info import AxisPlan, ProgramInfo
+from ..dialects.program_info import ProgramInfo
 from ..errors import ShardingError
 from ..runtime.communicator import mesh_of
 from ..sharding.mesh import Mesh
-from .plans import FSDP, Plan, TensorParallel
+from .plans import Plan
 
 _CHOICES = {
     "batch": ("local", "global"),
@@ -25,7 +25,7 @@ _START = "Start the ranks with torchrun, and pass init_device_mesh(device_type, 
 class Settings:
     mesh: Mesh = Mesh()
     plan: Plan = ()
-    batch: str = "local"
+    batch: Any = "local"
     kernels: str = "auto"
     outputs: str = "whole"
 
@@ -39,13 +39,11 @@ class Settings:
     @property
     def info(self) -> ProgramInfo:
         """What a program says of its axes once this plan has been applied."""
-        roles = [
-            AxisPlan(entry.axis, "tensor")
-            if isinstance(entry, TensorParallel)
-            else AxisPlan(entry.axis, "fsdp" if isinstance(entry, FSDP) else "data", self.batch == "local")
-            for entry in self.plan
-        ]
+        roles = [role for entry in self.plan for role in entry.axis_plans(self.batch)]
         return ProgramInfo(self.mesh, plan=tuple(roles))
+
+
+OPTIONS = tuple(field.name for field in fields(Settings) if field.name not in ("mesh", "plan"))
 
 
 def described_mesh(mesh: DeviceMesh | Mapping[str, int] | None) -> Mesh:

@@ -73,7 +73,21 @@ _POINTWISE: dict[str, tuple[str, ...]] = {
     **{name: (f"{{0}}.{name}({{1}})",) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{
         name: (f"{{0}}.{name}()", f"{{0}}.{name}_()")
-        for name in ["neg", "abs", "relu", "exp", "log", "sqrt", "rsqrt", "reciprocal", "sin", "cos", "tanh", "erf", "sigmoid"]
+        for name in [
+            "neg",
+            "abs",
+            "relu",
+            "exp",
+            "log",
+            "sqrt",
+            "rsqrt",
+            "reciprocal",
+            "sin",
+            "cos",
+            "tanh",
+            "erf",
+            "sigmoid",
+        ]
     },
 }
 _TAKE_A_NUMBER = {"add", "sub", "mul", "div", "pow", "eq", "ne", "lt", "le", "gt", "ge"}

@@ -1,5 +1,7 @@
 """The passes by name, and the order in which they lower a planned program."""
 
+import importlib
+import pkgutil
 from dataclasses import dataclass
 
 from ..dialects.func import FuncOp
@@ -9,11 +11,8 @@ from .lower.decompose_reshards import DecomposeReshardsPass
 from .lower.partition import PartitionPass
 from .lower.regather import DEFAULT_KEEP_BYTES, RegatherPass
 from .lower.schedule import SchedulePass
-from .plan.data_parallel import DataParallelPass, FSDPPass
-from .plan.tensor_parallel import TensorParallelPass
 from .propagate.propagate import PropagatePass
-from .simplify.attention import RecoverCausalPass, RecoverGroupsPass
-from .simplify.simplify import SimplifyPass
+from .simplify.attention import RecoverGroupsPass
 
 
 @dataclass(frozen=True)
@@ -40,21 +39,12 @@ class LowerPass(FuncPass):
                 rewrite.run(func)
 
 
-PASSES: dict[str, type[FuncPass]] = {
-    rewrite.name: rewrite
-    for rewrite in (
-        SimplifyPass,
-        RecoverCausalPass,
-        DataParallelPass,
-        FSDPPass,
-        TensorParallelPass,
-        PropagatePass,
-        DecomposeReshardsPass,
-        PartitionPass,
-        RecoverGroupsPass,
-        RegatherPass,
-        BucketPass,
-        SchedulePass,
-        LowerPass,
-    )
-}
+def all_passes() -> dict[str, type[FuncPass]]:
+    """Every pass in this package, by name. A new one needs no entry anywhere."""
+    package = importlib.import_module(__package__ or "")
+    modules = [
+        importlib.import_module(m.name) for m in pkgutil.walk_packages(package.__path__, f"{__package__}.")
+    ]
+    classes = [item for module in modules for item in vars(module).values() if isinstance(item, type)]
+    passes = {item.name: item for item in classes if issubclass(item, FuncPass) and "name" in vars(item)}
+    return dict(sorted(passes.items()))

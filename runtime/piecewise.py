@@ -20,7 +20,20 @@ aten: Any = torch.ops.aten
 
 _ELEMENTWISE = {
     getattr(aten, name)
-    for name in ["detach", "alias", "clone", "_to_copy", "copy_", "zero_", "fill_", "empty_like", "zeros_like", "ones_like", "full_like", "_amp_foreach_non_finite_check_and_unscale_"]
+    for name in [
+        "detach",
+        "alias",
+        "clone",
+        "_to_copy",
+        "copy_",
+        "zero_",
+        "fill_",
+        "empty_like",
+        "zeros_like",
+        "ones_like",
+        "full_like",
+        "_amp_foreach_non_finite_check_and_unscale_",
+    ]
 }
 # Over a whole tensor these do not care where its elements are.
 _UNORDERED = {aten.linalg_vector_norm, aten._foreach_norm, aten._foreach_max, aten.sum, aten.any, aten.all}

@@ -17,7 +17,7 @@ from xdsl.xdsl_opt_main import xDSLOptMain
 from ..codegen.host import write_host_program
 from ..dialects.sw import SW, functions
 from ..errors import ShardwrightError
-from ..passes.pipeline import PASSES, LowerPass
+from ..passes.pipeline import LowerPass, all_passes
 
 MAX_FILE_BYTES = 256 << 20
 
@@ -50,7 +50,7 @@ class OptMain(xDSLOptMain):
         self.ctx.load_dialect(SW)
 
     def register_all_passes(self) -> None:
-        for name, rewrite in PASSES.items():
+        for name, rewrite in all_passes().items():
             self.register_pass(name, _constant(rewrite))
 
     def register_all_targets(self) -> None:
@@ -94,7 +94,7 @@ def _driver(arguments: Sequence[str] | None) -> OptMain:
     try:
         return OptMain("Runs Shardwright's passes on a .mlir file.", arguments)
     except (ValueError, ArgSpecParseError) as error:
-        raise ShardwrightError(f"{error}\n  The passes are: {', '.join(PASSES)}.") from None
+        raise ShardwrightError(f"{error}\n  The passes are: {', '.join(all_passes())}.") from None
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

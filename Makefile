@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The release that development is done on. Set TORCH=torch for the newest, or pin your own.
+TORCH ?= torch==2.13.0
+# The GPU targets use the Python at hand when there is no .venv, as on a GPU image.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
+.PHONY: demo test lint test-ops bench test-gpu bench-gpu
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/python -m shardwright.tools.demo
+
+test: .venv/installed
+	$(BIN)/lit --succinct tests/filecheck
+	$(BIN)/pytest -q
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+
+test-ops: .venv/installed
+	$(BIN)/python tests/operator_sweep.py
+
+bench: .venv/installed
+	$(BIN)/python bench/step.py
+	$(BIN)/python bench/host.py
+
+test-gpu:
+	$(GPU_PYTHON) tests/gpu/run.py
+
+bench-gpu:
+	$(GPU_PYTHON) bench/gpu.py

@@ -1,0 +1,1 @@
+"""The report that `explain` returns, as text and as HTML."""

@@ -1,0 +1,1 @@
+"""Groups pointwise and reduction ops into kernels."""

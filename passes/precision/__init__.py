@@ -1,0 +1,1 @@
+"""Rewrites that lower the precision of arithmetic or communication."""
