@@ -9,12 +9,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..errors import ShardingError
 from ..frontend.capture import capture
 from ..frontend.symbolic import History
+from ..sharding.hardware import find_hardware
 from .compilation import Compilation, assumed_slots, without_collection
 from .compiled import target_of
 from .entry import owner_of, require_callable
 from .pins import initial_choices
 from .plans import AxisRole, checked_plan
-from .report import Report
+from .reporting.report import Report
 from .settings import OPTIONS, Settings, described_mesh, split_inputs
 
 
@@ -55,4 +56,4 @@ def explain(
     `mesh` may be sizes by name, such as `{"dp": 32, "tp": 8}`, and the module may be on the meta device.
     """
     with without_collection():
-        return Report(dry_compilation(module, mesh, plan, example_inputs, options))
+        return Report(dry_compilation(module, mesh, plan, example_inputs, options), find_hardware(hardware))

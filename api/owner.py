@@ -16,6 +16,7 @@ from ..runtime.dtensors import layout_of, type_with
 from ..runtime.parameters import Changes, distribute_parameters, relayout, share_buffers
 from ..sharding.tensor_type import Layout
 from .compilation import Compilation
+from .decisions import Decisions
 from .pins import Choice, initial_choices
 from .settings import Settings
 
@@ -26,6 +27,7 @@ class Owner:
         # By id, each parameter with its choice. Holding the parameter keeps the id its own.
         self._chosen: dict[int, tuple[nn.Parameter, Choice]] = {}
         self._communicators: dict[torch.device | None, Communicator] = {}
+        self.decisions = Decisions(device_mesh)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_chosen": list(self._chosen.values()), "_communicators": {}}
@@ -83,7 +85,8 @@ class Owner:
         }
 
     def adopt_new_parameters(self) -> None:
-        """Those that were assigned or added since the module was sharded."""
+        """Those that were assigned or added since the module was sharded. A call that compiles starts here."""
+        self.decisions.forget_failures()
         if self.root is None or self.device_mesh is None:
             return
         new = [parameter for parameter in self.root.parameters() if id(parameter) not in self._chosen]
@@ -121,6 +124,12 @@ class Owner:
             return compilation, inferred
         inferred = dict(zip(inferred, firsts[0]))
         return plan({**choices, **inferred}), inferred
+
+    def infer(
+        self, capture: Capture, slots: Sequence[int], choices: Mapping[int, Choice]
+    ) -> dict[int, Choice]:
+        """The choices that a graph settles, before the parameters are distributed."""
+        return self.agreed(lambda known: Compilation(capture, slots, self.settings, known), choices)[1]
 
     def plan(self, capture: Capture, slots: Sequence[int]) -> Compilation:
         compilation, inferred = self.agreed(

@@ -66,3 +66,16 @@ class CostModel:
             return 0.0
         link = self.network.link(self.mesh, axis)
         return link.latency + sent_bytes(kind, before, after, self.mesh.size(axis)) / link.bandwidth
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def format_seconds(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"

@@ -1,2 +1,251 @@
-def keep_bytes_within(memory, func, lowering):
-    raise NotImplementedError
+"""The memory that a rank needs for a step, from the liveness of the values in the final schedule."""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from xdsl.ir import Operation
+
+from ...dialects.func import FuncOp
+from ...dialects.ops import Value, primitive_of, type_of
+from ...dialects.primitive import Primitive
+from ...dialects.primitives import (
+    Backward,
+    Collective,
+    CrossEntropyGrad,
+    Grad,
+    Matmul,
+    Output,
+    Pointwise,
+    Wait,
+)
+from ...sharding.costs import format_bytes
+from .footprint import Footprint, footprints
+from .regather import RegatherPass
+from .traffic import is_parameter_gather
+
+if TYPE_CHECKING:
+    from ..pipeline import LowerPass
+
+KINDS = ("parameters", "gradients", "optimizer state", "activations", "communication")
+PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, COMMUNICATION = KINDS
+# Adam keeps two tensors like each parameter that it trains.
+OPTIMIZER_STATES = 2
+# A piece below this size is copied into a message that it shares with others.
+_PACKED_BYTES = 256 << 10
+_BISECTIONS = 3
+
+
+@dataclass(slots=True, eq=False)
+class Buffer:
+    """Memory that is held from the op at position `first` through the one at `last`."""
+
+    bytes: int
+    kind: str
+    first: int
+    last: int
+    value: Value
+
+
+@dataclass(frozen=True)
+class Memory:
+    """`totals` has the bytes in use during each op of the block, and then after the last."""
+
+    buffers: list[Buffer]
+    totals: list[int]
+
+    @property
+    def peak(self) -> int:
+        return max(self.totals)
+
+    @property
+    def peak_position(self) -> int:
+        return self.totals.index(self.peak)
+
+    def at_peak(self) -> list[Buffer]:
+        position = self.peak_position
+        return [buffer for buffer in self.buffers if buffer.first <= position <= buffer.last]
+
+    def by_kind(self) -> dict[str, int]:
+        """What the peak consists of."""
+        live = self.at_peak()
+        return {kind: sum(buffer.bytes for buffer in live if buffer.kind == kind) for kind in KINDS}
+
+    def curve(self, kind: str) -> list[int]:
+        return _totals([buffer for buffer in self.buffers if buffer.kind == kind], len(self.totals))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{kind} {format_bytes(count)}" for kind, count in self.by_kind().items() if count)
+
+
+def _totals(buffers: list[Buffer], length: int) -> list[int]:
+    changes = [0] * (length + 1)
+    for buffer in buffers:
+        changes[buffer.first] += buffer.bytes
+        changes[buffer.last + 1] -= buffer.bytes
+    return list(itertools.accumulate(changes[:-1]))
+
+
+class _Liveness:
+    def __init__(self, func: FuncOp, optimizer_states: int) -> None:
+        self.func, self.optimizer_states, self.end = func, optimizer_states, len(func.block.ops)
+        self.buffers: list[Buffer] = []
+        self.of: dict[Value, Buffer] = {}
+        self.parameters: dict[str, Buffer] = {}
+        # By the first result of each collective: what it holds until it is waited for.
+        self.in_flight: dict[Value, list[Buffer]] = {}
+        # Results, each with the buffers that it overwrites if one of them ends where it begins.
+        self.reuses: list[tuple[Buffer, list[Buffer]]] = []
+        for value, argument in func.arguments:
+            kind = PARAMETERS if argument.role in ("param", "shared", "buffer") else ACTIVATIONS
+            self.of[value] = self.hold(func.info.costs.local_bytes(type_of(value)), kind, 0, self.end, value)
+            if argument.role in ("param", "shared"):
+                self.parameters[argument.name] = self.of[value]
+
+    def hold(self, count: int, kind: str, first: int, last: int, value: Value) -> Buffer:
+        self.buffers.append(Buffer(count, kind, first, last, value))
+        return self.buffers[-1]
+
+    def add(self, position: int, op: Operation, primitive: Primitive | None, footprint: Footprint) -> None:
+        read = [self.of[value] for value in op.operands]
+        for buffer in read + self.in_flight.pop(op.operands[0], []) if isinstance(primitive, Wait) else read:
+            if buffer.last < position:
+                buffer.last = position
+        for value, result, view in zip(op.results, footprint.results, footprint.views):
+            last = self.end if isinstance(primitive, Backward) else position
+            self.of[value] = (
+                self.hold(result.bytes, ACTIVATIONS, position, last, value) if view is None else read[view]
+            )
+        if isinstance(primitive, Pointwise | CrossEntropyGrad):
+            self._note_reuse(op, primitive, footprint, read)
+        elif isinstance(primitive, Collective) and primitive.kind != "shard":
+            self._communicate(position, op, primitive, footprint, read)
+        elif isinstance(primitive, Output | Grad):
+            self._hand_over(position, op.operands[0], primitive, footprint)
+
+    def _note_reuse(
+        self, op: Operation, primitive: Primitive, footprint: Footprint, read: list[Buffer]
+    ) -> None:
+        result, made = footprint.results[0], self.of[op.results[0]]
+        pairs = zip(read, footprint.operands)
+        spent = [
+            b for b, item in pairs if item.shape == result.shape and b.bytes == result.bytes == item.bytes
+        ]
+        if primitive.name == "add" and len(result.shape) == 2 and len(spent) == 2:
+            # One vendor call adds a product to its addend, so the product is never made.
+            for product in spent:
+                is_fresh = product.first == made.first - 1 and product.value.has_one_use()
+                if is_fresh and isinstance(primitive_of(product.value), Matmul):
+                    product.bytes = 0
+        self.reuses.append((made, spent))
+
+    def _communicate(
+        self, position: int, op: Operation, primitive: Collective, footprint: Footprint, read: list[Buffer]
+    ) -> None:
+        ways = self.func.mesh.size(primitive.axes[0])
+        staged = 0
+        for before, after, source, target in zip(
+            footprint.operands, footprint.results, primitive.source, primitive.to
+        ):
+            cuts = [p for tensor in (source, target) if (p := tensor.placement(primitive.axes[0])).is_split]
+            is_rows = before.is_dense() and all(p.dim == 0 and p.is_contiguous for p in cuts)
+            whole = max(before.bytes, after.bytes)
+            piece = whole // ways if cuts else whole
+            if not is_rows or (len(read) > 1 and piece < _PACKED_BYTES):
+                staged += whole - piece if primitive.kind == "reduce_scatter" else whole
+        held = [*read, self.hold(staged, COMMUNICATION, position, position, op.results[0])]
+        self.in_flight[op.results[0]] = held
+        for value in op.results if is_parameter_gather(self.func, op) else ():
+            self.of[value].kind = COMMUNICATION
+
+    def _hand_over(self, position: int, value: Value, primitive: Output | Grad, footprint: Footprint) -> None:
+        buffer, count = self.of[value], footprint.operands[0].bytes
+        if footprint.traffic or buffer.bytes != count or buffer.last == self.end:
+            buffer = self.hold(count, ACTIVATIONS, position, position, value)
+        buffer.last = self.end
+        if isinstance(primitive, Grad) and (parameter := self.parameters.get(primitive.of)):
+            buffer.kind = GRADIENTS
+            self.hold(self.optimizer_states * parameter.bytes, OPTIMIZER, 0, self.end, parameter.value)
+
+    def memory(self) -> Memory:
+        for position, item in enumerate(footprints(self.func)):
+            self.add(position, *item)
+        for made, spent in self.reuses:
+            if buffer := next((b for b in spent if b.last == made.first and b.bytes), None):
+                buffer.last -= 1
+        return Memory(self.buffers, _totals(self.buffers, self.end + 1))
+
+
+def memory_of(func: FuncOp, optimizer_states: int = OPTIMIZER_STATES) -> Memory:
+    """For the first rank, which holds the largest shards, in a step that starts with no gradients."""
+    return _Liveness(func, optimizer_states).memory()
+
+
+@contextmanager
+def trial(func: FuncOp) -> Iterator[None]:
+    """Undoes the passes that run inside it. They build new bodies, so the old one is as it was."""
+    info, block = func.info, func.block
+    try:
+        yield
+    finally:
+        func.info = info
+        if func.block is not block:
+            func.replace_body(block)
+
+
+@contextmanager
+def lowering_trials(func: FuncOp, lowering: "LowerPass") -> Iterator[Callable[["LowerPass"], None]]:
+    """Gives a function that lowers `func` with other buckets and another `keep_bytes` on each call."""
+
+    def passes(options: "LowerPass") -> list[RegatherPass]:
+        return [rewrite for stage in options.stages().values() for rewrite in stage]  # pyright: ignore
+
+    shared = next(
+        index for index, rewrite in enumerate(passes(lowering)) if isinstance(rewrite, RegatherPass)
+    )
+    with trial(func):
+        for rewrite in passes(lowering)[:shared]:
+            rewrite.run(func)
+        info, block = func.info, func.block
+
+        def lower(options: "LowerPass") -> None:
+            func.info = info
+            if func.block is not block:
+                func.replace_body(block)
+            for rewrite in passes(options)[shared:]:
+                rewrite.run(func)
+
+        yield lower
+
+
+def largest_keep(memory: float, peak_with: Callable[[int], int]) -> int:
+    """The most `keep_bytes` that was seen to fit within `memory`, or 0."""
+    if (most := peak_with(sys.maxsize)) <= memory:
+        return sys.maxsize
+    if (least := peak_with(0)) >= memory:
+        return 0
+    # What is kept adds at most its own size to the peak, and nothing while the peak lies elsewhere.
+    fits, too_much, guess = 0, most, int(memory - least)
+    for _ in range(_BISECTIONS):
+        if (peak := peak_with(guess)) <= memory:
+            fits, guess = guess, min(guess + int(memory - peak), (guess + too_much) // 2)
+        else:
+            too_much, guess = guess, max(guess - int(peak - memory), fits)
+            guess = (fits + 3 * guess) // 4
+        if guess - fits <= memory // 100:
+            break
+    return fits
+
+
+def keep_bytes_within(memory: float, func: FuncOp, lowering: "LowerPass") -> int:
+    """How many bytes of gathered parameters may stay for backward in a planned function, left as it is."""
+    with lowering_trials(func, lowering) as lower:
+
+        def peak_with(keep_bytes: int) -> int:
+            lower(replace(lowering, keep_bytes=keep_bytes))
+            return memory_of(func).peak
+
+        return largest_keep(memory, peak_with)

@@ -4,16 +4,19 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..dialects.attributes import Origin
-from ..dialects.func import FuncOp
-from ..dialects.ops import Op, primitive_of, type_of, types_of
-from ..dialects.primitives import Backward, Collective, Opaque, Reshard
-from ..errors import ShardwrightError
-from ..passes.lower.traffic import collective_of
-from ..sharding.costs import CostModel, sent_bytes
-from ..sharding.reshard import find_chain
-from ..sharding.tensor_type import TensorType
-from .compilation import Compilation, Snapshot
+from ...dialects.attributes import Origin
+from ...dialects.func import FuncOp
+from ...dialects.ops import Op, primitive_of, type_of, types_of
+from ...dialects.primitives import Backward, Collective, Opaque, Reshard
+from ...errors import ShardwrightError
+from ...passes.lower.memory import memory_of
+from ...passes.lower.timing import timeline_of
+from ...passes.lower.traffic import collective_of
+from ...sharding.costs import CostModel, format_bytes, sent_bytes
+from ...sharding.hardware import Hardware
+from ...sharding.reshard import find_chain
+from ...sharding.tensor_type import TensorType
+from ..compilation import Compilation, Snapshot
 
 
 @dataclass(frozen=True)
@@ -78,24 +81,18 @@ def fallbacks_of(propagated: Snapshot) -> list[Fallback]:
     return found
 
 
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024 or unit == "GiB":
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    raise AssertionError
-
-
 class Report:
     """A compiled step that has not run. It prints as a summary."""
 
-    def __init__(self, compilation: Compilation) -> None:
+    def __init__(self, compilation: Compilation, hardware: Hardware) -> None:
         self.source = compilation.lower().source
         self._stages = compilation.stages
         self.stages = tuple(self._stages)
         self.kernels = []
         self.collectives = collectives_of(compilation.func)
         self.fallbacks = fallbacks_of(self._stages["propagate"])
+        self.peak_bytes = memory_of(compilation.func).peak
+        self.step_seconds = timeline_of(compilation.func, hardware).seconds
         self.mesh = compilation.settings.mesh
         arguments = zip(compilation.func.info.arguments, compilation.argument_types)
         self.layouts = {argument.name: tensor for argument, tensor in arguments if argument.role == "param"}

@@ -1,0 +1,99 @@
+"""How long a step takes: ops run in order on one stream, beside a queue for each kind of link."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xdsl.ir import Operation
+
+from ...dialects.func import FuncOp
+from ...dialects.ops import Value, types_of
+from ...dialects.primitive import Primitive, Types
+from ...dialects.primitives import Attention, AttentionBackward, Collective, Grad, Wait
+from ...sharding.costs import CostModel, Link, sent_bytes
+from ...sharding.dtypes import DTYPES
+from ...sharding.hardware import Hardware
+from .footprint import Footprint, footprints
+
+# Causal attention skips the blocks above the diagonal, of about this many keys.
+_ATTENTION_BLOCK = 512
+
+
+class Span(NamedTuple):
+    """`axis` is that of a collective in flight, and empty for the compute stream."""
+
+    op: Operation
+    axis: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """`ends` has the time at which the compute stream leaves each op of the block."""
+
+    spans: list[Span]
+    ends: list[float]
+    seconds: float
+    compute_seconds: float
+
+
+def arithmetic_seconds(
+    primitive: Primitive, operands: Types, results: Types, costs: CostModel, hardware: Hardware
+) -> float:
+    flops = costs.estimate(primitive.flops(operands, results))
+    if not flops:
+        return 0.0
+    seconds = flops / hardware.flops(DTYPES[(operands or results)[0].dtype].bytes)
+    if isinstance(primitive, Attention | AttentionBackward):
+        length = max(1, costs.estimate(operands[0].shape[2]))
+        visited = min(1, (1 + _ATTENTION_BLOCK / length) / 2) if primitive.causal else 1
+        return seconds * visited / hardware.attention_efficiency
+    return seconds
+
+
+def kernel_seconds(arithmetic: float, traffic: float, hardware: Hardware) -> float:
+    """The roofline: an op is bound by its arithmetic or by its memory traffic."""
+    if not arithmetic and not traffic:
+        return hardware.view_seconds
+    return hardware.op_seconds + max(arithmetic, hardware.traffic_seconds(traffic))
+
+
+def collective_bytes(primitive: Collective, footprint: Footprint, ways: int) -> float:
+    pairs = zip(footprint.operands, footprint.results)
+    return sum(sent_bytes(primitive.kind, before.bytes, after.bytes, ways) for before, after in pairs)
+
+
+def timeline_of(func: FuncOp, hardware: Hardware) -> Timeline:
+    """Forward and backward of a lowered function, on the first rank."""
+    costs, mesh = func.info.costs, func.mesh
+    links = {axis: hardware.network.link(mesh, axis) for axis in mesh.axes}
+    spans: list[Span] = []
+    ends: list[float] = []
+    free: dict[Link, float] = {}
+    arrivals: dict[Value, float] = {}
+    known: dict[tuple[Primitive | None, Footprint], float] = {}
+    now = busy = len(func.block.args) * hardware.tensor_seconds
+    for op, primitive, footprint in footprints(func):
+        if isinstance(primitive, Collective) and primitive.kind != "shard":
+            axis = min(primitive.axes, key=lambda name: links[name].bandwidth)
+            link = links[axis]
+            duration = link.latency + collective_bytes(primitive, footprint, mesh.size(axis)) / link.bandwidth
+            now += len(op.operands) * hardware.tensor_seconds
+            start = max(now, free.get(link, 0.0))
+            free[link] = arrivals[op.results[0]] = start + duration
+            spans.append(Span(op, axis, start, start + duration))
+            now = now + duration * (1 - hardware.overlap) if primitive.start else start + duration
+        elif isinstance(primitive, Wait):
+            now = max(now, arrivals[op.operands[0]])
+        else:
+            if (seconds := known.get((primitive, footprint))) is None:
+                ports = types_of(op.operands), types_of(op.results)
+                arithmetic = arithmetic_seconds(primitive, *ports, costs, hardware) if primitive else 0.0
+                seconds = kernel_seconds(arithmetic, footprint.traffic, hardware)
+                seconds += hardware.tensor_seconds * isinstance(primitive, Grad)
+                known[primitive, footprint] = seconds
+            if footprint.traffic:
+                spans.append(Span(op, "", now, now + seconds))
+            now, busy = now + seconds, busy + seconds
+        ends.append(now)
+    return Timeline(spans, ends, now, busy)

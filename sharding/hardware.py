@@ -1,0 +1,116 @@
+"""What a rank's device and links can do: the figures that predictions are made from."""
+
+import os
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import ShardingError
+from .costs import Link, Network
+from .json_file import read_json, write_json
+
+FORMAT = "shardwright hardware"
+VERSION = 1
+CALIBRATED = "local"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Rates are those that real kernels sustain, per second, and not the peaks of a data sheet."""
+
+    name: str
+    memory_bytes: float
+    # Arithmetic in matrix products, by the width of the elements.
+    flops_16: float
+    flops_32: float
+    flops_64: float
+    # Attention's rate as a fraction of that.
+    attention_efficiency: float
+    # Bytes read and written by an op: within `cache_bytes`, and beyond.
+    cache_bandwidth: float
+    bandwidth: float
+    cache_bytes: float
+    # Fixed costs: of a kernel, of a view, and of handing one tensor to or from the caller or a collective.
+    op_seconds: float
+    view_seconds: float
+    tensor_seconds: float
+    # The fraction of a collective's time in which its rank can compute.
+    overlap: float
+    network: Network
+
+    def flops(self, element_bytes: int) -> float:
+        return self.flops_16 if element_bytes <= 2 else self.flops_32 if element_bytes <= 4 else self.flops_64
+
+    def traffic_seconds(self, count: float) -> float:
+        cached = min(count, self.cache_bytes)
+        return cached / self.cache_bandwidth + (count - cached) / self.bandwidth
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        links = {name: getattr(self.network, name)._asdict() for name in ("within_node", "between_nodes")}
+        write_json(path, FORMAT, VERSION, asdict(self) | {"network": asdict(self.network) | links})
+
+
+def _cluster(name: str, flops: tuple[float, ...], bandwidth: float, nvlink: float, nic: float) -> Hardware:
+    """From a data sheet's peaks for nodes of eight, each derated to what is commonly sustained."""
+    memory = 0.85 * bandwidth
+    network = Network(Link(8e-6, 0.8 * nvlink), Link(25e-6, 0.9 * nic), 8)
+    rates = [0.7 * rate for rate in flops]
+    return Hardware(
+        name, 80e9, rates[0], rates[1], rates[2], 0.5, memory, memory, 0, 3e-6, 0, 0, 0.9, network
+    )
+
+
+# The SXM parts: dense bf16, fp32 and fp64 arithmetic, HBM, NVLink one way, and one InfiniBand port each.
+PROFILES = {
+    "h100": _cluster("h100", (989e12, 67e12, 67e12), 3.35e12, 450e9, 50e9),
+    "a100": _cluster("a100", (312e12, 19.5e12, 19.5e12), 2.039e12, 300e9, 25e9),
+}
+
+
+def calibration_path() -> Path:
+    """Where `shardwright calibrate` leaves the profile that is named "local"."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwright", "hardware.json")
+
+
+_MAY_BE_ZERO = ("cache_bytes", "op_seconds", "view_seconds", "tensor_seconds", "overlap", "latency")
+
+
+def _number(record: Any, key: str, path: Path) -> float:
+    value = record.get(key) if isinstance(record, dict) else None
+    most = 1 if key == "overlap" else 1e30
+    if type(value) not in (int, float) or not 0 <= value <= most or (not value and key not in _MAY_BE_ZERO):  # pyright: ignore
+        wanted = "a number from 0 to 1" if key == "overlap" else "a positive number"
+        raise ShardingError(f"{path}: {key!r} is {value!r}.\n  Write {wanted}, or run shardwright calibrate.")
+    return value  # pyright: ignore[reportReturnType]
+
+
+def _read(path: Path) -> Hardware:
+    record = read_json(path, FORMAT, VERSION)
+    numbers = [field.name for field in fields(Hardware) if field.name not in ("name", "network")]
+    network = record.get("network")
+    ranks = max(1, int(_number(network, "node_ranks", path)))
+    links = [
+        Link(*(_number(network.get(name), key, path) for key in Link._fields))  # pyright: ignore
+        for name in ("within_node", "between_nodes")
+    ]
+    values = {key: _number(record, key, path) for key in numbers}
+    name = str(record.get("name", path.stem))
+    return replace(PROFILES["h100"], name=name, network=Network(links[0], links[1], ranks), **values)
+
+
+def find_hardware(name: object) -> Hardware:
+    """A profile that ships, the calibrated one, or the one in a file."""
+    if isinstance(name, Hardware):
+        return name
+    if isinstance(name, str) and name.lower() in PROFILES:
+        return PROFILES[name.lower()]
+    if name == CALIBRATED:
+        if not calibration_path().is_file():
+            raise ShardingError("this machine has not been measured.\n  Run shardwright calibrate first.")
+        return _read(calibration_path())
+    if isinstance(name, str | os.PathLike) and os.path.isfile(name):
+        return _read(Path(name))
+    raise ShardingError(
+        f"there is no hardware {name!r}.\n  Use {', '.join(map(repr, PROFILES))}, {CALIBRATED!r} after "
+        "shardwright calibrate, or the path of a file that it wrote."
+    )

@@ -1,0 +1,72 @@
+"""Reads and writes the JSON files that people edit. Each says what it is, and in which version."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import ShardingError
+
+MAX_FILE_BYTES = 64 << 20
+_WIDTH = 160
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in record:
+            raise ValueError(f"the key {key!r} appears twice")
+        record[key] = value
+    return record
+
+
+def read_json(path: str | os.PathLike[str], kind: str, version: int) -> dict[str, Any]:
+    """The file's other fields. It may be in any Unicode encoding, with or without a byte order mark."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+        record = json.loads(content, object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise ShardingError(f"cannot read {path}: {error.strerror}.\n  Pass a {kind} file.") from None
+    except json.JSONDecodeError as error:
+        raise ShardingError(
+            f"{path}:{error.lineno}:{error.colno}: this is not JSON: {error.msg}.\n"
+            "  Use double quotes, and no comments or trailing commas."
+        ) from None
+    except UnicodeDecodeError:
+        raise ShardingError(f"{path} is not Unicode text.\n  Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise ShardingError(f"cannot read {path}: {error}.\n  Pass a {kind} file.") from None
+    if not isinstance(record, dict) or record.pop("format", None) != kind:
+        raise ShardingError(f'{path} is not a {kind} file.\n  Such a file has "format": "{kind}".')
+    if (found := record.pop("version", None)) != version or isinstance(found, bool):
+        raise ShardingError(
+            f"{path} has format version {found!r}, and this release reads {version}.\n"
+            "  Write the file again with this release."
+        )
+    return record
+
+
+def _formatted(value: Any, indent: str) -> str:
+    """An entry a line, which reads and diffs well."""
+    flat = json.dumps(value, ensure_ascii=False)
+    is_nested = isinstance(value, dict) and any(isinstance(item, dict) for item in value.values())
+    if not isinstance(value, dict) or (indent and not is_nested and len(flat) <= _WIDTH):
+        return flat
+    inner = indent + "  "
+    lines = [f"{inner}{_formatted(key, inner)}: {_formatted(item, inner)}" for key, item in value.items()]
+    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+
+def write_json(path: str | os.PathLike[str], kind: str, version: int, fields: Mapping[str, Any]) -> None:
+    write_text(path, _formatted({"format": kind, "version": version, **fields}, "") + "\n")
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    try:
+        Path(path).write_bytes(text.encode("utf-8", "backslashreplace"))
+    except OSError as error:
+        raise ShardingError(f"cannot write {path}: {error.strerror}.\n  Pass another path.") from None
