@@ -156,6 +156,8 @@ class _Capturer:
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            # The caller's own dispatch modes, such as a FLOP counter, should see only the real ops.
+            stack.enter_context(internals.real_tensors())
             stack.enter_context(torch.random.fork_rng(devices=[]))
             torch.default_generator.manual_seed(_STREAM_SEED)
             stack.callback(self.state.restore)
