@@ -107,3 +107,12 @@ def tensor_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
     """The hooks on its gradient, and those that run once that has accumulated."""
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     return list((before or {}).values()), list((after or {}).values())
+
+
+def allow_foreach(cls: type) -> None:
+    """Optimizers and clipping take their fast paths only for tensor classes on these lists."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for_optimizers.append(cls)
+    for_clipping.append(cls)

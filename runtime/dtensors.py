@@ -59,6 +59,10 @@ class Wrapper:
         self._class, self._layout = DTensor if exact else PiecewiseDTensor, tensor.layout
 
     def __call__(self, local: Tensor) -> DTensor:
+        if (offset := local.storage_offset()) and not local.is_meta:
+            # A view into a bucket. Torch cannot deep-copy a DTensor whose shard starts inside its storage.
+            storage = local.untyped_storage()[offset * local.element_size() :]
+            local = local.new_empty(0).set_(storage, 0, local.shape, local.stride())
         tensor = internals.new_dtensor(self._class, local, self._spec)
         if self._class is not DTensor:
             tensor.pieces = self._layout

@@ -12,29 +12,17 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .. import torch_internals as internals
+from ..errors import UnsupportedError
+from ..sharding.placement import Part, Placement
 from ..sharding.tensor_type import Layout
 from .communicator import mesh_of
 from .dtensors import boxes, in_layout, layout_of, like, type_with, whole_of, wrapper
 
 aten: Any = torch.ops.aten
 
-_ELEMENTWISE = {
-    getattr(aten, name)
-    for name in [
-        "detach",
-        "alias",
-        "clone",
-        "_to_copy",
-        "copy_",
-        "zero_",
-        "fill_",
-        "empty_like",
-        "zeros_like",
-        "ones_like",
-        "full_like",
-        "_amp_foreach_non_finite_check_and_unscale_",
-    ]
-}
+_COPIES = "detach alias clone _to_copy copy_ zero_ fill_ empty_like zeros_like ones_like full_like"
+_ELEMENTWISE = {getattr(aten, name) for name in _COPIES.split()}
+_ELEMENTWISE.add(aten._amp_foreach_non_finite_check_and_unscale_)
 # Over a whole tensor these do not care where its elements are.
 _UNORDERED = {aten.linalg_vector_norm, aten._foreach_norm, aten._foreach_max, aten.sum, aten.any, aten.all}
 _UNORDERED |= {getattr(aten, name) for name in ("_foreach_powsum", "linalg__powsum") if hasattr(aten, name)}
@@ -52,17 +40,16 @@ def _mapped(change: Any, value: Any) -> Any:
     return change(value) if isinstance(value, Tensor) else value
 
 
+def _plain(tensor: Any) -> DTensor:
+    return internals.new_dtensor(DTensor, internals.local_of(tensor), internals.spec_of(tensor))
+
+
 def _in_usual_order(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, PiecewiseDTensor):
-        return tensor
-    plain = internals.new_dtensor(DTensor, internals.local_of(tensor), internals.spec_of(tensor))
-    return like(tensor, plain)
+    return like(tensor, _plain(tensor)) if isinstance(tensor, PiecewiseDTensor) else tensor
 
 
 def _as_if_usual(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, PiecewiseDTensor):
-        return tensor
-    return internals.new_dtensor(DTensor, internals.local_of(tensor), internals.spec_of(tensor))
+    return _plain(tensor) if isinstance(tensor, PiecewiseDTensor) else tensor
 
 
 def _rewrapped(local: Tensor, model: Tensor) -> Tensor:
@@ -130,6 +117,28 @@ class _Relabel(torch.autograd.Function):
         return ctx.undo(grads[0]), None, None
 
 
+class _Excerpt(DTensor):
+    """What a view of a piecewise tensor gives. It is a copy, so a write to it would be lost."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, tensor: Any) -> Tensor:
+        return internals.new_dtensor(cls, internals.local_of(tensor), internals.spec_of(tensor))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func._schema.is_mutable and isinstance(kwargs.get("out", args[0]), _Excerpt):
+            raise UnsupportedError(
+                "cannot write through a view of a parameter that is split by heads or by fused parts.\n"
+                "  Change its full_tensor(), and copy_ that back."
+            )
+        plain_args, plain_kwargs = _mapped(lambda x: _plain(x) if type(x) is cls else x, (args, kwargs))
+        result = func(*plain_args, **plain_kwargs)
+        return _mapped(cls.of, result) if func.is_view else result
+
+
 class PiecewiseDTensor(DTensor):
     __slots__ = ()
     pieces: Layout = ()
@@ -149,7 +158,20 @@ class PiecewiseDTensor(DTensor):
         if func._schema.is_mutable and isinstance(target, PiecewiseDTensor):
             internals.local_of(target).copy_(internals.local_of(like(usual, target)))
             return target
-        return result
+        return _mapped(_Excerpt.of, result) if func.is_view else result
+
+    def __tensor_flatten__(self) -> Any:
+        inner, context = super().__tensor_flatten__()
+        return inner, (context, self.pieces)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner_tensors: Any, flatten_spec: Any, outer_size: Any, outer_stride: Any
+    ) -> Any:
+        plain = DTensor.__tensor_unflatten__(inner_tensors, flatten_spec[0], outer_size, outer_stride)
+        tensor = internals.new_dtensor(PiecewiseDTensor, internals.local_of(plain), internals.spec_of(plain))
+        tensor.pieces = flatten_spec[1]
+        return tensor.requires_grad_(plain.requires_grad)
 
     def _relabelled(self, change: Any) -> Any:
         pieces, mesh = self.pieces, self.device_mesh
@@ -199,3 +221,8 @@ class PiecewiseDTensor(DTensor):
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         return next(block for offsets, block in self._blocks() if offsets == index.offset)
+
+
+internals.allow_foreach(PiecewiseDTensor)
+# So that `torch.load` opens a saved state dict without being told to trust it.
+torch.serialization.add_safe_globals([PiecewiseDTensor, Placement, Part])
