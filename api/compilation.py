@@ -22,7 +22,6 @@ from ..errors import IRError, ShardingError, UnsupportedError
 from ..frontend.capture import Capture
 from ..frontend.importer import import_capture
 from ..passes.func_pass import FuncPass
-from ..passes.lower.memory import keep_bytes_within
 from ..passes.pipeline import LowerPass
 from ..passes.propagate.relayout import set_argument_types, underlying
 from ..passes.simplify.attention import RecoverCausalPass
@@ -32,8 +31,9 @@ from ..runtime.dtensors import layout_of
 from ..runtime.parameters import Changes
 from ..sharding.placement import VARYING
 from ..sharding.tensor_type import TensorType
+from .decisions import Decisions
 from .pins import Choice
-from .plans import FSDP
+from .planning import plan_passes, within_memory
 from .settings import Settings
 
 
@@ -76,8 +76,14 @@ class Compilation:
     """Imports and plans on construction. `choices` is keyed by the ids of the module's own parameters."""
 
     def __init__(
-        self, capture: Capture, slots: Sequence[int], settings: Settings, choices: Mapping[int, Choice]
+        self,
+        capture: Capture,
+        slots: Sequence[int],
+        settings: Settings,
+        choices: Mapping[int, Choice],
+        decisions: Decisions | None = None,
     ) -> None:
+        self.decisions = decisions or Decisions()
         self.capture, self.slots, self.settings = capture, tuple(slots), settings
         uses = ("held", "returned") if settings.outputs == "sharded" else ("held",)
         self.free = [slot for slot, output in enumerate(capture.outputs) if output.use in uses]
@@ -88,7 +94,7 @@ class Compilation:
         self._run("import", [SimplifyPass(), RecoverCausalPass()])
         self._verify()
         self._place_arguments(choices)
-        self._run("plan", [entry.as_pass(settings.batch) for entry in settings.plan])
+        self._run("plan", plan_passes(settings, self.decisions, self._lowering))
         self.argument_types = types_of(self.func.block.args)
         outputs = [(op.primitive, op) for op in self.func.ops() if isinstance(op.primitive, Output)]
         self.output_types = {primitive.slot: type_of(op.operands[0]) for primitive, op in outputs}
@@ -186,15 +192,11 @@ class Compilation:
         lowering = LowerPass(fuse=kernels == "triton" or (kernels == "auto" and self.device.type == "cuda"))
         if sizes := [size for entry in plan if (size := getattr(entry, "bucket_bytes", None)) is not None]:
             lowering = replace(lowering, bucket_bytes=int(min(*sizes, sys.maxsize)))
-        for entry in plan:
-            if isinstance(entry, FSDP) and entry.keep_gathered is not None:
-                return replace(lowering, keep_bytes=sys.maxsize if entry.keep_gathered else 0)
-            if isinstance(entry, FSDP) and entry.memory is not None:
-                return replace(lowering, keep_bytes=keep_bytes_within(entry.memory, self.func, lowering))
         return lowering
 
     def lower(self) -> HostProgram:
-        for stage, passes in self._lowering().stages().items():
+        lowering = within_memory(self._lowering(), self.func, self.settings, self.decisions)
+        for stage, passes in lowering.stages().items():
             self._run(stage, passes)
         self._run("final", [])
         self._verify()

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..errors import ShardingError
 from ..frontend.capture import capture
 from ..frontend.symbolic import History
-from .compilation import Compilation, assumed_slots, without_collection
+from .compilation import assumed_slots, without_collection
 from .compiled import Compiled, target_of
 from .owner import Owner
 from .pins import initial_choices
@@ -43,13 +43,13 @@ def _attach(
     choices = initial_choices(root, settings.mesh, settings.plan) if device_mesh is not None else {}
     if previous and previous.device_mesh is device_mesh and previous.settings.plan == settings.plan:
         choices |= {key: choice for key, choice in previous.choices.items() if key in choices}
+        owner.decisions = previous.decisions
     if example_inputs is not None:
         with without_collection():
             captured = capture(
                 target_of(subject, settings.outputs), *split_inputs(example_inputs), History(), "none"
             )
-            slots = assumed_slots(captured)
-            choices |= owner.agreed(lambda known: Compilation(captured, slots, settings, known), choices)[1]
+            choices |= owner.infer(captured, assumed_slots(captured), choices)
     owner.distribute(choices)
     if root is None:
         return cast(_Subject, Compiled(owner, None, target_of(subject, settings.outputs).function, ""))
