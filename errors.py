@@ -27,3 +27,7 @@ class OutOfRangeError(ShardwrightError, IndexError):
 
 class BackwardError(UnsupportedError, RuntimeError):
     """A backward pass that cannot run. Autograd raises RuntimeError in the same cases."""
+
+
+class MismatchError(ShardwrightError):
+    """What `check` raises when a plan does not give eager's answer."""

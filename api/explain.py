@@ -25,6 +25,7 @@ def dry_compilation(
     plan: AxisRole | Iterable[AxisRole],
     example_inputs: Any,
     options: Mapping[str, Any],
+    all_gradients: bool = False,
 ) -> Compilation:
     """With no mesh, a module that is compiled already brings its own mesh, plan and options."""
     require_callable(module)
@@ -39,7 +40,8 @@ def dry_compilation(
     if owner is not None and (owner.settings.mesh, owner.settings.plan) == (described, settings.plan):
         choices |= owner.choices
     captured = capture(target_of(module, settings.outputs), *split_inputs(example_inputs), History(), "none")
-    return Compilation(captured, assumed_slots(captured), settings, choices)
+    slots = sorted(captured.trace.incoming) if all_gradients else assumed_slots(captured)
+    return Compilation(captured, slots, settings, choices)
 
 
 def explain(

@@ -18,11 +18,10 @@ from .guards import Guard
 from .origins import current_origin, origin_of_error
 from .state import Place, State
 from .symbolic import History, Symbols
-from .trace import Trace
-from .tracer import Tracer
+from .trace import CAPTURE_SEED, Trace
+from .tracer import CAPTURE_SEED, Tracer
 from .watch import watching
 
-_STREAM_SEED = 0x5EED
 
 
 class Input(NamedTuple):
@@ -159,7 +158,7 @@ class _Capturer:
             # The caller's own dispatch modes, such as a FLOP counter, should see only the real ops.
             stack.enter_context(internals.real_tensors())
             stack.enter_context(torch.random.fork_rng(devices=[]))
-            torch.default_generator.manual_seed(_STREAM_SEED)
+            torch.default_generator.manual_seed(CAPTURE_SEED)
             stack.callback(self.state.restore)
             # Autocast's cache would keep fake casts of the weights, and hand them to eager code.
             stack.callback(torch.clear_autocast_cache)
@@ -219,8 +218,6 @@ class _Capturer:
         for name in self.state.hidden_changes():
             cause = f"forward changes the state of {name}, and that cannot be replayed."
             raise refusal(cause, self._entry, "Use torch's random ops, or pass the value in as an argument.")
-        if torch.initial_seed() != _STREAM_SEED:
-            raise refusal("forward seeds torch's generator.", self._entry, "Seed it before the call.")
         for item, leaf, memory in zip(self.inputs, self._leaves, self.tracer.input_memories):
             self.tracer.alias(memory.root)
             if leaf.grad is not None:
@@ -234,6 +231,8 @@ class _Capturer:
         for values, options in self._prints:
             writer.replay_print(values, options)
         self._prints.clear()
+        if torch.initial_seed() != CAPTURE_SEED and not writes_before:
+            writer.replay_seeding()
         text = writer.expression(result, "returned")
         effects = writer.finish(text, lambda index: self.target.layout_of(self.inputs[index].example) is None)
         self.tracer.trace.outputs += [self.tracer.read(slot.tensor) for slot in self._slots[first:]]

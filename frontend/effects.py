@@ -184,6 +184,11 @@ class EffectWriter(FunctionWriter):
         keywords = "".join(f", {name}={self.constant(option)}" for name, option in options.items())
         self._add(f"{self.constant(builtins)}.print(*{{}}{keywords})", values, "state")
 
+    def replay_seeding(self) -> None:
+        """The program called `torch.manual_seed`, and leaves the generator as it is now."""
+        self.lines.append(f"torch.manual_seed({torch.initial_seed()})")
+        self.lines.append(f"torch.set_rng_state({self.constant(torch.get_rng_state())})")
+
     def _bind_tensors(self, is_plain: Callable[[int], bool]) -> list[str]:
         """Outputs that share memory in eager are views of one output, or of an input, here too."""
         sharing: dict[Memory, list[Alias]] = defaultdict(list)

@@ -48,7 +48,7 @@ class _Importer(Context):
         wanted = [self.type_of(result) for result in call.results if result]
         handler = HANDLERS.get(call.op) or HANDLERS.get(getattr(call.op, "overloadpacket", None))
         try:
-            made = handler(self, *arguments) if handler else None
+            made = handler(self, *arguments) if handler and not call.is_seeded else None
         except IRError:
             if isinstance(call.op, str):
                 raise
@@ -86,7 +86,7 @@ def import_capture(
         inputs.append(index)
         arguments.append(Argument(item.role, item.name))
 
-    if any(call.stream is not None for call in (*trace.forward, *trace.backward)):
+    if any(call.stream is not None and not call.is_seeded for call in (*trace.forward, *trace.backward)):
         importer.seed = importer.add_argument(TensorType("i64", ()))
         inputs.append(None)
         arguments.append(Argument("seed", "<seed>"))

@@ -10,6 +10,9 @@ from ..dialects.attributes import Origin
 
 aten: Any = torch.ops.aten
 
+# What torch's generator is seeded with during a capture, on every rank.
+CAPTURE_SEED = 0x5EED5EED5EED
+
 
 @dataclass(eq=False)
 class Traced:
@@ -34,7 +37,8 @@ class Call:
     """`arguments` follow the op's schema, defaults included.
 
     `results` are its flattened returns, with None for what is no tensor, and then the new values of
-    the operands in `mutates`. `stream` tells one random op's numbers from another's.
+    the operands in `mutates`. `stream` tells one random op's numbers from another's. If the program
+    seeded the generator itself, the op `is_seeded`: its stream alone decides what it draws.
     """
 
     op: Any
@@ -43,6 +47,7 @@ class Call:
     origin: Origin
     mutates: list[Traced] = field(default_factory=list)
     stream: int | None = None
+    is_seeded: bool = False
 
     def __post_init__(self) -> None:
         for result in filter(None, self.results):

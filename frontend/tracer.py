@@ -18,7 +18,7 @@ from ..dialects.attributes import Origin
 from ..errors import ShardwrightError
 from . import schemas
 from .errors import EagerError, EagerIndexError, located, refusal, value_dependence
-from .trace import AFTER, WRITE_VIEW, Call, Trace, Traced, aten
+from .trace import AFTER, CAPTURE_SEED, WRITE_VIEW, Call, Trace, Traced, aten
 
 _SAME_VALUE = (aten.detach.default, aten.alias.default)
 
@@ -208,7 +208,7 @@ class Tracer(internals.TorchDispatchMode):
             *(None if item is None else Traced.like(item) for item in fresh),
             *map(Traced.like, written),
         ]
-        call = self._record(func, arguments, results, mutates=mutates, stream=self._stream(func, given))
+        call = self._record(func, arguments, results, mutates=mutates, **self._randomness(func, given))
         for index, (tensor, value) in enumerate(zip(fresh, results)):
             if tensor is not None and facts.is_view:
                 self._bind_view(tensor, given[0], View(call, index))
@@ -255,12 +255,16 @@ class Tracer(internals.TorchDispatchMode):
             raise refusal(cause, self._origin, "Move the call out of the compiled module.")
         return argument
 
-    def _stream(self, func: Any, given: list[Any]) -> int | None:
-        """Drawn from torch's generator, which checkpointing rewinds: a recomputed op repeats its mask."""
+    def _randomness(self, func: Any, given: list[Any]) -> dict[str, Any]:
+        """Streams come from torch's generator, which checkpointing rewinds: a recomputed op repeats its mask."""
         if not schemas.draws_random_numbers(func, given):
-            return None
+            return {}
         with internals.real_tensors():
-            return int(torch.randint(1 << 62, (), device="cpu"))
+            seed = torch.initial_seed()
+            just_seeded = torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state())
+            stream = int(torch.randint(1 << 62, (), device="cpu"))
+        is_seeded = seed != CAPTURE_SEED
+        return {"stream": seed % (1 << 63) if is_seeded and just_seeded else stream, "is_seeded": is_seeded}
 
     def _bind_view(self, tensor: torch.Tensor, base: torch.Tensor, view: View) -> None:
         source, call = self.alias(base), view.call
@@ -305,7 +309,7 @@ class Tracer(internals.TorchDispatchMode):
         results = [Traced.like(item) for item in schemas.flattened(self._run(facts.functional, args, pure))]
         returned = self._run(func, args, kwargs)
         count = len(arguments) - len(facts.out_names)
-        self._record(facts.functional, arguments[:count], [*results], stream=self._stream(func, given))
+        self._record(facts.functional, arguments[:count], [*results], **self._randomness(func, given))
         for tensor, old, result in zip(written, olds, results, strict=True):
             self._record(aten.copy.default, [None, result, False], [new := Traced.like(tensor)])
             self._overwrite(tensor, old, new)

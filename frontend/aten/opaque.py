@@ -50,7 +50,8 @@ def import_opaque(b: Context, call: Call, arguments: list[Any]) -> Sequence[Valu
         for item in schemas.flattened(named[schema[spec].name])
     ]
     picks = tuple(index for index, result in enumerate(call.results) if result)
-    operands += [b.seed] if call.stream is not None else []
+    if call.stream is not None:
+        operands.append(b.constant(0, "i64") if call.is_seeded else b.seed)
     primitive = Opaque(
         target=f"{op.namespace}.{op.overloadpacket.__name__}.{op._overloadname}",
         arguments=tuple(named[spec.name] for spec in schema if not spec.kwarg_only),
