@@ -177,7 +177,7 @@ class _Capturer:
         except ShardwrightError:
             raise
         except Exception as error:
-            if any(text in str(error) for text in ("for tensor subclasses", "data pointer", "FakeTensor")):
+            if any(text in str(error) for text in ("for tensor subclasses", "data pointer", "data is not allocated", "FakeTensor")):
                 raise value_dependence(origin_of_error(error)) from error
             raise
 

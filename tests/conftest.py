@@ -1,10 +1,13 @@
 """Imports the slow modules once, so that forked ranks have them already."""
 
+import os
+
 import pytest
 import shardwright.api.entry  # noqa: F401
 import torch
 import torch._dynamo
 
+os.environ["SHARDWRIGHT_CACHE"] = "off"
 # A thread pool does not survive a fork.
 torch.set_num_threads(1)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...sharding.rules import FactorRule, Rule, parse_labels
-from ...sharding.sizes import Size
+from ...sharding.sizes import Size, product
 from ...sharding.tensor_type import TensorType
 from ..literals import PortRef
 from ..primitive import Piece, Primitive, Types, primitive, require, shapes
@@ -45,7 +45,8 @@ class Opaque(Primitive):
     orders: tuple[tuple[int, ...] | None, ...] = ()
     aliases: bool = False
     stream: int | None = None
-    flops_per_element: Size = 0
+    # For an op that is bound by arithmetic: how much there is for each combination of its factors.
+    flops_per_point: Size = 0
 
     @property
     def has_effect(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -83,4 +84,14 @@ class Opaque(Primitive):
         return replace(self, operands=operands, results=results)
 
     def flops(self, operands: Types, results: Types) -> Size:
-        return self.flops_per_element * results[0].numel if results else 0
+        if self.flops_per_point == 0 or not self.factors:
+            return 0
+        return self.flops_per_point * points(self.factors, operands, results)
+
+
+def points(factors: str, operands: Types, results: Types) -> Size:
+    """The product of the sizes of a rule's factors."""
+    labels, sizes = parse_labels(factors, shapes(operands), shapes(results)), {}
+    for port, tensor in zip(labels, (*operands, *results)):
+        sizes.update({label: size for label, size in zip(port, tensor.shape) if label and size != 1})
+    return product(sizes.values())

@@ -8,7 +8,9 @@ import torch
 from ...dialects.literals import PortRef, Scalar, TorchName
 from ...dialects.ops import Value, type_of
 from ...dialects.primitives import Opaque
+from ...dialects.primitives.opaque import points
 from ...errors import IRError, ShardingError
+from ...sharding.sizes import Size, divide
 from .. import schemas
 from ..errors import located
 from ..trace import Call, Traced
@@ -29,6 +31,13 @@ def _literal(argument: Any, operands: list[Value]) -> object:
     if isinstance(argument, torch.dtype | torch.layout | torch.memory_format):
         return TorchName(str(argument).removeprefix("torch."))
     return Scalar.of(argument) if isinstance(argument, bool | float | complex) else argument
+
+
+def _flops_per_point(site: Site, factors: str) -> Size:
+    """An op that a user wrote a rule for is taken to be worth splitting."""
+    if site.flops != 0 and factors:
+        return divide(site.flops, points(factors, site.operands, site.results)) or 2
+    return 2 if registered_rule(site.op) else 0
 
 
 def import_opaque(b: Context, call: Call, arguments: list[Any]) -> Sequence[Value]:
@@ -75,7 +84,7 @@ def import_opaque(b: Context, call: Call, arguments: list[Any]) -> Sequence[Valu
         else tuple(map(dense_order, traced)),
         aliases=schemas.facts(op).is_view or op.namespace != "aten",
         stream=call.stream,
-        flops_per_element=site.flops_per_element,
+        flops_per_point=_flops_per_point(site, factors),
     )
     try:
         return b.emit(primitive, *operands)

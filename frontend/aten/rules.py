@@ -22,7 +22,7 @@ class Site:
     named: dict[str, Any]
     operands: Sequence[TensorType]
     results: Sequence[TensorType]
-    flops_per_element: Size = 0
+    flops: Size = 0
     is_pointwise: bool = False
 
     @property
@@ -212,7 +212,7 @@ def _convolution_labels(site: Site, x: int, weight: int, y: int, has_bias: bool)
         port = next((port for port in (x, y) if site.ports[port].shape[1] == groups), None)
         inner = outer = "_" if port is None else "group"
         of_weight, site.named["groups"] = [inner, "_"], groups if port is None else PortRef(port, 1)
-    site.flops_per_element = 2 * product(kernel[1:])
+    site.flops = 2 * product(kernel[1:]) * site.ports[x if site.flag("transposed") else y].numel
     space = ["_"] * (len(kernel) - 2)
     return ["batch", inner, *space], [*of_weight, *space], ["batch", outer, *space]
 
