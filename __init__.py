@@ -5,8 +5,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .api.check import check
+    from .api.checkpoint import load_checkpoint, save_checkpoint
     from .api.entry import compile, no_sync, shard
     from .api.explain import explain
+    from .api.export import export
+    from .api.materialize import materialize
     from .api.plans import FSDP, Auto, DataParallel, TensorParallel
     from .errors import ShardwrightError
     from .frontend.aten.user_rules import register_rule
@@ -21,8 +24,12 @@ _HOMES = {
     "check": "api.check",
     "compile": "api.entry",
     "explain": "api.explain",
+    "export": "api.export",
+    "load_checkpoint": "api.checkpoint",
+    "materialize": "api.materialize",
     "no_sync": "api.entry",
     "register_rule": "frontend.aten.user_rules",
+    "save_checkpoint": "api.checkpoint",
     "shard": "api.entry",
 }
 
@@ -35,8 +42,12 @@ __all__ = [
     "check",
     "compile",
     "explain",
+    "export",
+    "load_checkpoint",
+    "materialize",
     "no_sync",
     "register_rule",
+    "save_checkpoint",
     "shard",
 ]
 

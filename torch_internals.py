@@ -116,3 +116,19 @@ def allow_foreach(cls: type) -> None:
 
     for_optimizers.append(cls)
     for_clipping.append(cls)
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its own parameters and buffers by name, to be swapped without the checks of `setattr`."""
+    return module._parameters, module._buffers
+
+
+def move_into(tensor: Any, other: torch.Tensor) -> None:
+    """Give `tensor` the memory of `other`, on whatever device, and keep its attributes and hooks."""
+    attributes, before, after = dict(vars(tensor)), tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    torch.utils.swap_tensors(tensor, other)
+    vars(tensor).update(attributes)
+    if before:
+        tensor._backward_hooks = before
+    if after:
+        tensor._post_accumulate_grad_hooks = after

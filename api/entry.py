@@ -44,12 +44,14 @@ def _attach(
     if previous and previous.device_mesh is device_mesh and previous.settings.plan == settings.plan:
         choices |= {key: choice for key, choice in previous.choices.items() if key in choices}
         owner.decisions = previous.decisions
+        owner.is_inferred = getattr(previous, "is_inferred", False)
     if example_inputs is not None:
         with without_collection():
             captured = capture(
                 target_of(subject, settings.outputs), *split_inputs(example_inputs), History(), "none"
             )
             choices |= owner.infer(captured, assumed_slots(captured), choices)
+        owner.is_inferred = True
     owner.distribute(choices)
     if root is None:
         return cast(_Subject, Compiled(owner, None, target_of(subject, settings.outputs).function, ""))

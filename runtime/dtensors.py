@@ -187,3 +187,29 @@ def in_layout(tensor: Tensor, layout: Layout, device_mesh: DeviceMesh) -> DTenso
 
 def like(tensor: Tensor, model: DTensor) -> DTensor:
     return in_layout(tensor, layout_of(model) or (), model.device_mesh)
+
+
+def blocks_of(tensor: Tensor) -> Iterator[tuple[tuple[slice, ...], ...]]:
+    """The `boxes` of any tensor on this rank."""
+    if not isinstance(tensor, DTensor):
+        return boxes(type_with(tensor), Mesh(), ())
+    coordinate = tuple(tensor.device_mesh.get_coordinate() or ())
+    return boxes(type_with(tensor, layout_of(tensor) or ()), mesh_of(tensor.device_mesh), coordinate)
+
+
+def empty_on(model: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """New memory for a tensor that is laid out like `model`, which may be on the meta device."""
+    local = internals.local_of(model) if isinstance(model, DTensor) else model
+    empty = torch.empty(local.shape, dtype=dtype or model.dtype, device=device)
+    return with_shard(empty, model)
+
+
+def with_shard(local: Tensor, model: Tensor) -> Tensor:
+    """`local` as this rank's part of a tensor that is laid out like `model`."""
+    if not isinstance(model, DTensor):
+        return local
+    dtype = type_with(local).dtype
+    if type(model) is DTensor:
+        spec = internals.new_spec(model.device_mesh, model.placements, tuple(model.shape), local.dtype)
+        return internals.new_dtensor(DTensor, local, spec)
+    return wrapper(type_with(model, layout_of(model) or ())._replace(dtype=dtype), model.device_mesh)(local)

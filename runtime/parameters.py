@@ -33,13 +33,13 @@ class Changes:
         cls.count += 1
         cls._hook = cls._hook or register_optimizer_step_pre_hook(cls._before_step)
         for optimizer in optimizers:
-            _rebind(optimizer)
+            rebind(optimizer)
 
     @classmethod
     def _before_step(cls, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if cls._seen_by.get(optimizer) != (state := (cls.count, len(optimizer.param_groups))):
             cls._seen_by[optimizer] = state
-            _rebind(optimizer)
+            rebind(optimizer)
         for rt in cls.holding:
             if rt.held and rt.syncing:
                 name = next(iter(rt.held))
@@ -50,7 +50,7 @@ class Changes:
                 )
 
 
-def _rebind(optimizer: Optimizer) -> None:
+def rebind(optimizer: Optimizer) -> None:
     for group in getattr(optimizer, "param_groups", ()):
         for index, old in enumerate(group["params"]):
             new = group["params"][index] = Changes.successors.get(old, old)
@@ -121,6 +121,17 @@ def distribute_parameters(
                     vars(owner)["_loads_whole_tensors"] = True
     if replaced:
         Changes.note(_live_optimizers())
+
+
+def install(module: nn.Module, values: Mapping[int, Tensor]) -> None:
+    """Give the module's tensors, by their ids, these values. Parameters stay the objects that they are."""
+    for parameter in module.parameters():
+        if id(parameter) in values:
+            internals.move_into(parameter, nn.Parameter(values[id(parameter)], parameter.requires_grad))
+    for owner in module.modules():
+        for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
+            if id(buffer) in values:
+                setattr(owner, name, values[id(buffer)])
 
 
 def share_buffers(module: nn.Module, rt: Communicator) -> None:

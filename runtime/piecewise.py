@@ -15,8 +15,7 @@ from .. import torch_internals as internals
 from ..errors import UnsupportedError
 from ..sharding.placement import Part, Placement
 from ..sharding.tensor_type import Layout
-from .communicator import mesh_of
-from .dtensors import boxes, in_layout, layout_of, like, type_with, whole_of, wrapper
+from .dtensors import blocks_of, in_layout, like, type_with, whole_of, with_shard, wrapper
 
 aten: Any = torch.ops.aten
 
@@ -52,13 +51,6 @@ def _as_if_usual(tensor: Tensor) -> Tensor:
     return _plain(tensor) if isinstance(tensor, PiecewiseDTensor) else tensor
 
 
-def _rewrapped(local: Tensor, model: Tensor) -> Tensor:
-    if not isinstance(model, DTensor):
-        return local
-    tensor = type_with(model, layout_of(model) or ())._replace(dtype=type_with(local).dtype)
-    return wrapper(tensor, model.device_mesh)(local)
-
-
 def _shard_for(operand: Any, model: Tensor) -> Any:
     """What a rank needs of `operand` to combine it with its shard of `model`."""
     if not isinstance(operand, Tensor):
@@ -79,7 +71,7 @@ def _elementwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return whole_of(argument) if isinstance(argument, DTensor) else argument
 
         results = func(*map(prepared, args), **{name: prepared(value) for name, value in kwargs.items()})
-        return results and [*map(_rewrapped, results, target)]
+        return results and [*map(with_shard, results, target)]
     writes = func._schema.is_mutable
     model = (
         target if writes else next(x for x in (*args, *kwargs.values()) if isinstance(x, PiecewiseDTensor))
@@ -87,7 +79,7 @@ def _elementwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result = func(
         *(_shard_for(x, model) for x in args), **{k: _shard_for(x, model) for k, x in kwargs.items()}
     )
-    return target if writes else _mapped(lambda local: _rewrapped(local, model), result)
+    return target if writes else _mapped(lambda local: with_shard(local, model), result)
 
 
 def _is_elementwise(func: Any, args: Sequence[Any]) -> bool:
@@ -196,8 +188,7 @@ class PiecewiseDTensor(DTensor):
 
     def _blocks(self) -> Iterator[tuple[torch.Size, Tensor]]:
         """What the checkpointer reads and writes: each block's offsets, and a view of it."""
-        mesh, coordinate = mesh_of(self.device_mesh), tuple(self.device_mesh.get_coordinate() or ())
-        for place, local_place in boxes(type_with(self, self.pieces), mesh, coordinate):
+        for place, local_place in blocks_of(self):
             yield torch.Size(run.start for run in place), internals.local_of(self).detach()[local_place]
 
     def __create_chunk_list__(self) -> list[Any]:
