@@ -13,6 +13,7 @@ from xdsl.ir import BlockArgument, Operation
 
 from ..dialects.attributes import origin_of
 from ..dialects.func import FuncOp
+from ..dialects.kernel import KernelOp
 from ..dialects.ops import Op, Value, primitive_of, producer, type_of
 from ..dialects.primitives import Average, Cast, Collective, Constant, Grad, Output, Wait
 from ..errors import IRError
@@ -20,7 +21,10 @@ from ..sharding.sizes import Expr, Shape, Size, symbols_of, to_python
 from .aten_calls import CALLS, accumulating_matmul, inlined_port, returns_list, torch_dtype
 from .buffers import Buffers
 from .collective_calls import shard_call, start_call
+from .kernel_calls import write_kernel_call
 from .naming import Namer, comment, short_path
+from .triton.kernels import HEADER as KERNEL_HEADER
+from .triton.kernels import KernelSource, KernelWriter
 
 _HEADER = """import torch
 from shardwright.runtime import ops
@@ -44,6 +48,8 @@ class HostProgram:
     overwritten: tuple[int, ...]
     saved_arguments: tuple[int, ...]
     saved_slots: tuple[int, ...]
+    # The Triton functions, whose text is in `source` too.
+    kernels: tuple[KernelSource, ...] = ()
 
 
 class HostWriter:
@@ -54,6 +60,7 @@ class HostWriter:
             )
         self.func, self.mesh = func, func.mesh
         self.namer, self.buffers = Namer(), Buffers(func)
+        self.kernels = KernelWriter(func, self.namer)
         self.preamble: list[str] = []
         self.lines: list[str] = []
         self._names: dict[Value, str] = {}
@@ -116,12 +123,16 @@ class HostWriter:
             self._overwritten |= self.buffers.of(value)
         return private
 
+    def name_result(self, result: Value, op: Operation) -> str:
+        """After the op that computes it and that op's module."""
+        module = short_path(origin_of(op.location).module)
+        self._names[result] = self.namer.fresh(f"{module}_{op.name.removeprefix('sw.')}")
+        return self._names[result]
+
     def assign(self, op: Operation, expression: str, unpack: bool = False) -> None:
         origin = origin_of(op.location)
         for result in op.results:
-            self._names[result] = self.namer.fresh(
-                f"{short_path(origin.module)}_{op.name.removeprefix('sw.')}"
-            )
+            self.name_result(result, op)
         targets = self.names(op.results) + "," * (unpack and len(op.results) == 1)
         self.lines.append((f"{targets} = " if op.results else "") + expression + comment(origin))
 
@@ -185,6 +196,9 @@ class HostWriter:
         self.lines.append(f"{handle} = {call}{comment(op.origin)}")
 
     def write(self, op: Operation) -> None:
+        if isinstance(op, KernelOp):
+            write_kernel_call(self, op)
+            return
         assert isinstance(op, Op)
         match primitive := op.primitive:
             case Output() | Grad():
@@ -270,8 +284,11 @@ class HostWriter:
             ]
             functions.append(self._function("backward(rt, sizes, saved, grads)", unpacked, second, symbols))
         held = frozenset().union(*map(self.buffers.of, saved))
+        kernels = self.kernels.sources
+        header = KERNEL_HEADER * bool(kernels) + _HEADER + "".join(f"{line}\n" for line in self.preamble)
         return HostProgram(
-            source="\n\n".join([_HEADER + "".join(f"{line}\n" for line in self.preamble), *functions]),
+            source="\n\n".join([header, *(kernel.definition for kernel in kernels), *functions]),
+            kernels=kernels,
             symbols=symbols,
             forward_slots=forward_slots,
             backward_slots=tuple(self._outputs),

@@ -107,7 +107,7 @@ class FuncOp(LocatedOp):
     def verify_(self) -> None:
         defined: set[Value] = set(self.block.args)
         for op in self.block.ops:
-            if not isinstance(op, InferTypesInterface):
+            if not isinstance(op, InferTypesInterface) or op.name == "sw.yield":
                 self.fail(f"it cannot hold {op.name}")
             if not defined.issuperset(op.operands):
                 op.fail("it uses a value that is not defined above it")

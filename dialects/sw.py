@@ -10,9 +10,10 @@ from xdsl.printer import Printer
 
 from .attributes import InfoAttr, PrimitiveAttr, TensorAttr
 from .func import FuncOp
+from .kernel import KernelAttr, KernelOp
 from .ops import OPS
 
-SW = Dialect("sw", [FuncOp, *OPS.values()], [TensorAttr, PrimitiveAttr, InfoAttr])
+SW = Dialect("sw", [FuncOp, KernelOp, *OPS.values()], [TensorAttr, PrimitiveAttr, InfoAttr, KernelAttr])
 
 
 def new_context() -> Context:

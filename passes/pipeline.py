@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..dialects.func import FuncOp
 from .func_pass import FuncPass
+from .fuse.fuse import FusePass
 from .lower.bucket import DEFAULT_BUCKET_BYTES, BucketPass
 from .lower.decompose_reshards import DecomposeReshardsPass
 from .lower.partition import PartitionPass
@@ -31,6 +32,7 @@ class LowerPass(FuncPass):
             "partition": [PartitionPass(), RecoverGroupsPass()],
             "bucket": [RegatherPass(self.keep_bytes), BucketPass(self.bucket_bytes)],
             "schedule": [SchedulePass()],
+            **({"fuse": [FusePass()]} if self.fuse else {}),
         }
 
     def run(self, func: FuncOp) -> None:

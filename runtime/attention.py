@@ -1,45 +1,126 @@
-"""Attention through the vendor's kernels."""
+"""Attention through the vendors' kernels. The kernel is chosen here, for the shard and the form at hand."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from ..errors import UnsupportedError
+from .attention_vendors import Attended, CpuFlash, Cudnn, Efficient, Flash, Plain, Problem, Vendor
 
 aten: Any = torch.ops.aten
 
+CPU, FLASH, CUDNN, EFFICIENT, PLAIN = CpuFlash(), Flash(), Cudnn(), Efficient(), Plain()
+_PREFERRED = {int(SDPBackend.FLASH_ATTENTION): FLASH, int(SDPBackend.CUDNN_ATTENTION): CUDNN}
+_HALVES = (torch.float16, torch.bfloat16)
+_MAX_REMEMBERED = 1024
+_chosen: dict[object, Vendor] = {}
 
-def _rows_dense(x: Tensor) -> Tensor:
-    """The kernels take any strides but the last, and do not check that one."""
-    return x if x.stride(-1) == 1 else x.contiguous()
+
+def _readable(x: Tensor) -> Tensor:
+    """The kernels take any strides but the last and do not check it. On a GPU they also want alignment."""
+    if x.stride(-1) == 1 and (x.is_cpu or not (x.data_ptr() % 16 or any(s % 8 for s in x.stride()[:-1]))):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float, causal: bool
-) -> tuple[Tensor, Tensor]:
+def _torch_prefers(p: Problem) -> Vendor | None:
+    """Asked with gradients, since some kernels' backward takes less than their forward."""
+    with torch.inference_mode(False), torch.enable_grad():
+        inputs = [x.new_empty(x.shape).requires_grad_() for x in p[:3]]
+        try:
+            choice = aten._fused_sdp_choice.default(*inputs, p.mask, 0.0, p.causal, enable_gqa=True)
+        except RuntimeError:
+            return None
+    return _PREFERRED.get(choice)
+
+
+def gpu_vendor(p: Problem, of_scores: bool) -> Vendor:
+    q, k, v = p[:3]
+    if p.dropout:
+        # Forward and backward must agree, so this cannot follow settings that change in between.
+        fits = (
+            q.dtype in _HALVES
+            and p.mask is None
+            and q.shape[3] == v.shape[3]
+            and q.shape[3] in range(8, 129, 8)
+        )
+        if (
+            fits
+            and (not p.causal or q.shape[2] == k.shape[2])
+            and torch.cuda.get_device_capability(q.device)[0] >= 8
+        ):
+            return FLASH
+    elif not of_scores and (preferred := _torch_prefers(p)):
+        return preferred
+    is_aligned = all(x.shape[3] * x.element_size() % 16 == 0 for x in (q, v))
+    return EFFICIENT if is_aligned and q.dtype in (*_HALVES, torch.float32) else PLAIN
+
+
+def vendor_for(p: Problem, of_scores: bool = False) -> Vendor:
+    if p.q.is_cpu:
+        return PLAIN if p.dropout or of_scores or p.q.shape[3] != p.v.shape[3] else CPU
+    if not p.q.is_cuda:
+        return PLAIN
+    masked = None if p.mask is None else (p.mask.shape, p.mask.stride(3))
+    key = (p.q.device, p.q.dtype, p.q.shape, p.k.shape, p.v.shape, masked, *p[5:], of_scores)
+    if key not in _chosen:
+        if len(_chosen) >= _MAX_REMEMBERED:
+            _chosen.clear()
+        _chosen[key] = gpu_vendor(p, of_scores)
+    return _chosen[key]
+
+
+def _problem(inputs: Sequence[Tensor], scale: float, causal: bool, dropout: float | None) -> Problem:
+    q, k, v = map(_readable, inputs[:3])
+    return Problem(q, k, v, next(iter(inputs[4 if dropout else 3 :]), None), scale, causal, dropout or 0.0)
+
+
+def _with_dropout(vendor: Vendor, p: Problem, seeds: Tensor) -> Attended:
+    """The kernels draw from torch's generator, so it is given the shard's first seed for the call."""
+    if seeds.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise UnsupportedError(
+            "a CUDA graph cannot capture dropout inside attention, whose seed the host must read.\n"
+            "  Set the attention's dropout to 0, or run the step without a graph."
+        )
+    generator = (
+        torch.cuda.default_generators[seeds.get_device()] if seeds.is_cuda else torch.default_generator
+    )
+    state = generator.get_state()
+    generator.manual_seed(int(seeds[0, 0]) % (1 << 63))
+    try:
+        return vendor.forward(p)
+    finally:
+        generator.set_state(state)
+
+
+def attention(*inputs: Tensor, scale: float, causal: bool, dropout: float | None = None) -> Sequence[Tensor]:
+    """Takes `q, k, v`, then the seeds if there is dropout, then a mask if there is one."""
+    q, k, v = inputs[:3]
     if not q.numel() or not k.numel():
         wide = torch.promote_types(q.dtype, torch.float32)
         return q.new_zeros((*q.shape[:3], v.shape[3])), q.new_zeros(q.shape[:3], dtype=wide)
-    inputs = map(_rows_dense, (q, k, v))
-    return aten._scaled_dot_product_flash_attention_for_cpu.default(
-        *inputs, 0.0, causal, attn_mask=mask, scale=scale
-    )
+    p = _problem(inputs, scale, causal, dropout)
+    return (_with_dropout(vendor_for(p), p, inputs[3]) if dropout else vendor_for(p).forward(p))[:2]
 
 
 def attention_backward(
     grad: Tensor,
     output: Tensor,
     log_sum_exp: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None = None,
-    *,
+    *inputs: Tensor,
     scale: float,
     causal: bool,
-) -> tuple[Tensor, ...]:
+    dropout: float | None = None,
+    of_scores: bool = False,
+) -> Sequence[Tensor]:
+    q, k, v = inputs[:3]
     if not q.numel() or not k.numel():
-        return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    inputs = map(_rows_dense, (grad, q, k, v, output))
-    return aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-        *inputs, log_sum_exp, 0.0, causal, attn_mask=mask, scale=scale
-    )
+        return [*map(torch.zeros_like, (q, k, v)), *[q.new_zeros((*q.shape[:3], k.shape[2]))] * of_scores]
+    p = _problem(inputs, scale, causal, dropout)
+    vendor = vendor_for(p, of_scores)
+    # Each vendor keeps its random state in a form of its own, which running forward again provides.
+    done = _with_dropout(vendor, p, inputs[3]) if dropout else Attended(_readable(output), log_sum_exp)
+    return vendor.backward(p, _readable(grad), done, of_scores)[: 3 + of_scores]

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from .attention import attention, attention_backward
-from .vocabulary import cross_entropy_grad, embedding, embedding_backward, pick, sum_exp
+from .vocabulary import check_labels, cross_entropy_grad, embedding, embedding_backward, pick, sum_exp
 
 __all__ = [
     "attention",
     "attention_backward",
+    "check_labels",
     "cross_entropy_grad",
     "embedding",
     "embedding_backward",

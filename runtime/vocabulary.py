@@ -54,8 +54,12 @@ def embedding_backward(
     return aten.embedding_dense_backward.default(grad, safe, count + 1, count, False)[:count]
 
 
-def pick(logits: Tensor, labels: Tensor, entries: int, ignore: int, start: int) -> Tensor:
+def check_labels(labels: Tensor, entries: int, ignore: int) -> None:
     _require_known(labels, entries, "a label", ignore)
+
+
+def pick(logits: Tensor, labels: Tensor, entries: int, ignore: int, start: int) -> Tensor:
+    check_labels(labels, entries, ignore)
     if not logits.shape[1]:
         return logits.new_zeros(labels.shape)
     safe, elsewhere = _localized(labels, start, logits.shape[1])

@@ -15,8 +15,10 @@ from xdsl.utils.target import Target
 from xdsl.xdsl_opt_main import xDSLOptMain
 
 from ..codegen.host import write_host_program
+from ..codegen.triton.kernels import module_source
 from ..dialects.sw import SW, functions
 from ..errors import ShardwrightError
+from ..passes.fuse.fuse import FusePass
 from ..passes.pipeline import LowerPass, all_passes
 
 MAX_FILE_BYTES = 256 << 20
@@ -33,11 +35,26 @@ def _lowered(module: ModuleOp, lowering: LowerPass) -> ModuleOp:
 
 @dataclass(frozen=True)
 class PythonTarget(Target):
+    """The host program. It has kernels if `sw-lower` or `sw-fuse` made some."""
+
     name = "python"
 
     def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
         for func in functions(_lowered(module, LowerPass(fuse=False))):
             output.write(f"# {func.symbol!r}\n{write_host_program(func).source}")
+
+
+@dataclass(frozen=True)
+class TritonTarget(Target):
+    """The kernels alone."""
+
+    name = "triton"
+
+    def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
+        for func in functions(_lowered(module, LowerPass(fuse=False))):
+            FusePass().run(func)
+            func.verify()
+            output.write(f"# {func.symbol!r}\n{module_source(write_host_program(func).kernels)}")
 
 
 def _constant(value: type) -> Callable[[], type]:
@@ -56,7 +73,9 @@ class OptMain(xDSLOptMain):
     def register_all_targets(self) -> None:
         super().register_all_targets()
         self.available_targets = {"mlir": self.available_targets["mlir"]}
-        self.available_targets.update({target.name: _constant(target) for target in (PythonTarget,)})
+        self.available_targets.update(
+            {target.name: _constant(target) for target in (PythonTarget, TritonTarget)}
+        )
 
     def register_all_arguments(self, arg_parser: argparse.ArgumentParser) -> None:
         super().register_all_arguments(arg_parser)

@@ -1,11 +1,11 @@
 """The ops of the dialect. Each is declared once, with its rule beside it."""
 
 from .attention import Attention, AttentionBackward
-from .boundary import Average, Backward, Grad, Output
+from .boundary import Average, Backward, Grad, Output, Yield
 from .collectives import Collective, Reshard, Wait
 from .factories import Constant, Iota
 from .linalg import Matmul, Reduce
-from .lookups import CrossEntropyGrad, Embedding, EmbeddingBackward, Pick, SumExp
+from .lookups import CheckLabels, CrossEntropyGrad, Embedding, EmbeddingBackward, Pick, SumExp
 from .norms import LayerNorm, LayerNormBackward, Softmax, SoftmaxBackward
 from .opaque import Opaque
 from .pointwise import Cast, Pointwise, Random
@@ -18,6 +18,7 @@ __all__ = [
     "Backward",
     "Broadcast",
     "Cast",
+    "CheckLabels",
     "Collective",
     "Concat",
     "Constant",
@@ -45,4 +46,5 @@ __all__ = [
     "SumExp",
     "Transpose",
     "Wait",
+    "Yield",
 ]

@@ -8,9 +8,16 @@ from ..literals import Scalar
 from ..primitive import Primitive, Types, primitive, require, shapes
 
 
-def _forward_results(operands: Types) -> Types:
+def _forward_results(operands: Types, dropout: Scalar | None) -> Types:
     q, k, v, *masks = operands
-    fits = all(tensor.rank == 4 and tensor.dtype == q.dtype for tensor in operands) and is_float(q.dtype)
+    if dropout is not None:
+        require(isinstance(dropout.value, float) and 0 < dropout.value < 1, "its dropout is not a chance")
+        require(masks[:1] == [TensorType("i64", q.shape[:2])], "with dropout it takes a seed for each head")
+        masks = masks[1:]
+    require(len(masks) < 2, "it takes one mask at most")
+    fits = all(tensor.rank == 4 and tensor.dtype == q.dtype for tensor in (q, k, v, *masks)) and is_float(
+        q.dtype
+    )
     fits = fits and k.shape[:3] == v.shape[:3] and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
     fits = fits and (q.shape[1] == k.shape[1] or divide(q.shape[1], k.shape[1]) is not None)
     require(fits, f"cannot attend with {q}, {k} and {v}")
@@ -24,6 +31,7 @@ def _forward_results(operands: Types) -> Types:
 class _AttentionBase(Primitive):
     scale: Scalar
     causal: bool = False
+    dropout: Scalar | None = None
 
     def rule(self, operands: Types, results: Types) -> Rule:
         # Grouped heads are cut in proportion, so each query stays with its keys.
@@ -33,13 +41,16 @@ class _AttentionBase(Primitive):
 
 @primitive
 class Attention(_AttentionBase):
-    """From `q, k, v` and an optional additive mask, the output and each query's log-sum-exp."""
+    """From `q, k, v` and an optional additive mask, the output and each query's log-sum-exp.
+
+    With `dropout`, i64 seeds of shape `[batch, heads]` come before the mask. A shard draws from its first.
+    """
 
     names = ("attention",)
-    arity = (3, 4)
+    arity = (3, 5)
 
     def signature(self, operands: Types) -> Types:
-        return _forward_results(operands)
+        return _forward_results(operands, self.dropout)
 
     def flops(self, operands: Types, results: Types) -> Size:
         return 2 * (operands[0].numel + results[0].numel) * operands[1].shape[2]
@@ -47,15 +58,20 @@ class Attention(_AttentionBase):
 
 @primitive
 class AttentionBackward(_AttentionBase):
-    """From `grad, output, log_sum_exp` and the forward operands, the gradients of `q, k, v`."""
+    """From `grad, output, log_sum_exp` and the forward operands, the gradients of `q, k, v`.
+
+    With `of_scores` there is a fourth: that of the scores, and so of a mask that is learned.
+    """
 
     names = ("attention_backward",)
-    arity = (6, 7)
+    arity = (6, 8)
+    of_scores: bool = False
 
     def signature(self, operands: Types) -> Types:
-        output, log_sum_exp = _forward_results(operands[3:])
+        output, log_sum_exp = _forward_results(operands[3:], self.dropout)
         require(list(operands[:3]) == [output, output, log_sum_exp], "its first operands do not fit q, k, v")
-        return operands[3:6]
+        scores = TensorType(output.dtype, (*output.shape[:3], operands[4].shape[2]))
+        return [*operands[3:6], *[scores] * self.of_scores]
 
     def flops(self, operands: Types, results: Types) -> Size:
         return 2 * (3 * operands[3].numel + 2 * operands[0].numel) * operands[4].shape[2]

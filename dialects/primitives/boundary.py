@@ -61,6 +61,14 @@ class Backward(Boundary):
 
 
 @primitive
+class Yield(Boundary):
+    """Ends a kernel's body, with the kernel's results."""
+
+    names = ("yield",)
+    arity = (1, None)
+
+
+@primitive
 class Average(Primitive):
     """Declares that a value is the mean of what the ranks along `axes` hold. It sends nothing."""
 

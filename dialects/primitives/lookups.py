@@ -98,6 +98,20 @@ class Pick(Primitive):
 
 
 @primitive
+class CheckLabels(Primitive):
+    """Fails unless each label is below `entries` or is `ignore`: what is left of a fused `sw.pick`."""
+
+    names = ("check_labels",)
+    has_effect = True
+    entries: Size
+    ignore: int = -100
+
+    def signature(self, operands: Types) -> Types:
+        require(operands[0].dtype == "i64", "it takes i64 labels")
+        return []
+
+
+@primitive
 class SumExp(Primitive):
     """Each row's sum of `exp(logits - shift)`, with no tensor of the logits' size in between."""
 

@@ -19,6 +19,11 @@ def _first_input(op: Op) -> int | None:
     return {Attention: 0, AttentionBackward: 3}.get(type(op.primitive))
 
 
+def _has_mask(op: Op) -> bool:
+    at, has_seeds = _first_input(op), getattr(op.primitive, "dropout", None) is not None
+    return at is not None and len(op.operands) == at + 4 + has_seeds
+
+
 def _is_causal(mask: Value, analysis: AffineAnalysis) -> bool:
     while isinstance(primitive_of(mask), Broadcast):
         mask = source(mask)
@@ -36,9 +41,7 @@ class RecoverCausalPass(FuncPass):
 
     def run(self, func: FuncOp) -> None:
         analysis = AffineAnalysis()
-        masked = [
-            op for op in func.ops() if (at := _first_input(op)) is not None and len(op.operands) == at + 4
-        ]
+        masked = [op for op in func.ops() if _has_mask(op)]
         causal = {op for op in masked if _is_causal(op.operands[-1], analysis)}
         if not causal:
             return

@@ -1,0 +1,48 @@
+"""The host's lines for an `sw.kernel`: allocate its results, and launch it."""
+
+from typing import TYPE_CHECKING
+
+from ..dialects.kernel import KernelOp
+from ..dialects.ops import Op, Value, producer, type_of
+from ..sharding.tensor_type import TensorType
+from .aten_calls import torch_dtype
+from .naming import comment
+
+if TYPE_CHECKING:
+    from .host import HostWriter
+
+
+def _empty(w: "HostWriter", tensor: TensorType) -> str:
+    return f"torch.empty({w.shape(tensor.shape)}, dtype={torch_dtype(tensor.dtype)}, device=device)"
+
+
+def _operand(w: "HostWriter", op: KernelOp, port: int) -> str:
+    value = op.operands[port]
+    is_ready = port in op.info.strided or isinstance(value.owner, KernelOp) or not type_of(value).rank
+    return w.name(value) + ".contiguous()" * (not is_ready)
+
+
+def _maker(value: Value) -> Op:
+    op = producer(value)
+    is_passed_on = op.primitive.is_view and isinstance(op.operands[0].owner, Op)
+    return _maker(op.operands[0]) if is_passed_on else op
+
+
+def write_kernel_call(w: "HostWriter", op: KernelOp) -> None:
+    launches, partials = w.kernels.write(op)
+    names = {
+        "operand": [_operand(w, op, port) for port in range(len(op.operands))],
+        "result": [w.name_result(value, _maker(inner)) for value, inner in zip(op.results, op.yielded)],
+        "partials": [w.namer.fresh("partials") for _ in partials],
+    }
+    w.lines += [f"{name} = {_empty(w, type_of(value))}" for name, value in zip(names["result"], op.results)]
+    w.lines += [f"{name} = {_empty(w, tensor)}" for name, tensor in zip(names["partials"], partials)]
+    for name, tensors, spaces, sizes, streams in launches:
+        arguments = [f"[{', '.join(names[kind][index] for kind, index in tensors)}]"]
+        arguments.append(f"({', '.join(w.shape(tuple(space)) for space in spaces)},)")
+        arguments += [w.shape(tuple(sizes))] * bool(sizes or streams) + [w.shape(tuple(streams))] * bool(
+            streams
+        )
+        w.lines.append(f"{name}({', '.join(arguments)}){comment(op.origin)}")
+    if partials:
+        w.lines.append(f"del {', '.join(names['partials'])}")

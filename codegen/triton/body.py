@@ -1,0 +1,208 @@
+"""Writes the lines that compute a kernel's values at given positions."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from xdsl.ir import BlockArgument
+
+from ...dialects.access import Bound, Read, reads
+from ...dialects.indexing import Digit, Index, Position, flatten
+from ...dialects.kernel import KernelOp
+from ...dialects.literals import Scalar
+from ...dialects.ops import Op, Value, producer, type_of
+from ...dialects.primitives import Cast, Concat, Constant, Iota, Pointwise, Random
+from ...sharding.sizes import Size
+from ..naming import Namer, comment
+from . import expressions
+from .expressions import TYPES, Term, held_as
+
+Bounds = tuple[Bound, ...]
+
+
+class Tensor(NamedTuple):
+    """A pointer that a kernel takes: the `index`th "operand", "result" or buffer of "partials"."""
+
+    kind: str
+    index: int  # pyright: ignore[reportIncompatibleMethodOverride]
+
+
+class Body:
+    """Each value is computed once for each position. The kernel takes only the arguments that it uses."""
+
+    def __init__(self, kernel: KernelOp, operand_names: Sequence[str]) -> None:
+        self.kernel, self._operand_names = kernel, operand_names
+        self.namer = Namer()
+        for name in "row column element start tile split ROWS COLUMNS INDEX".split():
+            self.namer.fresh(name)
+        self.tensors: dict[Tensor, str] = {}
+        self.sizes: dict[Size, str] = {}
+        self.streams: dict[int, str] = {}
+        self.lines: list[str] = []
+        # The loop variables' extents, and those of them whose tiles can reach past the end.
+        self.extents: dict[str, Size] = {}
+        self.masked: set[str] = set()
+        # What a schedule has computed for the reductions.
+        self.reduced: dict[Value, Term] = {}
+        self._terms: dict[tuple[Value, Position, Bounds], Term] = {}
+        self._names: dict[str, Term] = {}
+        self._indent = ""
+        self._outside: list[str] | None = None
+        self._last_comment = ""
+
+    def line(self, text: str) -> None:
+        self.lines.append(self._indent + text)
+
+    @contextmanager
+    def block(self, header: str, hoisting: bool = False) -> Iterator[None]:
+        """With `hoisting` it is a loop over columns, and what all columns share goes before it."""
+        before, self.lines, indent = self.lines, [], self._indent
+        terms, names = dict(self._terms), dict(self._names)
+        self._outside, self._indent = before if hoisting else None, indent + "    "
+        yield
+        self.lines, self._indent, self._outside = [*before, indent + header, *self.lines], indent, None
+        if hoisting:
+            terms = {key: term for key, term in self._terms.items() if "column" not in term.variables}
+            names = {key: term for key, term in self._names.items() if "column" not in term.variables}
+        self._terms, self._names = terms, names
+
+    def define(self, wish: str, text: str, variables: frozenset[str], op: Op | None = None) -> Term:
+        if text not in self._names:
+            term = self._names[text] = Term(self.namer.fresh(wish), variables)
+            # Layers differ only in their modules' names, so without those they share one kernel.
+            note = comment(op.origin._replace(module="")) if op else self._last_comment
+            line = f"{term.text} = {text}{note if note != self._last_comment else ''}"
+            self._last_comment = note
+            if self._outside is not None and "column" not in variables:
+                self._outside.append(self._indent[4:] + line)
+            else:
+                self.line(line)
+        return self._names[text]
+
+    def tensor(self, kind: str, index: int) -> str:
+        if (key := Tensor(kind, index)) not in self.tensors:
+            wishes = {"result": f"out{index}", "partials": f"partials{index}"}
+            self.tensors[key] = self.namer.fresh(wishes.get(kind) or self._operand_names[index])
+        return self.tensors[key]
+
+    def strides(self, port: int) -> list[str]:
+        name, rank = self.tensor("operand", port), type_of(self.kernel.operands[port]).rank
+        return [f"{name}__s{dim}" for dim in range(rank)]
+
+    def size(self, size: Size) -> str:
+        if not isinstance(size, int) and size not in self.sizes:
+            self.sizes[size] = self.namer.fresh(f"n{len(self.sizes)}")
+        return str(size) if isinstance(size, int) else self.sizes[size]
+
+    def _digit(self, digit: Digit) -> str:
+        base, step, extent = digit
+        text = base if isinstance(base, str) else self._enclosed(base)
+        text += f" // {self.size(step)}" if step != 1 else ""
+        is_top = isinstance(base, str) and step * extent == self.extents[base]
+        return text if is_top else f"{text} % {self.size(extent)}"
+
+    def index(self, index: Index) -> str:
+        terms = [self._digit(d) + (f" * {self.size(w)}" if w != 1 else "") for d, w in index.terms]
+        if not terms:
+            return f"tl.cast({self.size(index.offset)}, INDEX)"
+        return " + ".join(terms + [self.size(index.offset)] * (index.offset != 0)).replace("+ -", "- ")
+
+    def _enclosed(self, index: Index) -> str:
+        text = self.index(index)
+        return text if text.isidentifier() or not index.terms else f"({text})"
+
+    def _condition(self, bounds: Bounds) -> list[Term]:
+        return [
+            self.define(
+                "within",
+                f"{self.index(index)} {'>=' if is_lower else '<'} {self.size(limit)}",
+                index.variables,
+            )
+            for index, limit, is_lower in bounds
+        ]
+
+    def mask(self, variables: frozenset[str] | set[str], conditions: Sequence[Term] = ()) -> str:
+        """As the argument of a load or a store."""
+        masks = [f"{name}_mask" for name in sorted(self.masked & variables, reverse=True)]
+        masks += dict.fromkeys(term.text for term in conditions)
+        return f", {' & '.join(masks)}" if masks else ""
+
+    def value(self, value: Value, position: Position, bounds: Bounds = ()) -> Term:
+        if value in self.reduced:
+            return self.reduced[value]
+        key = (value, position, bounds)
+        if key not in self._terms:
+            self._terms[key] = self._load(*key) if isinstance(value, BlockArgument) else self._compute(*key)
+        return self._terms[key]
+
+    def _load(self, value: Value, position: Position, bounds: Bounds) -> Term:
+        assert isinstance(value, BlockArgument)
+        tensor, name = type_of(value), self.tensor("operand", value.index)
+        if value.index in self.kernel.info.strided:
+            steps = [(i, stride) for i, stride in zip(position, self.strides(value.index)) if i != Index()]
+        else:
+            steps = [(i, "") for i in [flatten(position, tensor.shape)] if i != Index()]
+        variables = frozenset().union(*(index.variables for index, _ in steps))
+        offset = " + ".join(self._enclosed(index) + f" * {stride}" * bool(stride) for index, stride in steps)
+        address = name + (f" + ({offset})" if len(steps) > 1 else f" + {offset}" if steps else "")
+        # A bound on other variables cannot make this address invalid.
+        needed = tuple(b for b in bounds if b.index.variables & variables or not b.index.variables)
+        conditions = self._condition(needed)
+        load = f"tl.load({address}{self.mask(variables, conditions)})"
+        variables = variables.union(*(term.variables for term in conditions))
+        return self.define(f"{name}_value", expressions.loaded(load, tensor.dtype), variables)
+
+    def _read(self, op: Op, read: Read, bounds: Bounds) -> Term:
+        return self.value(op.operands[read.port], read.position, bounds + read.bounds)
+
+    def _compute(self, value: Value, position: Position, bounds: Bounds) -> Term:
+        op, dtype = producer(value), type_of(value).dtype
+        found = reads(value, position)
+        terms = [self._read(op, read, bounds) for read in found]
+        variables = frozenset().union(*(term.variables for term in terms))
+        match op.primitive:
+            case Constant(value=Scalar() as scalar):
+                return expressions.number(scalar.value.real, dtype)
+            case Constant(value=int() as integer):
+                return expressions.number(integer, dtype)
+            case Constant(value=size):
+                assert not isinstance(size, Scalar)
+                text = expressions.rounded(f"tl.cast({self.size(size)}, {TYPES[held_as(dtype)]})", dtype)
+            case Iota(start=start):
+                index = position[0].moved(start)
+                text, variables = f"{self._enclosed(index)}.to(tl.int64)", index.variables
+            case Pointwise(kind):
+                text = expressions.pointwise(kind, terms, type_of(op.operands[-1]).dtype)
+            case Cast():
+                text = expressions.cast(terms[0], type_of(op.operands[0]).dtype, dtype)
+            case Random(stream):
+                if stream not in self.streams:
+                    self.streams[stream] = self.namer.fresh(f"stream{len(self.streams)}")
+                positions, seed = (expressions.typed(term, "i64") for term in terms)
+                text = f"fn.uniform({positions}, {seed}, {self.streams[stream]})"
+            case Concat():
+                return self._joined(op, dict(zip(found, terms)), dtype)
+            case _:
+                return terms[0]
+        if text.isidentifier():
+            return terms[0]
+        return self.define(op.primitive.name, text, variables, op)
+
+    def _joined(self, op: Op, pieces: Mapping[Read, Term], dtype: str) -> Term:
+        """The first piece that ends after the position."""
+        *others, (_, joined) = pieces.items()
+        for read, term in reversed(others):
+            before_end = self._condition(tuple(bound for bound in read.bounds if not bound.is_lower))
+            if not before_end:
+                joined = term
+                continue
+            text = expressions.pointwise("where", [before_end[0], term, joined], dtype)
+            joined = self.define(
+                "concat", text, before_end[0].variables | term.variables | joined.variables, op
+            )
+        return joined
+
+    def store(self, result: int, term: Term, offset: str, variables: set[str]) -> None:
+        dtype = type_of(self.kernel.results[result]).dtype
+        text = expressions.stored(expressions.typed(term, dtype), dtype)
+        self.line(f"tl.store({self.tensor('result', result)} + {offset}, {text}{self.mask(variables)})")

@@ -1,0 +1,158 @@
+"""Turns each `sw.kernel` into Triton functions, and into the host's lines that launch them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from xdsl.ir import BlockArgument
+
+from ...dialects.func import FuncOp
+from ...dialects.kernel import KernelOp, Space
+from ...dialects.ops import Value, type_of, types_of
+from ...sharding.sizes import Size
+from ...sharding.tensor_type import TensorType
+from ..naming import Namer, identifier
+from .body import Body, Tensor
+from .pointwise import write_pointwise
+from .reductions import Reducer, accumulator_of, splits
+
+HEADER = """import triton
+import triton.language as tl
+from shardwright.runtime import kernel_functions as fn
+from shardwright.runtime.kernel_launch import kernel
+"""
+_LONGEST_LINE = 110
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """One Triton function, with the arguments of its first launch at typical sizes. It is plain data."""
+
+    name: str
+    definition: str
+    schedule: str
+    # Each pointer's element type and shape.
+    tensors: tuple[tuple[str, tuple[int, ...]], ...]
+    spaces: tuple[tuple[int, int], ...]
+    sizes: tuple[int, ...]
+    streams: tuple[int, ...]
+    launches: int = 1
+
+
+class Launch(NamedTuple):
+    name: str
+    tensors: list[Tensor]
+    spaces: list[Space]
+    sizes: list[Size]
+    streams: list[int]
+
+
+class Launches(NamedTuple):
+    """What runs for one `sw.kernel`, and the buffers that pass from the first launch to the second."""
+
+    launches: list[Launch]
+    partials: list[TensorType]
+
+
+class KernelWriter:
+    """Kernels that come out the same, as those of repeated layers do, are defined once."""
+
+    def __init__(self, func: FuncOp, namer: Namer) -> None:
+        self.func, self.namer = func, namer
+        self._backward = set(func.phases()[2])
+        self._sources: dict[tuple[str, str], KernelSource] = {}
+
+    @property
+    def sources(self) -> tuple[KernelSource, ...]:
+        return tuple(self._sources.values())
+
+    def write(self, op: KernelOp) -> Launches:
+        module = next((part for part in op.origin.module.split(".")[::-1] if not part.isdigit()), "")
+        name = f"{identifier(module or 'step')}_{'backward' if op in self._backward else 'forward'}"
+        body, space = self._body(op), op.space
+        if space is None:
+            return Launches([self._launch(name, body, *write_pointwise(body))], [])
+        reducer = Reducer(body, space)
+        if not reducer.along_columns:
+            reducer.write_rows() if space.holds_rows else reducer.write_looped()
+            return Launches([self._launch(name, body, "rows" if space.holds_rows else "looped", [space])], [])
+        count = splits(space, bool(reducer.along_rows))
+        reducer.write_columns(count)
+        if count is None:
+            return Launches([self._launch(name, body, "columns", [space])], [])
+        partials = [
+            TensorType(accumulator_of(item), (count, space.columns)) for item in reducer.along_columns
+        ]
+        schedule = "rows_and_columns" if reducer.along_rows else "split_columns"
+        totals, rest = self._body(op), Space(count, space.columns)
+        Reducer(totals, space).write_totals(count)
+        first = self._launch(name, body, schedule, [space, rest], partials)
+        return Launches(
+            [first, self._launch(f"{name}_totals", totals, "columns", [rest], partials)], partials
+        )
+
+    def _body(self, op: KernelOp) -> Body:
+        return Body(op, [self._operand_name(value) or f"in{port}" for port, value in enumerate(op.operands)])
+
+    def _operand_name(self, value: Value) -> str:
+        argument = self.func.info.arguments[value.index] if isinstance(value, BlockArgument) else None
+        is_named = argument is not None and argument.role in ("param", "buffer", "seed")
+        return identifier(argument.name.rpartition(".")[2]).lower() if argument and is_named else ""
+
+    def _launch(
+        self, name: str, body: Body, schedule: str, spaces: list[Space], partials: Sequence[TensorType] = ()
+    ) -> Launch:
+        op, estimate = body.kernel, self.func.info.costs.estimate
+        _note_reach(body, spaces)
+        tensors = sorted(body.tensors)
+        strided = [i for i, t in enumerate(tensors) if t.kind == "operand" and t.index in op.info.strided]
+        parameters = [body.tensors[tensor] for tensor in tensors]
+        parameters += [stride for index in strided for stride in body.strides(tensors[index].index)]
+        parameters += [*body.sizes.values(), *body.streams.values()]
+        parameters += [f"{constant}: tl.constexpr" for constant in ("ROWS", "COLUMNS", "INDEX")]
+        decorator = f"@kernel({schedule!r}{f', strided={tuple(strided)}' * bool(strided)})"
+        lines = "".join(f"    {line}\n" for line in body.lines)
+        key = (name, f"{decorator}{parameters}{lines}")
+        if known := self._sources.get(key):
+            self._sources[key] = replace(known, launches=known.launches + 1)
+        else:
+            types = {"operand": types_of(op.operands), "result": types_of(op.results), "partials": partials}
+            ports = [types[kind][index] for kind, index in tensors]
+            name = self.namer.fresh(name)
+            self._sources[key] = KernelSource(
+                name,
+                f"{decorator}\n@triton.jit\n{_signature(name, parameters)}\n{lines}",
+                schedule,
+                tuple((tensor.dtype, tuple(map(estimate, tensor.shape))) for tensor in ports),
+                tuple((estimate(rows), estimate(columns)) for rows, columns in spaces),
+                tuple(map(estimate, body.sizes)),
+                tuple(body.streams),
+            )
+        return Launch(self._sources[key].name, tensors, spaces, list(body.sizes), list(body.streams))
+
+
+def _note_reach(body: Body, spaces: list[Space]) -> None:
+    """The launch picks the width of offsets from what it is given, so give it the sizes of inner values."""
+    op = body.kernel
+    known = {tensor.numel for tensor in types_of([*op.operands, *op.results])}
+    known.update(space.count("element") for space in spaces)
+    for inner in op.ops():
+        count = type_of(inner.results[0]).numel
+        is_large = not isinstance(count, int) or count >= 1 << 30
+        if is_large and inner.primitive.name == "reshape" and count not in known and count not in body.sizes:
+            body.sizes[count] = body.namer.fresh("reach")
+
+
+def _signature(name: str, parameters: list[str]) -> str:
+    if len(text := f"def {name}({', '.join(parameters)}):") <= _LONGEST_LINE:
+        return text
+    lines = [""]
+    for parameter in parameters:
+        if len(lines[-1]) + len(parameter) + 5 > _LONGEST_LINE or parameter.startswith("ROWS"):
+            lines.append("")
+        lines[-1] += f" {parameter},"
+    return f"def {name}(\n" + "".join(f"   {line}\n" for line in lines) + "):"
+
+
+def module_source(sources: Sequence[KernelSource]) -> str:
+    return "\n\n".join([HEADER, *(source.definition for source in sources)])

@@ -1,0 +1,107 @@
+"""The order of a value's dimensions in memory, outermost first. It affects speed and never results."""
+
+from collections.abc import Sequence
+
+from ...dialects.ops import Op, Value, primitive_of, producer, type_of
+from ...dialects.primitives import (
+    Attention,
+    AttentionBackward,
+    Cast,
+    Concat,
+    Opaque,
+    Output,
+    Pointwise,
+    Reshape,
+    Slice,
+    Split,
+    Transpose,
+)
+
+Order = tuple[int, ...]
+# The vendors' attention kernels keep the heads of one position together.
+_HEADS_INSIDE = (0, 2, 1, 3)
+
+
+def inverse(order: Sequence[int]) -> Order:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def _row_major(value: Value) -> Order:
+    return tuple(range(type_of(value).rank))
+
+
+def _long_dims(value: Value) -> list[int]:
+    return [dim for dim, size in enumerate(type_of(value).shape) if size != 1]
+
+
+def _tidied(value: Value, order: Sequence[int]) -> Order:
+    """Dimensions of size 1 stay where they are."""
+    long = _long_dims(value)
+    moved = iter(dim for dim in order if dim in long)
+    return tuple(next(moved) if dim in long else dim for dim in _row_major(value))
+
+
+def _across_reshape(source: Value, order: Order, target: Value) -> Order | None:
+    """The same order for `target`, if the two differ only in dimensions of size 1."""
+    old, new = _long_dims(source), _long_dims(target)
+    if [type_of(source).shape[dim] for dim in old] != [type_of(target).shape[dim] for dim in new]:
+        return None
+    return _tidied(target, [new[old.index(dim)] for dim in order if dim in old])
+
+
+def wanted_order(value: Value) -> Order | None:
+    """The order that spares a user of `value` a copy."""
+    for use in value.uses:
+        op = use.operation
+        match op.primitive if isinstance(op, Op) else None:
+            case Output(order=order):
+                return _tidied(value, order or _row_major(value))
+            case Opaque(orders=orders) if use.index < len(orders) and (order := orders[use.index]):
+                return _tidied(value, order)
+            case Transpose(order) if inner := wanted_order(op.results[0]):
+                return _tidied(value, [order[dim] for dim in inner])
+            case Reshape():
+                result = op.results[0]
+                if _across_reshape(result, _row_major(result), value) is None:
+                    return _row_major(value)
+                if inner := wanted_order(result):
+                    return _across_reshape(result, inner, value)
+    return None
+
+
+class Orders:
+    """Guesses follow the operands, as eager's results do."""
+
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self._orders: dict[Value, Order] = {}
+        for op in ops:
+            for value in op.results:
+                order = self._guess(value) if type_of(value).rank > 1 else None
+                if order is not None and (order := _tidied(value, order)) != _row_major(value):
+                    self._orders[value] = order
+
+    def of(self, value: Value) -> Order:
+        return self._orders.get(value) or _row_major(value)
+
+    def to_write(self, value: Value) -> Order:
+        return wanted_order(value) or self.of(value)
+
+    def innermost(self, value: Value) -> int | None:
+        return next((dim for dim in reversed(self.of(value)) if type_of(value).shape[dim] != 1), None)
+
+    def _guess(self, value: Value) -> Order | None:
+        operands, tensor = producer(value).operands, type_of(value)
+        match primitive_of(value):
+            case Attention() | AttentionBackward() if tensor.rank == 4:
+                return _HEADS_INSIDE
+            case Transpose(order):
+                return tuple(order.index(dim) for dim in self.of(operands[0]))
+            case Reshape() if operands[0] in self._orders:
+                return _across_reshape(operands[0], self.of(operands[0]), value)
+            case Slice() | Split() | Cast() | Concat():
+                return self._orders.get(operands[0])
+            case Pointwise():
+                return next((self.of(x) for x in operands if type_of(x).shape == tensor.shape), None)
+            case Opaque(orders=(tuple() as order, *_)) if len(order) == tensor.rank:
+                return order
+        return None

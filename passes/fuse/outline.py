@@ -1,0 +1,123 @@
+"""Rebuilds a function with each group as an `sw.kernel`."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import LocationAttr
+
+from ...dialects.builder import Builder, Rewriter
+from ...dialects.kernel import KernelInfo, KernelOp
+from ...dialects.ops import Op, Value, primitive_of, producer, type_of
+from ...dialects.primitives import Embedding, Matmul, Reduce, Yield
+from .graph import Graph, is_view, users
+from .groups import Group
+from .members import Members
+from .orders import inverse
+
+
+class Outliner(Rewriter):
+    def __init__(self, graph: Graph, members: Members, groups: Sequence[Group]) -> None:
+        super().__init__(graph.func)
+        self.graph, self.orders, self.groups = graph, members.orders, groups
+        # Each written node as its kernel returns it, with its dimensions in the order of memory.
+        self._written: dict[Value, Value] = {}
+        self._placed: set[Group] = set()
+        self._shared = {
+            source
+            for group in groups
+            for node in group.nodes
+            for source in graph.sources(node)
+            if source not in group.layout.roles
+        }
+
+    def run(self) -> None:
+        by_slot: dict[int, list[Group]] = {}
+        anchors = list(self.graph.anchors)
+        for group in self.groups:
+            # Nothing may come between a matmul and the addition that ends it.
+            is_inside = group.slot < len(anchors) and self.graph.ends_matmul(anchors[group.slot])
+            by_slot.setdefault(group.slot - (is_inside and group.earliest < group.slot), []).append(group)
+        for slot, op in enumerate([*anchors, None]):
+            for group in by_slot.get(slot, ()):
+                self._place(group)
+            if op is None:
+                break
+            ending = [other for other in anchors[slot + 1 : slot + 2] if self.graph.ends_matmul(other)]
+            for operand in [value for user in (op, *ending) for value in user.operands]:
+                if operand.owner is not op:
+                    self._provide(operand)
+            self.copy(op)
+        self.finish()
+
+    def _provide(self, value: Value) -> None:
+        """Views and constants are made where an anchor first needs them."""
+        if value in self.values:
+            return
+        op = producer(value)
+        if value in self.graph.nodes:
+            self.location = op.location
+            self.values[value] = self.transpose(self._written[value], inverse(self.orders[value]))
+            return
+        for operand in op.operands:
+            self._provide(operand)
+        self.copy(op)
+
+    def _place(self, group: Group) -> None:
+        pending = [group]
+        while pending:
+            if missing := [other for other in pending[-1].needs if other not in self._placed]:
+                pending += reversed(missing)
+            elif (ready := pending.pop()) not in self._placed:
+                self._placed.add(ready)
+                self._emit_kernel(ready)
+
+    def _is_written(self, node: Value) -> bool:
+        return node in self._shared or any(op in self.graph.anchors for op, _ in users(node))
+
+    def _contents(self, group: Group) -> tuple[list[Op], list[Value]]:
+        """The ops of its body, and the values that it reads from memory."""
+        ops: set[Op] = set()
+        pending = [producer(node) for node in group.nodes]
+        while pending:
+            if (op := pending.pop()) not in ops:
+                ops.add(op)
+                pending += [producer(value) for value in op.operands if self.graph.is_inlined(value)]
+        ordered = sorted(ops, key=self.graph.position.__getitem__)
+        return ordered, list(dict.fromkeys(x for op in ordered for x in op.operands if x.owner not in ops))
+
+    def _is_row_major(self, source: Value) -> bool:
+        ends_matmul = isinstance(source.owner, Op) and self.graph.ends_matmul(source.owner)
+        return source in self._written or ends_matmul or isinstance(primitive_of(source), Matmul | Embedding)
+
+    def _emit_kernel(self, group: Group) -> None:
+        ops, sources = self._contents(group)
+        operands = [self._written.get(source) or self.values[source] for source in sources]
+        body = Builder(self.mesh, map(type_of, operands))
+        inner: dict[Value, Value] = {
+            source: body.transpose(argument, inverse(self.orders[source]))
+            if source in self._written
+            else argument
+            for source, argument in zip(sources, body.block.args)
+        }
+        for op in ops:
+            body.location = op.location
+            inner.update(zip(op.results, body.emit(op.primitive, *map(inner.__getitem__, op.operands))))
+        written = list(filter(self._is_written, group.nodes))
+        body.emit(Yield(), *[body.transpose(inner[node], self.orders[node]) for node in written])
+        space, roles = group.layout
+        info = KernelInfo(
+            space=None if space is None else (space.rows, space.columns),
+            roles=() if space is None else tuple(roles[node] for node in written),
+            strided=tuple(i for i, x in enumerate(sources) if type_of(x).rank and not self._is_row_major(x)),
+        )
+        kernel = KernelOp.of(info, operands, body.block, self._location(ops))
+        self.block.add_op(kernel)
+        self._written.update(zip(written, kernel.results))
+
+    def _location(self, ops: Sequence[Op]) -> LocationAttr:
+        """That of the module which does most of the work, where a reduction counts for much."""
+        computing = [op for op in ops if op.operands and not is_view(op)]
+        votes: Counter[str] = Counter()
+        for op in computing:
+            votes[op.origin.module] += 4 if isinstance(op.primitive, Reduce) else 1
+        return max(reversed(computing), key=lambda op: votes[op.origin.module]).location
