@@ -1,4 +1,4 @@
-"""The ops that are kept whole for sharding, in terms of the pointwise ops and reductions that kernels hold."""
+"""The ops that are kept whole for sharding, as the pointwise ops and reductions that kernels hold."""
 
 import math
 from collections.abc import Callable, Sequence

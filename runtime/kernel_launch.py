@@ -46,6 +46,11 @@ def _span(tensor: Tensor) -> int:
     return max(tensor.numel(), sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride())))
 
 
+def _options(tile: Tile) -> dict[str, Any]:
+    """Fused multiply-adds round otherwise than eager does, and where they fall could depend on the tile."""
+    return {"num_warps": tile.warps, "enable_fp_fusion": False}
+
+
 def _target(name: str) -> GPUTarget:
     if match := re.fullmatch(r"sm_([0-9]{2,3})", str(name)):
         return GPUTarget("cuda", int(match[1]), 32)
@@ -119,7 +124,7 @@ class Kernel:
     def _run(self, call: Call, tile: Tile) -> Any:
         launch = self.function[kernel_tiles.grid(self.schedule, call.spaces, tile)]
         with LANGUAGE_LOCK:
-            return launch(*call.tensors, *call.numbers, *call.constants(tile), num_warps=tile.warps)
+            return launch(*call.tensors, *call.numbers, *call.constants(tile), **_options(tile))
 
     def _tile(self, call: Call) -> Tile:
         tiles, size = self.tiles(call), call.largest.numel() * call.largest.element_size()
@@ -157,7 +162,7 @@ class Kernel:
             self.function, signature, constants, {(i,): [["tt.divisibility", 16]] for i in aligned}
         )
         with LANGUAGE_LOCK:
-            return triton.compile(source, target=_target(target), options={"num_warps": tile.warps})
+            return triton.compile(source, target=_target(target), options=_options(tile))
 
 
 def kernel(schedule: str, strided: tuple[int, ...] = ()) -> Callable[[Any], Kernel]:

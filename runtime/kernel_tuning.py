@@ -6,6 +6,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -48,7 +49,7 @@ def device_seconds(launch: Callable[[], object]) -> float:
         event.record(torch.cuda.current_stream())
         launch()
     events[-1].synchronize()
-    return min(first.elapsed_time(second) for first, second in zip(events, events[1:])) / 1e3
+    return min(first.elapsed_time(second) for first, second in pairwise(events)) / 1e3
 
 
 def best_tile(key: object, tiles: Sequence[Tile], seconds: Callable[[Tile], float] | None) -> Tile:
