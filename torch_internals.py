@@ -22,6 +22,8 @@ NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.Unsuppor
 
 any_autocast_enabled = _C._is_any_autocast_enabled
 without_autocast = _C._DisableAutocast
+is_profiling = _C._autograd._profiler_enabled
+scaled_mm = torch._scaled_mm
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 
 
@@ -132,3 +134,8 @@ def move_into(tensor: Any, other: torch.Tensor) -> None:
         tensor._backward_hooks = before
     if after:
         tensor._post_accumulate_grad_hooks = after
+
+
+def override_dtensor_op(op: Any, handler: Any) -> None:
+    """DTensor then calls `handler(op, args, kwargs)` in place of its own rule."""
+    DTensor._op_dispatcher._custom_op_handlers[op] = handler

@@ -1,7 +1,9 @@
 """One capture's way through the passes, to source text."""
 
 import gc
+import logging
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -27,14 +29,20 @@ from ..passes.propagate.relayout import set_argument_types, underlying
 from ..passes.simplify.attention import RecoverCausalPass
 from ..passes.simplify.simplify import SimplifyPass
 from ..runtime.communicator import mesh_of
-from ..runtime.dtensors import layout_of
+from ..runtime.dtensors import layout_of, type_with
 from ..runtime.parameters import Changes
 from ..sharding.placement import VARYING
 from ..sharding.tensor_type import TensorType
 from .decisions import Decisions
+from .dump import Dump, dump_folder
 from .pins import Choice
 from .planning import plan_passes, within_memory
+from .plans import FSDP
+from .precision import float8_passes, precision_passes
+from .recomputation import recompute_passes
 from .settings import Settings
+
+logger = logging.getLogger("shardwright")
 
 
 class Snapshot(NamedTuple):
@@ -91,11 +99,20 @@ class Compilation:
         self.examples = [None if index is None else capture.inputs[index].example for index in self.inputs]
         self.stages: dict[str, Snapshot] = {}
         self._history: list[tuple[str, Snapshot]] = []
+        self._dump: Dump | None = None
+        self._plan(choices)
+
+    def _plan(self, choices: Mapping[int, Choice]) -> None:
+        self._dump = Dump(folder) if (folder := dump_folder()) else None
         self._run("import", [SimplifyPass(), RecoverCausalPass()])
         self._verify()
         self._place_arguments(choices)
-        self._run("plan", plan_passes(settings, self.decisions, self._lowering))
-        self.argument_types = types_of(self.func.block.args)
+        self._run("plan", plan_passes(self.settings, self.decisions, self._lowering))
+        # Under mixed precision they rest in other types than the graph computes in.
+        self.argument_types = tuple(
+            tensor if example is None else tensor._replace(dtype=type_with(example).dtype)
+            for tensor, example in zip(types_of(self.func.block.args), self.examples)
+        )
         outputs = [(op.primitive, op) for op in self.func.ops() if isinstance(op.primitive, Output)]
         self.output_types = {primitive.slot: type_of(op.operands[0]) for primitive, op in outputs}
         self._refuse_diverging_writes()
@@ -108,10 +125,14 @@ class Compilation:
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
     def _run(self, stage: str, passes: Sequence[FuncPass]) -> None:
+        start = time.perf_counter()
         for rewrite in passes:
             rewrite.run(self.func)
             self._history.append((rewrite.name, Snapshot(self.func.info, self.func.block)))
         self.stages[stage] = Snapshot(self.func.info, self.func.block)
+        logger.debug("stage %s took %.3f s", stage, time.perf_counter() - start)
+        if self._dump:
+            self._dump.write(f"{stage}.mlir", self.stages[stage].text())
 
     def _verify(self) -> None:
         try:
@@ -194,11 +215,39 @@ class Compilation:
             lowering = replace(lowering, bucket_bytes=int(min(*sizes, sys.maxsize)))
         return lowering
 
-    def lower(self) -> HostProgram:
-        lowering = within_memory(self._lowering(), self.func, self.settings, self.decisions)
-        for stage, passes in lowering.stages().items():
+    @property
+    def budgeted_settings(self) -> Settings:
+        """FSDP keeps as many gathered parameters as the whole step's budget has room for."""
+        memory = self.settings.memory
+        plan = [
+            replace(entry, memory=min(memory, entry.memory or memory))
+            if isinstance(entry, FSDP) and memory is not None
+            else entry
+            for entry in self.settings.plan
+        ]
+        return replace(self.settings, plan=tuple(plan))
+
+    def _run_if_any(self, stage: str, passes: Sequence[FuncPass]) -> None:
+        if passes:
             self._run(stage, passes)
+
+    def lower(self) -> HostProgram:
+        func, settings, lowering = self.func, self.budgeted_settings, self._lowering()
+        stages = list(lowering.stages())
+        count = stages.index("partition") + 1
+        for stage in stages[:count]:
+            self._run(stage, lowering.stages()[stage])
+            if stage == "propagate":
+                self._run_if_any("float8", float8_passes(settings))
+        self._run_if_any("precision", precision_passes(func, self.argument_types, settings))
+        self._run_if_any("recompute", recompute_passes(func, lowering, settings, self.decisions))
+        lowering = within_memory(lowering, func, settings, self.decisions)
+        for stage in stages[count:]:
+            self._run(stage, lowering.stages()[stage])
         self._run("final", [])
         self._verify()
         self._history.clear()
-        return write_host_program(self.func)
+        host = write_host_program(func)
+        if self._dump:
+            self._dump.write("program.py", host.source)
+        return host

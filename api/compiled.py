@@ -20,6 +20,7 @@ from ..runtime.parameters import Changes
 from .compilation import without_collection
 from .owner import Owner
 from .program import Program
+from .settings import Settings
 
 logger = logging.getLogger("shardwright")
 
@@ -32,11 +33,12 @@ def original_forward(module: nn.Module) -> Callable[..., Any]:
     return own or types.MethodType(type(module).forward, module)
 
 
-def target_of(subject: Callable[..., Any], outputs: str, path: str = "") -> Target:
+def target_of(subject: Callable[..., Any], settings: Settings, path: str = "") -> Target:
+    options = path, settings.outputs, layout_of, settings.fsdp_dtype("param_dtype")
     if isinstance(subject, nn.Module):
-        return Target(original_forward(subject), subject, path, outputs, layout_of)
+        return Target(original_forward(subject), subject, *options)
     function = subject.wrapped if isinstance(subject, Compiled) and subject.module is None else subject
-    return Target(function, None, path, outputs, layout_of)
+    return Target(function, None, *options)
 
 
 class Compiled(Transparent):
@@ -111,7 +113,7 @@ class Compiled(Transparent):
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
         """Sizes become symbols once any has changed. Where that fails, fewer do."""
         target = target_of(
-            self.module if self.module is not None else self.wrapped, self.owner.settings.outputs, self.path
+            self.module if self.module is not None else self.wrapped, self.owner.settings, self.path
         )
 
         def attempt(reach: str) -> Capture:

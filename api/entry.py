@@ -1,6 +1,6 @@
 """`compile`, `shard` and `no_sync`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar, cast
@@ -16,6 +16,7 @@ from .compiled import Compiled, target_of
 from .owner import Owner
 from .pins import initial_choices
 from .plans import AxisRole, checked_plan
+from .precision import require_matching_patterns
 from .settings import Settings, live_mesh, split_inputs
 
 _Subject = TypeVar("_Subject", bound=Callable[..., Any])
@@ -39,6 +40,7 @@ def _attach(
     """All that can fail comes before the module is touched."""
     require_callable(subject)
     root = subject if isinstance(subject, nn.Module) else None
+    require_matching_patterns(root, settings)
     owner, previous = Owner(root, device_mesh, settings), owner_of(subject)
     choices = initial_choices(root, settings.mesh, settings.plan) if device_mesh is not None else {}
     if previous and previous.device_mesh is device_mesh and previous.settings.plan == settings.plan:
@@ -47,14 +49,12 @@ def _attach(
         owner.is_inferred = getattr(previous, "is_inferred", False)
     if example_inputs is not None:
         with without_collection():
-            captured = capture(
-                target_of(subject, settings.outputs), *split_inputs(example_inputs), History(), "none"
-            )
+            captured = capture(target_of(subject, settings), *split_inputs(example_inputs), History(), "none")
             choices |= owner.infer(captured, assumed_slots(captured), choices)
         owner.is_inferred = True
     owner.distribute(choices)
     if root is None:
-        return cast(_Subject, Compiled(owner, None, target_of(subject, settings.outputs).function, ""))
+        return cast(_Subject, Compiled(owner, None, target_of(subject, settings).function, ""))
     for path, module in root.named_modules():
         own = vars(module).get("forward")
         vars(module)["forward"] = Compiled(
@@ -72,6 +72,8 @@ def compile(
     example_inputs: Any = None,
     kernels: str = "auto",
     outputs: str = "whole",
+    float8: bool | Sequence[str] = False,
+    memory: float | None = None,
 ) -> _Subject:
     """Compile a module in place and return it, or return a compiled form of a function.
 
@@ -85,12 +87,15 @@ def compile(
             not at the first call.
         kernels: "triton", "aten", or "auto" for Triton on a GPU.
         outputs: "whole" tensors, "sharded" DTensors, or "loss" for the scalars alone.
+        float8: Whether linear layers multiply in float8, or patterns for the weights of those that do.
+        memory: The bytes that a rank may hold in a step, Adam's state included. Backward recomputes
+            as little as is needed to stay within them.
     """
     previous = owner_of(module)
     if mesh is None and previous is not None:
         mesh, plan = previous.device_mesh, plan or previous.settings.plan
     described = live_mesh(mesh)
-    settings = Settings(described, checked_plan(plan, described), batch, kernels, outputs)
+    settings = Settings(described, checked_plan(plan, described), batch, kernels, outputs, float8, memory)
     return _attach(module, mesh, settings, example_inputs)
 
 

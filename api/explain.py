@@ -39,7 +39,7 @@ def dry_compilation(
     choices = initial_choices(module if isinstance(module, nn.Module) else None, described, settings.plan)
     if owner is not None and (owner.settings.mesh, owner.settings.plan) == (described, settings.plan):
         choices |= owner.choices
-    captured = capture(target_of(module, settings.outputs), *split_inputs(example_inputs), History(), "none")
+    captured = capture(target_of(module, settings), *split_inputs(example_inputs), History(), "none")
     slots = sorted(captured.trace.incoming) if all_gradients else assumed_slots(captured)
     return Compilation(captured, slots, settings, choices)
 

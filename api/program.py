@@ -17,6 +17,7 @@ from ..runtime.autograd import Executable, Sizes, apply_step
 from ..runtime.dtensors import in_layout, layout_of, like, wrapper
 from ..runtime.loading import load_source
 from ..runtime.parameters import Changes
+from ..runtime.profiling import profiled
 from ..sharding.ownership import with_sizes
 from ..sharding.sizes import Expr
 from ..sharding.tensor_type import TensorType
@@ -99,8 +100,8 @@ class Program:
             elif example is not None and example.device != rt.device:
                 wrap_gradient[index] = _moving(example.device)
         self._executables[slots] = Executable(
-            forward=namespace["forward"],
-            backward=namespace.get("backward"),
+            forward=profiled(host.source, namespace["forward"]),
+            backward=profiled(host.source, namespace["backward"]) if "backward" in namespace else None,
             rt=rt,
             names=[argument.name for argument in compilation.func.info.arguments],
             slots=slots,

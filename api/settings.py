@@ -1,9 +1,10 @@
 """The checked arguments of `compile`, `explain` and `check`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -11,13 +12,14 @@ from ..dialects.program_info import ProgramInfo
 from ..errors import ShardingError
 from ..runtime.communicator import mesh_of
 from ..sharding.mesh import Mesh
-from .plans import Plan
+from .plans import FSDP, Plan
 
 _CHOICES = {
     "batch": ("local", "global"),
     "kernels": ("auto", "aten", "triton"),
     "outputs": ("whole", "sharded", "loss"),
 }
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _START = "Start the ranks with torchrun, and pass init_device_mesh(device_type, shape, mesh_dim_names=names)."
 
 
@@ -28,6 +30,8 @@ class Settings:
     batch: Any = "local"
     kernels: str = "auto"
     outputs: str = "whole"
+    float8: bool | Sequence[str] = False
+    memory: float | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -35,6 +39,27 @@ class Settings:
                 raise ShardingError(
                     f"{name}={value!r} is not an option.\n  Use one of {', '.join(map(repr, choices))}."
                 )
+        float8, memory = self.float8, self.memory
+        is_patterns = isinstance(float8, list | tuple) and all(isinstance(item, str) for item in float8)
+        if not isinstance(float8, bool) and not is_patterns:
+            raise ShardingError(
+                f"float8 is {float8!r}.\n  Pass True, or a list of patterns for weights such as ['*.mlp.*']."
+            )
+        if memory is not None and (type(memory) not in (int, float) or not memory > 0):
+            raise ShardingError(f"memory is {memory!r}.\n  Pass a number of bytes for each rank, or None.")
+        for name in ("param_dtype", "reduce_dtype"):
+            self.fsdp_dtype(name)
+
+    def fsdp_dtype(self, name: str) -> torch.dtype | None:
+        """The "param_dtype" or "reduce_dtype" that the plan's FSDP entries ask for."""
+        asked = [getattr(entry, name) for entry in self.plan if isinstance(entry, FSDP)]
+        asked = [dtype for dtype in asked if dtype is not None]
+        if any(dtype not in _FLOATS or dtype != asked[0] for dtype in asked):
+            raise ShardingError(
+                f"FSDP's {name} is {' and '.join(map(repr, asked))}.\n"
+                "  Pass one of torch.bfloat16, float16, float32 and float64. For float8, pass float8=True."
+            )
+        return asked[0] if asked else None
 
     @property
     def info(self) -> ProgramInfo:

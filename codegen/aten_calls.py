@@ -29,6 +29,7 @@ from ..dialects.primitives import (
     Random,
     Reduce,
     Reshape,
+    ScaledMatmul,
     Slice,
     Softmax,
     SoftmaxBackward,
@@ -285,6 +286,7 @@ CALLS: dict[type, Callable[["HostWriter", Op, Any], str]] = {
     Split: lambda w, op, p: f"{_first(w, op)}.split_with_sizes({w.shape(p.sizes)}, {p.dim})",
     Concat: lambda w, op, p: f"torch.cat([{w.names(op.operands)}], {p.dim})",
     Matmul: _matmul,
+    ScaledMatmul: lambda w, op, p: f"ops.scaled_matmul({w.names(op.operands)}, {torch_dtype(p.dtype)})",
     Reduce: _reduce,
     Softmax: lambda w, op, p: (
         f"{'aten._safe_softmax.default' if p.kind == 'safe_softmax' else 'torch.' + p.kind}({_first(w, op)}, {p.dim})"

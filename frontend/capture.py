@@ -23,7 +23,6 @@ from .tracer import CAPTURE_SEED, Tracer
 from .watch import watching
 
 
-
 class Input(NamedTuple):
     """A tensor that the program reads. A "constant" is held by the program itself."""
 
@@ -57,7 +56,8 @@ class Capture:
 class Target:
     """What to capture: `function` is a plain one or `module`'s forward, and `path` names the module.
 
-    `layout_of` says how a tensor is distributed, or gives None for a plain one.
+    `layout_of` says how a tensor is distributed, or gives None for a plain one. With a
+    `compute_dtype`, the program sees floating-point parameters and arguments in that type.
     """
 
     function: Callable[..., Any]
@@ -65,6 +65,7 @@ class Target:
     path: str
     outputs: str
     layout_of: Callable[[torch.Tensor], Hashable]
+    compute_dtype: torch.dtype | None = None
 
 
 class _Capturer:
@@ -105,7 +106,9 @@ class _Capturer:
                 f"{guards.constant(self.target.layout_of)}({place.source}) == {guards.constant(layout)}"
             )
         role = "param" if is_parameter else "input" if place.is_argument else "buffer"
-        return self._add_input(Input(place.path, role, tensor), place.source, *geometry)
+        is_cast = tensor.is_floating_point() and role != "buffer" and not place.is_held
+        dtype = self.target.compute_dtype if is_cast else None
+        return self._add_input(Input(place.path, role, tensor), place.source, *geometry, dtype)
 
     def _require_supported(self, tensor: torch.Tensor, path: str, layout: object) -> None:
         if nn.parameter.is_lazy(tensor):
@@ -117,15 +120,17 @@ class _Capturer:
                 "  Pass a dense torch.Tensor or a DTensor."
             )
 
-    def _add_input(self, item: Input, source: str, shape: list[Any], strides: list[Any]) -> torch.Tensor:
-        real = item.example
+    def _add_input(
+        self, item: Input, source: str, shape: list[Any], strides: list[Any], dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        real, dtype = item.example, dtype or item.example.dtype
         # On the meta device, attention would be traced as a full softmax and caches would fail.
         device = torch.device("cpu") if real.is_meta else real.device
         with self.tracer.paused(), internals.real_tensors(), self.mode, torch.enable_grad():
-            leaf = fake = torch.empty_strided(shape, strides, dtype=real.dtype, device=device)
+            leaf = fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             leaf.requires_grad_(real.requires_grad)
             if not real.is_leaf and 0 not in real.stride():
-                fake = torch.empty_strided(shape, strides, dtype=real.dtype, device=device).copy_(leaf)
+                fake = torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(leaf)
             elif item.role == "param":
                 fake._is_param = True  # pyright: ignore[reportAttributeAccessIssue]
         taken = {other.name for other in self.inputs}
@@ -177,7 +182,10 @@ class _Capturer:
         except ShardwrightError:
             raise
         except Exception as error:
-            if any(text in str(error) for text in ("for tensor subclasses", "data pointer", "data is not allocated", "FakeTensor")):
+            if any(
+                text in str(error)
+                for text in ("for tensor subclasses", "data pointer", "data is not allocated", "FakeTensor")
+            ):
                 raise value_dependence(origin_of_error(error)) from error
             raise
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from .attention import attention, attention_backward
+from .float8 import scaled_matmul
 from .vocabulary import check_labels, cross_entropy_grad, embedding, embedding_backward, pick, sum_exp
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "embedding_backward",
     "gelu",
     "pick",
+    "scaled_matmul",
     "silu",
     "sum_exp",
 ]

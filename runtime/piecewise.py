@@ -16,12 +16,12 @@ from ..errors import UnsupportedError
 from ..sharding.placement import Part, Placement
 from ..sharding.tensor_type import Layout
 from .dtensors import blocks_of, in_layout, like, type_with, whole_of, with_shard, wrapper
+from .scaler import UNSCALE, unscale
 
 aten: Any = torch.ops.aten
 
 _COPIES = "detach alias clone _to_copy copy_ zero_ fill_ empty_like zeros_like ones_like full_like"
 _ELEMENTWISE = {getattr(aten, name) for name in _COPIES.split()}
-_ELEMENTWISE.add(aten._amp_foreach_non_finite_check_and_unscale_)
 # Over a whole tensor these do not care where its elements are.
 _UNORDERED = {aten.linalg_vector_norm, aten._foreach_norm, aten._foreach_max, aten.sum, aten.any, aten.all}
 _UNORDERED |= {getattr(aten, name) for name in ("_foreach_powsum", "linalg__powsum") if hasattr(aten, name)}
@@ -138,6 +138,8 @@ class PiecewiseDTensor(DTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is UNSCALE:
+            return unscale(func, args, kwargs)
         if func.overloadpacket in _UNORDERED:
             result = func(*_mapped(_as_if_usual, args), **_mapped(_as_if_usual, kwargs))
             if not isinstance(result, Tensor) or not result.dim():

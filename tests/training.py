@@ -2,8 +2,9 @@
 
 import gc
 
-import torch
 from models import text_batch
+from shardwright.dialects.sw import functions, parse_module
+from shardwright.passes.lower.traffic import collective_of
 
 # Adam divides by the gradient's size, so with a smaller `eps` it would magnify rounding noise.
 ADAM = {"lr": 1e-2, "eps": 1e-3}
@@ -45,13 +46,10 @@ def resident_growth(action):
     return _status_bytes("VmHWM") - before
 
 
-def peak_bytes(action):
-    """The most that torch's allocator holds during `action`, beyond what it held before."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        action()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
+def sent_types(report):
+    """By kind of collective, the element types that it sends."""
+    found = {}
+    for op in functions(parse_module(report.ir()))[0].ops():
+        if collective := collective_of(op):
+            found.setdefault(collective.kind, set()).update(tensor.dtype for tensor in collective.to)
+    return found

@@ -4,6 +4,7 @@ from .attention import Attention, AttentionBackward
 from .boundary import Average, Backward, Grad, Output, Yield
 from .collectives import Collective, Reshard, Wait
 from .factories import Constant, Iota
+from .float8 import ScaledMatmul
 from .linalg import Matmul, Reduce
 from .lookups import CheckLabels, CrossEntropyGrad, Embedding, EmbeddingBackward, Pick, SumExp
 from .norms import LayerNorm, LayerNormBackward, Softmax, SoftmaxBackward
@@ -39,6 +40,7 @@ __all__ = [
     "Reduce",
     "Reshape",
     "Reshard",
+    "ScaledMatmul",
     "Slice",
     "Softmax",
     "SoftmaxBackward",

@@ -4,7 +4,7 @@ from xdsl.ir import BlockArgument, Operation
 
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, primitive_of, producer
-from ...dialects.primitives import Average, Cast, Collective, Grad
+from ...dialects.primitives import Average, Cast, Collective, Grad, Pointwise
 from ...sharding.costs import CostModel
 from ...sharding.tensor_type import TensorType
 
@@ -22,6 +22,13 @@ def fetched_parameter(func: FuncOp, value: Value) -> BlockArgument | None:
             return None
         op = producer(value)
         value = op.operands[op.results.index(value)]
+        if (
+            isinstance(primitive, Cast)
+            and "f8" in primitive.dtype
+            and primitive_of(value) == Pointwise("mul")
+        ):
+            # A weight is scaled on its way to float8.
+            value = producer(value).operands[0]
     if isinstance(value, BlockArgument) and func.info.arguments[value.index].role == "param":
         return value
     return None

@@ -1,0 +1,144 @@
+"""`sw-master-weights` and `sw-narrow-gathers`: the types in which parameters rest, travel and are reduced.
+
+Both run on a partitioned program, so that the plan was made for the types that it computes in.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from xdsl.ir import BlockArgument, Operation
+
+from ...dialects.builder import Rewriter
+from ...dialects.func import FuncOp
+from ...dialects.ops import Op, Value, type_of, types_of
+from ...dialects.primitives import Cast, Collective, Grad
+from ...errors import IRError
+from ...sharding.dtypes import DTYPES, is_float
+from ..func_pass import FuncPass
+from ..lower.traffic import collective_of, gradient_tail, is_parameter_gather
+
+
+def _require_partitioned(func: FuncOp, name: str) -> None:
+    if not func.info.partitioned or any(t.pending for op in func.ops() for t in types_of(op.results)):
+        raise IRError(f"{name} cannot rewrite @{func.symbol} now.\n  Run it right after sw-partition.")
+
+
+def _sent_as(rewriter: Rewriter, collective: Collective, value: Value, dtype: str) -> Value:
+    to, source = (tuple(t._replace(dtype=dtype) for t in side) for side in (collective.to, collective.source))
+    return rewriter.one(replace(collective, to=to, source=source), rewriter.cast(value, dtype))
+
+
+class _Masters(Rewriter):
+    def __init__(self, func: FuncOp, dtypes: Sequence[str], reduce: str) -> None:
+        types = [tensor._replace(dtype=dtype) for tensor, dtype in zip(types_of(func.block.args), dtypes)]
+        super().__init__(func, types)
+        self.reduce = reduce
+        self.resting = {argument.name: dtype for argument, dtype in zip(func.info.arguments, dtypes)}
+        changed = [new for new, old in zip(dtypes, types_of(func.block.args)) if new != old.dtype]
+        self.widest = reduce or max(changed, key=lambda dtype: DTYPES[dtype].bytes, default="f16")
+
+    def operands(self, op: Operation) -> list[Value]:
+        """A parameter is cast for each use, which for FSDP is just before its gather. An input is cast once."""
+        operands = super().operands(op)
+        for port, old in enumerate(op.operands):
+            if isinstance(old, BlockArgument):
+                operands[port] = self.cast(operands[port], type_of(old).dtype)
+                if self.func.info.arguments[old.index].role != "param":
+                    self.values[old] = operands[port]
+        return operands
+
+    def deliver(self, tail: Sequence[Op], grad: Grad) -> None:
+        (value,), resting = self.operands(tail[0]), self.resting[grad.of]
+        dtype = (
+            self.reduce if self.reduce and is_float(resting) and any(map(collective_of, tail)) else resting
+        )
+        for op in tail[:-1]:
+            self.location = op.location
+            if isinstance(op.primitive, Collective):
+                value = _sent_as(self, op.primitive, value, dtype)
+            elif not isinstance(op.primitive, Cast):
+                value = self.one(op.primitive, self.cast(value, dtype))
+        self.emit(grad, self.cast(value, resting))
+
+    def copy_backward(self, op: Op) -> None:
+        """With one batch for all ranks, the plan may sum part of a gradient before it is complete."""
+        collective, data = collective_of(op), self.func.info.axes("data", "fsdp")
+        if (
+            collective
+            and "reduce" in collective.kind
+            and collective.axes[0] in data
+            and len(op.operands) == 1
+        ):
+            dtype = type_of(op.operands[0]).dtype
+            if is_float(dtype) and DTYPES[dtype].bytes < DTYPES[self.widest].bytes:
+                self.bind(
+                    op, [self.cast(_sent_as(self, collective, self.operands(op)[0], self.widest), dtype)]
+                )
+                return
+        self.copy(op)
+
+
+@dataclass(frozen=True)
+class MasterWeightsPass(FuncPass):
+    """The arguments come in `dtypes`, one for each, and are cast to the types that the program uses.
+
+    Gradients are cast before they are summed over ranks: to `reduce`, or else to their argument's type.
+    """
+
+    name = "sw-master-weights"
+    dtypes: tuple[str, ...]
+    reduce: str = ""
+
+    def run(self, func: FuncOp) -> None:
+        _require_partitioned(func, self.name)
+        if len(self.dtypes) != len(func.block.args) or {*self.dtypes, self.reduce or "f32"} - DTYPES.keys():
+            raise IRError(f"{self.name} needs an element type for each argument.\n  Write dtypes=f32,i64.")
+        ops, count = self.unfused_ops(func), len(func.phases()[0])
+        backward = set(ops[count + 1 :])
+        sinks = [op for op in ops if isinstance(op.primitive, Grad)]
+        tails = {sink: [op for op in gradient_tail(sink) if op in backward] for sink in sinks}
+        in_tail = {op for tail in tails.values() for op in tail}
+        rewriter = _Masters(func, self.dtypes, self.reduce)
+        for op in ops:
+            if isinstance(op.primitive, Grad):
+                rewriter.deliver(tails[op], op.primitive)
+            elif op not in in_tail:
+                (rewriter.copy_backward if op in backward else rewriter.copy)(op)
+        rewriter.finish()
+
+
+@dataclass(frozen=True)
+class NarrowGathersPass(FuncPass):
+    """A parameter that is only ever used in a narrower type, as under autocast, is cast before its gather."""
+
+    name = "sw-narrow-gathers"
+
+    def run(self, func: FuncOp) -> None:
+        _require_partitioned(func, self.name)
+        ops, narrowed = self.unfused_ops(func), narrowed_gathers(func)
+        rewriter = Rewriter(func)
+        for op in ops:
+            if op in narrowed and isinstance(op.primitive, Collective):
+                rewriter.bind(op, [_sent_as(rewriter, op.primitive, rewriter.operands(op)[0], narrowed[op])])
+            elif _cast_type(op) and op.operands[0].owner in narrowed:
+                rewriter.bind(op, rewriter.operands(op))
+            else:
+                rewriter.copy(op)
+        rewriter.finish()
+
+
+def _cast_type(op: Operation) -> str | None:
+    return op.primitive.dtype if isinstance(op, Op) and isinstance(op.primitive, Cast) else None
+
+
+def narrowed_gathers(func: FuncOp) -> dict[Operation, str]:
+    """The gathers of parameters that could send a narrower type, each with that type."""
+    narrowed: dict[Operation, str] = {}
+    for op in reversed(list(func.ops())) if func.info.axes("fsdp") else ():
+        if len(op.results) == 1 and is_parameter_gather(func, op):
+            users = [use.operation for use in op.results[0].uses]
+            wanted = {_cast_type(user) or narrowed.get(user) for user in users}
+            dtype, own = wanted.pop() if len(wanted) == 1 else None, type_of(op.results[0]).dtype
+            if dtype and is_float(dtype) and DTYPES[dtype].bytes < DTYPES[own].bytes:
+                narrowed[op] = dtype
+    return narrowed

@@ -1,0 +1,56 @@
+"""LoRA through `peft`: only the adapters are trained, and they follow eager."""
+
+import copy
+
+import peft
+import pytest
+import shardwright as sw
+import torch
+from models import MODELS, build
+from ranks import on_ranks
+from reference import assert_close, assert_same_gradients, assert_same_state, plan_for
+from training import ADAM, batch_at, train
+
+
+def with_adapters(model):
+    torch.manual_seed(1)
+    is_gpt2 = model.config.model_type == "gpt2"
+    config = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM", fan_in_fan_out=is_gpt2)
+    return peft.get_peft_model(model, config)
+
+
+def optimizer_of(model):
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], **ADAM)
+
+
+def check_training(mesh, name, eager, expected, folder, from_meta):
+    options = {"batch": "global", "example_inputs": batch_at(0)}
+    if from_meta:
+        with torch.device("meta"):
+            base = MODELS[name][0]()
+        sw.materialize(sw.compile(base, mesh, plan_for(mesh), **options), folder / "base")
+    else:
+        base = build(name)[0]
+    model = sw.compile(with_adapters(base), mesh, plan_for(mesh), **options)
+    frozen = [p for key, p in model.named_parameters() if "base_layer.weight" in key]
+    assert all(p.to_local().numel() < 1.4 * p.numel() / mesh.size() for p in frozen)
+    assert train(model, optimizer_of(model), range(3)) == pytest.approx(expected, rel=1e-5)
+    assert_same_gradients(model, eager, 1e-4)
+    assert_same_state(model, eager, 1e-4)
+    with torch.no_grad(), model.disable_adapter(), eager.disable_adapter():
+        assert_close(model(**batch_at(0)).logits, eager(**batch_at(0)).logits)
+    sw.export(model, folder / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("name", "axes", "from_meta"),
+    [("llama", {"dp": 2}, False), ("gpt2", {"tp": 2}, False), ("llama", {"dp": 2, "tp": 2}, True)],
+    ids=str,
+)
+def test_lora(name, axes, from_meta, tmp_path):
+    base = build(name)[0]
+    base.save_pretrained(tmp_path / "base")
+    eager = with_adapters(copy.deepcopy(base))
+    expected = train(eager, optimizer_of(eager), range(3))
+    on_ranks(axes, check_training, name, eager, expected, tmp_path, from_meta)
+    assert_same_state(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"), eager, 1e-4)
