@@ -180,8 +180,9 @@ class Compilation:
         fits = set(zip(theirs.axes, theirs.sizes)) <= set(zip(mesh.axes, mesh.sizes))
         if not fits or (argument.role == "param" and planned.at_rest(tensor) != tensor):
             raise ShardingError(
-                f"{argument.name!r} is a DTensor {tensor} on the mesh {theirs}, which does not fit this plan "
-                f"on the mesh {mesh}.\n  Compile the outermost module with the mesh, or pass its full_tensor()."
+                f"{argument.name!r} is a DTensor {tensor} on the mesh {theirs}, which does not fit this "
+                f"plan on the mesh {mesh}.\n"
+                "  Compile the outermost module with the mesh, or pass its full_tensor()."
             )
         return (planned.in_use(tensor) if argument.role == "param" else tensor).canonical(mesh)
 
@@ -195,8 +196,9 @@ class Compilation:
             )
             if written is not None and varies and self.capture.inputs[written].role == "param":
                 raise UnsupportedError(
-                    f"forward writes to the parameter {self.capture.inputs[written].name!r} from a rank's own batch, "
-                    f'so the ranks would disagree about it.\n  At {op.origin}\n  Use batch="global", or a buffer.'
+                    f"forward writes to the parameter {self.capture.inputs[written].name!r} from a rank's "
+                    f"own batch, so the ranks would disagree about it.\n  At {op.origin}\n"
+                    '  Use batch="global", or a buffer.'
                 )
 
     def inferred(self, choices: Mapping[int, Choice]) -> dict[int, Choice]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..runtime import weights
 from ..runtime.dtensors import whole_of
 from ..runtime.team import Team
+from . import adapters
 from .materialize import persistent_tensors, require_values
 
 
@@ -53,18 +54,6 @@ def _write_configuration(module: Any, folder: Path, dtype: torch.dtype | None) -
         module.generation_config.save_pretrained(folder)
 
 
-def _export_adapters(module: Any, folder: Path, team: Team, dtype: torch.dtype | None) -> None:
-    """Their library knows their format, and picks them by name from what it is given."""
-    state = {
-        name: whole_of(tensor).to("cpu", dtype if tensor.is_floating_point() else None)
-        for name, tensor in module.state_dict(keep_vars=True).items()
-        if tensor.requires_grad or not set(name.split(".")).isdisjoint(module.peft_config)
-    }
-    with team.together(f"export to {folder}"):
-        if not team.rank:
-            module.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
-
-
 def export(module: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
     """Write whole weights, and a Hugging Face model's configuration. Call it on all ranks.
 
@@ -73,8 +62,8 @@ def export(module: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dt
     """
     team, folder = Team.of(module), Path(folder)
     require_values(module, "export")
-    if hasattr(module, "peft_config"):
-        _export_adapters(module, folder, team, dtype)
+    if adapters.is_wrapper(module):
+        adapters.export(module, folder, team, dtype)
         return
     # `from_pretrained` ties weights again by itself, and `load_state_dict` needs every name.
     tied = getattr(module, "all_tied_weights_keys", None) or {}

@@ -15,6 +15,7 @@ from ..runtime.initializers import initial_values
 from ..runtime.parameters import install
 from ..runtime.team import Team
 from ..runtime.weights import Stored, stored_tensors
+from . import adapters
 from .entry import owner_of
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -87,12 +88,14 @@ def computed_values(
     """From the initializers, by id, a value for each tensor on the meta device that is not `given`."""
     named = (*module.named_parameters(), *module.named_buffers())
     wanted = {id(tensor): name for name, tensor in named if tensor.is_meta and id(tensor) not in given}
-    values = initial_values(module, wanted, team, last) if wanted else {}
+    has_adapters = adapters.is_wrapper(module) and any(id(p) in wanted for p in module.parameters())
+    more = [adapters.initialize] * has_adapters + ([last] if last else [])
+    values = initial_values(module, wanted, team, more) if wanted else {}
     if unset := [name for key, name in wanted.items() if key not in values]:
         raise ShardwrightError(
-            f"nothing gives {', '.join(map(repr, unset[:_LISTED]))} a value: what a constructor computes on the "
-            "meta device is lost.\n  Set it in a reset_parameters() method of its module, or assign a real "
-            "tensor to it first. Nothing was changed."
+            f"nothing gives {', '.join(map(repr, unset[:_LISTED]))} a value: what a constructor "
+            "computes on the meta device is lost.\n  Set it in a reset_parameters() method of its module, "
+            "or assign a real tensor to it first. Nothing was changed."
         )
     return values
 
@@ -102,15 +105,13 @@ def _sources(module: nn.Module, path: Path, strict: bool) -> list[tuple[Tensor, 
     shapes = {key: entry.shape for key, entry in stored.items()}
     # Hugging Face saves a model with or without the head that wraps it.
     prefix = f"{getattr(module, 'base_model_prefix', '')}."
-    found, problems = [], []
+    found, problems, is_wrapped = [], [], adapters.is_wrapper(module)
     for tensor, names in persistent_tensors(module):
-        spellings = [
-            *names,
-            *(name.removeprefix(prefix) for name in names),
-            *(prefix + name for name in names),
-        ]
+        known = [adapters.name_in_base(module, name) for name in names] if is_wrapped else names
+        known = [name for name in known if name is not None]
+        spellings = [*names, *known, *(n.removeprefix(prefix) for n in known), *(prefix + n for n in known)]
         key = next((name for name in spellings if name in stored), None)
-        if key is not None or strict:
+        if key is not None or (strict and known):
             problems += mismatch(names[0], tensor.shape, key, shapes)
         if key is not None:
             found.append((tensor, stored[key]))

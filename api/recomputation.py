@@ -55,8 +55,9 @@ def _least_level(func: FuncOp, lowering: LowerPass, budget: float, must_fit: boo
     if level is None:
         level = min(levels, key=lambda level: memory(level).peak)
         problem = (
-            f"a step needs {format_bytes(memory(level).peak)} a rank even with recomputation, and the budget is "
-            f"{format_bytes(budget)}: {memory(level)}.\n  Raise memory, shard over more ranks, or use a smaller batch."
+            f"a step needs {format_bytes(memory(level).peak)} a rank even with recomputation, and the "
+            f"budget is {format_bytes(budget)}.\n  That is {memory(level)}.\n"
+            "  Raise memory, shard over more ranks, or use a smaller batch."
         )
         if must_fit:
             raise ShardingError(problem)

@@ -5,8 +5,9 @@ plan. A parameter that is out of use shrinks to the rank's shard, and is gathere
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -117,7 +118,7 @@ def _initializers(root: nn.Module, wanted: Collection[int]) -> list[tuple[nn.Mod
                 if callable(method) and method != scheme and _takes_nothing(method):
                     own.append((module, method))
             if scheme is not None:
-                schemes.append((module, lambda scheme=scheme, module=module: scheme(module)))
+                schemes.append((module, partial(scheme, module)))
     return own + schemes
 
 
@@ -147,13 +148,13 @@ def _first_ranks_generator(team: Team, advance: bool) -> Iterator[None]:
 
 
 def initial_values(
-    root: nn.Module, wanted: Collection[int], team: Team, last: Callable[[Any], object] | None = None
+    root: nn.Module, wanted: Collection[int], team: Team, last: Sequence[Callable[[Any], object]] = ()
 ) -> dict[int, Tensor]:
     """By id, the values of those `wanted` tensors that the initializers, and then `last`, set in full.
 
     They are laid out as the module's tensors are, and the module is left as it was.
     """
-    initializers = _initializers(root, wanted) + [(root, lambda: last(root))] * (last is not None)  # pyright: ignore
+    initializers = _initializers(root, wanted) + [(root, partial(function, root)) for function in last]
     pages: dict[int, _Page] = {}
     places: dict[nn.Module, list[tuple[dict[str, Any], str, _Page]]] = {}
     for module in root.modules():

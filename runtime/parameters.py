@@ -2,8 +2,8 @@
 
 import gc
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,8 @@ class Changes:
 
     count = 0
     successors: Any = WeakIdKeyDictionary()
-    holding: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
-    _seen_by: "weakref.WeakKeyDictionary[Optimizer, tuple[int, int]]" = weakref.WeakKeyDictionary()
+    holding: ClassVar["weakref.WeakSet[Communicator]"] = weakref.WeakSet()
+    _seen_by: ClassVar[MutableMapping[Optimizer, tuple[int, int]]] = weakref.WeakKeyDictionary()
     _hook: object = None
 
     @classmethod
@@ -45,7 +45,8 @@ class Changes:
                 name = next(iter(rt.held))
                 rt.held.clear()
                 raise UnsupportedError(
-                    f"the gradient of {name!r} was accumulated under no_sync and never sent, so it is dropped.\n"
+                    f"the gradient of {name!r} was accumulated under no_sync and never sent, so it is "
+                    "dropped.\n"
                     "  Run the last backward of each step outside no_sync, through the same parameters."
                 )
 

@@ -38,7 +38,7 @@ class _Masters(Rewriter):
         self.widest = reduce or max(changed, key=lambda dtype: DTYPES[dtype].bytes, default="f16")
 
     def operands(self, op: Operation) -> list[Value]:
-        """A parameter is cast for each use, which for FSDP is just before its gather. An input is cast once."""
+        """An input is cast once, and a parameter for each use: under FSDP, just before its gather."""
         operands = super().operands(op)
         for port, old in enumerate(op.operands):
             if isinstance(old, BlockArgument):

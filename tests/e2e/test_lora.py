@@ -24,14 +24,17 @@ def optimizer_of(model):
 
 
 def check_training(mesh, name, eager, expected, folder, from_meta):
-    options = {"batch": "global", "example_inputs": batch_at(0)}
+    with torch.device("meta" if from_meta else "cpu"):
+        base = MODELS[name][0]() if from_meta else build(name)[0]
+    model = sw.compile(with_adapters(base), mesh, plan_for(mesh), batch="global", example_inputs=batch_at(0))
     if from_meta:
-        with torch.device("meta"):
-            base = MODELS[name][0]()
-        sw.materialize(sw.compile(base, mesh, plan_for(mesh), **options), folder / "base")
-    else:
-        base = build(name)[0]
-    model = sw.compile(with_adapters(base), mesh, plan_for(mesh), **options)
+        sw.materialize(model, folder / "base")
+        assert_close(model(**batch_at(0)).loss, build(name)[0](**batch_at(0)).loss)
+        first = {
+            key: value for key, value in with_adapters(build(name)[0]).state_dict().items() if "_A" in key
+        }
+        assert all(model.get_parameter(key).full_tensor().std() > 0.01 for key in first)
+        model.load_state_dict(first, strict=False)
     frozen = [p for key, p in model.named_parameters() if "base_layer.weight" in key]
     assert all(p.to_local().numel() < 1.4 * p.numel() / mesh.size() for p in frozen)
     assert train(model, optimizer_of(model), range(3)) == pytest.approx(expected, rel=1e-5)
