@@ -93,6 +93,8 @@ _POINTWISE: dict[str, tuple[str, ...]] = {
     },
 }
 _TAKE_A_NUMBER = {"add", "sub", "mul", "div", "pow", "eq", "ne", "lt", "le", "gt", "ge"}
+# A result this large gets its memory from the runtime, which knows how to touch it cheaply.
+_LARGE_BYTES = 8 << 20
 _COMMUTE = {"add", "mul"}
 
 
@@ -151,6 +153,8 @@ def _pointwise(w: "HostWriter", op: Op, p: Pointwise) -> str:
 
 def _matmul(w: "HostWriter", op: Op, p: Matmul) -> str:
     ranks = (type_of(op.operands[0]).rank, type_of(op.operands[1]).rank)
+    if ranks == (2, 2) and w.func.info.costs.estimate(type_of(op.results[0]).bytes) >= _LARGE_BYTES:
+        return f"ops.large_mm({w.names(op.operands)})"
     function = {(2, 2): "mm", (3, 3): "bmm"}.get(ranks, "matmul")
     return f"torch.{function}({w.names(op.operands)})"
 

@@ -4,6 +4,7 @@ On gloo these beat its own collectives. Large tensors travel on their own, from 
 into where they belong, and small ones share a message.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .allocation import Scratch, empty
 from .cuts import Cut, geometry
 
 # A collective that has started. Calling it waits, and gives the results.
@@ -21,6 +23,7 @@ Message: TypeAlias = tuple[int, Tensor]
 # Below this, copying into a shared message is cheaper than a message of one's own.
 OWN_MESSAGE_BYTES = 256 << 10
 
+_ALIGN = 64
 _COMBINE = {"sum": torch.add, "avg": torch.add, "max": torch.maximum, "min": torch.minimum}
 REDUCE_OPS = {
     "sum": dist.ReduceOp.SUM,
@@ -61,6 +64,13 @@ def unpacked(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     return [piece.view(shape) for piece, shape in zip(pieces, shapes)]
 
 
+def _in_order(plan: list[list[int]], messages: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
+    results = {}
+    for members, message in zip(plan, messages):
+        results.update(zip(members, unpacked(message, [like[index].shape for index in members])))
+    return [results[index] for index in range(len(like))]
+
+
 class Group:
     """`size` ranks, of which this is number `index`. A subclass says how messages move."""
 
@@ -90,7 +100,7 @@ class Group:
                 if len(members) == 1 and first.place is not None and first.place.is_contiguous():
                     message = arrived[peer][members[0]] = first.place
                 else:
-                    message = first.like.new_empty(sum(sizes[index][0] for index in members))
+                    message = empty(sum(sizes[index][0] for index in members), first.like)
                     for index, view in zip(members, unpacked(message, [arrivals[i].shape for i in members])):
                         arrived[peer][index] = view
                 receives += [(peer, message)] * bool(message.numel())
@@ -107,7 +117,7 @@ class Group:
     ) -> Finish:
         """Join a piece from each rank into a new tensor, for each of `own`."""
         shapes = [geometry(cut, self.size) for cut in cuts]
-        wholes = [piece.new_empty(shape.shape(piece)) for piece, shape in zip(own, shapes)]
+        wholes = [empty(shape.shape(piece), piece) for piece, shape in zip(own, shapes)]
         incoming = {
             peer: [
                 Arrival(s.shape(whole, peer), whole, s.view(whole, peer)) for whole, s in zip(wholes, shapes)
@@ -215,6 +225,7 @@ class ProcessGroup(Group):
     def __init__(self, group: Any) -> None:
         super().__init__(dist.get_world_size(group), dist.get_rank(group))
         self.group = group
+        self.scratch = Scratch()
 
     def transfer(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Callable[[], None]:
         # Receives go first: gloo sends nothing until the receiver says that it is ready.
@@ -225,9 +236,27 @@ class ProcessGroup(Group):
     def all_reduce(
         self, tensors: Sequence[Tensor], reductions: Sequence[str], tag: int, spent: Sequence[int]
     ) -> Finish:
-        if self.size == 2:
-            return super().all_reduce(tensors, reductions, tag, spent)
-        return self.native_all_reduce(tensors, reductions, spent, OWN_MESSAGE_BYTES)
+        if self.size > 2:
+            return self.native_all_reduce(tensors, reductions, spent, OWN_MESSAGE_BYTES)
+        # Two ranks trade their terms in one round, and each adds them up.
+        plan = message_plan([(t.numel(), t.dtype) for t in tensors], OWN_MESSAGE_BYTES, reductions)
+        own = [packed([tensors[index] for index in members]) for members in plan]
+        starts = [0, *itertools.accumulate(-(-message.nbytes // _ALIGN) * _ALIGN for message in own)]
+        buffer = self.scratch.take(starts[-1], own[0])
+        theirs = [buffer[at : at + m.nbytes].view(m.dtype).view(m.shape) for at, m in zip(starts, own)]
+        wait = self.transfer(*([(self.peers[0], m) for m in side if m.numel()] for side in (own, theirs)), tag)
+
+        def finish() -> list[Tensor]:
+            wait()
+            totals = []
+            for (first, *_), mine, other in zip(plan, own, theirs):
+                is_ours = first in spent or mine is not tensors[first]
+                total = _COMBINE[reductions[first]](mine, other, out=mine if is_ours else None)
+                totals.append(self.averaged(total, reductions[first]))
+            self.scratch.give_back(buffer)
+            return _in_order(plan, totals, tensors)
+
+        return finish
 
     def reduce_op(self, reduction: str) -> Any:
         return REDUCE_OPS[reduction]
@@ -253,11 +282,7 @@ class ProcessGroup(Group):
 
         def finish() -> list[Tensor]:
             waiting(works)()
-            results = {}
-            for members, message, kind in zip(plan, messages, kinds):
-                shapes = [tensors[index].shape for index in members]
-                results.update(zip(members, unpacked(self.averaged(message, kind), shapes)))
-            return [results[index] for index in range(len(tensors))]
+            return _in_order(plan, [*map(self.averaged, messages, kinds)], tensors)
 
         return finish
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
+from .allocation import empty
 from .attention import attention, attention_backward
 from .float8 import scaled_matmul
 from .vocabulary import check_labels, cross_entropy_grad, embedding, embedding_backward, pick, sum_exp
@@ -35,6 +36,10 @@ _MIXERS = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 <<
 
 def silu_(x: Tensor) -> Tensor:
     return silu(x, inplace=True)
+
+
+def large_mm(left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(left, right, out=empty((len(left), right.shape[1]), left))
 
 
 def copy(x: Tensor) -> Tensor:

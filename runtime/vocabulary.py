@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import OutOfRangeError
+from .allocation import empty
 
 aten: Any = torch.ops.aten
 
@@ -46,12 +47,15 @@ def embedding_backward(
 ) -> Tensor:
     if not count or not grad.numel():
         return grad.new_zeros((count, grad.shape[-1]))
-    if count == entries:
+    if count == entries and not grad.is_cpu:
         return aten.embedding_dense_backward.default(grad, indices, count, padding, False)
     safe, elsewhere = _localized(indices, start, count)
-    # One row more takes all that does not belong here, and as padding it is never written.
+    # One row more takes all that does not belong here.
     safe.masked_fill_(elsewhere | (indices == padding), count)
-    return aten.embedding_dense_backward.default(grad, safe, count + 1, count, False)[:count]
+    if not grad.is_cpu:
+        return aten.embedding_dense_backward.default(grad, safe, count + 1, count, False)[:count]
+    table = empty((count + 1, grad.shape[-1]), grad).zero_()
+    return table.index_add_(0, safe.flatten(), grad.reshape(-1, grad.shape[-1]))[:count]
 
 
 def check_labels(labels: Tensor, entries: int, ignore: int) -> None:
@@ -83,7 +87,7 @@ def sum_exp(logits: Tensor, shift: Tensor) -> Tensor:
 def cross_entropy_grad(
     logits: Tensor, shift: Tensor, sums: Tensor, labels: Tensor, scale: Tensor, start: int, overwrite: bool
 ) -> Tensor:
-    grad = logits if overwrite else logits.new_empty(logits.shape)
+    grad = logits if overwrite else empty(logits.shape, logits)
     scale = scale.unsqueeze(1)
     weights = scale / sums
     for rows in _row_blocks(logits):
