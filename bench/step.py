@@ -133,4 +133,4 @@ if __name__ == "__main__":
     parser.add_argument("--outputs", choices=("whole", "loss"), default="whole")
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--compiled", action=argparse.BooleanOptionalAction, default=True, help="peers too")
-    launch(RANKS, run, parser.parse_args())
+    raise SystemExit(launch(RANKS, run, parser.parse_args()))

@@ -1,6 +1,7 @@
 """Starting ranks, and measuring a step's time and memory, for the demo and the benchmarks."""
 
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.multiprocessing.spawn import start_processes
+from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 from torch.profiler import ProfilerActivity, profile
 
 
@@ -37,10 +38,15 @@ def _rank_main(rank: int, ranks: int, store: str, work: Callable[..., None], arg
     os._exit(0)
 
 
-def launch(ranks: int, work: Callable[..., None], *arguments: Any) -> None:
-    """Run `work(*arguments)` on ranks of this machine: on GPUs if there are enough."""
+def launch(ranks: int, work: Callable[..., None], *arguments: Any) -> int:
+    """Run `work(*arguments)` on ranks of this machine, on GPUs if there are enough. Gives an exit status."""
     with tempfile.TemporaryDirectory() as folder:
-        start_processes(_rank_main, (ranks, f"{folder}/store", work, arguments), ranks)
+        try:
+            start_processes(_rank_main, (ranks, f"{folder}/store", work, arguments), ranks)
+        except ProcessExitedException as error:
+            print(error, file=sys.stderr)
+            return 1
+    return 0
 
 
 def _synchronize() -> None:
@@ -58,15 +64,15 @@ def seconds_of(step: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _shard_bytes(tensor: torch.Tensor) -> int:
+def resting_bytes(model: nn.Module) -> int:
     with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).nbytes
+        return sum((p.to_local() if isinstance(p, DTensor) else p).nbytes for p in model.parameters())
 
 
 def peak_bytes(model: nn.Module, step: Callable[[], object]) -> int:
     """The rank's parameters, and the most that `step` has allocated at once on top of them."""
     model.zero_grad()
-    resting = sum(map(_shard_bytes, model.parameters()))
+    resting = resting_bytes(model)
     if next(model.parameters()).is_cuda:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
