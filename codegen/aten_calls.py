@@ -93,8 +93,6 @@ _POINTWISE: dict[str, tuple[str, ...]] = {
     },
 }
 _TAKE_A_NUMBER = {"add", "sub", "mul", "div", "pow", "eq", "ne", "lt", "le", "gt", "ge"}
-# A result this large gets its memory from the runtime, which knows how to touch it cheaply.
-_LARGE_BYTES = 8 << 20
 _COMMUTE = {"add", "mul"}
 
 
@@ -152,11 +150,8 @@ def _pointwise(w: "HostWriter", op: Op, p: Pointwise) -> str:
 
 
 def _matmul(w: "HostWriter", op: Op, p: Matmul) -> str:
-    ranks = (type_of(op.operands[0]).rank, type_of(op.operands[1]).rank)
-    if ranks == (2, 2) and w.func.info.costs.estimate(type_of(op.results[0]).bytes) >= _LARGE_BYTES:
-        return f"ops.large_mm({w.names(op.operands)})"
-    function = {(2, 2): "mm", (3, 3): "bmm"}.get(ranks, "matmul")
-    return f"torch.{function}({w.names(op.operands)})"
+    is_batched = type_of(op.operands[0]).rank == type_of(op.operands[1]).rank == 3
+    return f"torch.{'bmm' if is_batched else 'matmul'}({w.names(op.operands)})"
 
 
 def _reduce(w: "HostWriter", op: Op, p: Reduce) -> str:
@@ -282,7 +277,7 @@ CALLS: dict[type, Callable[["HostWriter", Op, Any], str]] = {
     Iota: lambda w, op, p: (
         f"torch.arange({w.size(p.start)}, {w.size(p.start + p.type.shape[0])}, device=device)"
     ),
-    Reshape: lambda w, op, p: f"{_first(w, op)}.reshape({w.shape(p.shape)})",
+    Reshape: lambda w, op, p: f"{_first(w, op)}.reshape({w.shape(p.shape)[1:-1].rstrip(',') or ()})",
     Transpose: _transpose,
     Broadcast: lambda w, op, p: f"{_first(w, op)}.expand({w.shape(p.type.shape)})",
     Slice: _slice,
@@ -310,20 +305,3 @@ CALLS: dict[type, Callable[["HostWriter", Op, Any], str]] = {
     CrossEntropyGrad: _cross_entropy_grad,
     Opaque: _opaque,
 }
-
-
-def accumulating_matmul(op: Op) -> tuple[Op, Value] | None:
-    """For `addend + matmul` just after the matmul, which one vendor call does: the matmul and the addend."""
-    matmul = op.prev_op
-    if (
-        op.primitive != Pointwise("add")
-        or not isinstance(matmul, Op)
-        or not isinstance(matmul.primitive, Matmul)
-    ):
-        return None
-    product, tensor = matmul.results[0], type_of(matmul.results[0])
-    addends = [value for value in op.operands if value is not product]
-    fits = tensor.whole == type_of(op.results[0]).whole and tensor.rank == 2 and is_float(tensor.dtype)
-    if fits and product.has_one_use() and len(addends) == 1 and type_of(addends[0]).rank:
-        return matmul, addends[0]
-    return None

@@ -18,10 +18,11 @@ from ..dialects.ops import Op, Value, primitive_of, producer, type_of
 from ..dialects.primitives import Average, Cast, Collective, Constant, Grad, Output, Wait
 from ..errors import IRError
 from ..sharding.sizes import Expr, Shape, Size, symbols_of, to_python
-from .aten_calls import CALLS, accumulating_matmul, inlined_port, returns_list, torch_dtype
+from .aten_calls import CALLS, inlined_port, returns_list, torch_dtype
 from .buffers import Buffers
 from .collective_calls import shard_call, start_call
 from .kernel_calls import write_kernel_call
+from .merged_calls import is_merged_away, merged, merged_call
 from .naming import Namer, comment, short_path
 from .triton.kernels import HEADER as KERNEL_HEADER
 from .triton.kernels import KernelSource, KernelWriter
@@ -214,22 +215,10 @@ class HostWriter:
                 self.assign(
                     op, f"None if {self.name(op.operands[0])} is None else {CALLS[Cast](self, op, primitive)}"
                 )
-            case _ if found := accumulating_matmul(op):
-                matmul, addend = found
-                in_place = type_of(addend).whole == type_of(op.results[0]).whole and self._is_apart(
-                    addend, matmul
-                )
-                call = (
-                    f"{self.name(addend)}.addmm_("
-                    if in_place and self.take(addend, op)
-                    else f"torch.addmm({self.name(addend)}, "
-                )
-                self.assign(op, f"{call}{self.names(matmul.operands)})")
+            case _ if found := merged(op):
+                self.assign(op, merged_call(self, op, found))
             case _:
                 self.assign(op, CALLS[type(primitive)](self, op, primitive), returns_list(op))
-
-    def _is_apart(self, value: Value, op: Operation) -> bool:
-        return all(self.buffers.of(value).isdisjoint(self.buffers.of(operand)) for operand in op.operands)
 
     def _body(self, ops: Sequence[Operation], kept: Iterable[Value]) -> list[str]:
         """Each value is deleted after its last use, unless it is `kept`."""
@@ -305,8 +294,8 @@ def reads(op: Operation) -> Sequence[Value]:
     """The tensors that `op`'s line of Python mentions."""
     if not isinstance(op, Op):
         return op.operands
-    if found := accumulating_matmul(op):
-        return [found[1], *found[0].operands]
+    if found := merged(op):
+        return found.reads
     inlined = inlined_port(op)
     return [value for port, value in enumerate(op.operands) if port != inlined]
 
@@ -316,7 +305,7 @@ def _is_absorbed(op: Operation) -> bool:
     primitive = op.primitive if isinstance(op, Op) else None
     if isinstance(primitive, Constant):
         return all(op.results[0] not in reads(use.operation) for use in op.results[0].uses)
-    return isinstance(following := op.next_op, Op) and accumulating_matmul(following) is not None
+    return isinstance(op, Op) and is_merged_away(op)
 
 
 def write_host_program(func: FuncOp) -> HostProgram:

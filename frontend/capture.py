@@ -195,7 +195,7 @@ class _Capturer:
         grad_enabled = torch.is_grad_enabled()
         with self._tracing(), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
             for hooks in internals.global_module_hooks():
-                state.visit(hooks, Place(state.guards.constant(hooks), "hooks"))
+                state.visit(hooks, Place(state.guards.constant(hooks), "global_hooks"))
             if target.module is not None:
                 state.visit(target.module, Place(state.guards.constant(target.module), target.path))
                 state.read_attribute(target.module, "forward")

@@ -51,10 +51,11 @@ class GuardWriter(FunctionWriter):
         self._late.append(condition)
 
     def require_identity(self, source: str, value: object) -> None:
-        if type(value) in (int, str):
-            self.require_value(source, value)
-        else:
+        if source != self.constant(value):
             self.lines.append(f"if {source} is not {self.constant(value)}: return None")
+
+    def require_empty(self, source: str) -> None:
+        self.lines.append(f"if {source}: return None")
 
     def require_value(self, source: str, value: object) -> None:
         boxed = self.constant((value,))

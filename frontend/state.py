@@ -115,7 +115,10 @@ class State:
             self._replacements[id(value)] = fake = self._fake_of(value, place)
             self.known[id(fake)] = fake, place.source
             return fake
-        guards.require_identity(f"type({place.source})", type(value))
+        # Hooks come in many empty OrderedDicts, and `args` and `kwargs` are what they are.
+        is_evident = place.source in ("args", "kwargs") or (place.path.endswith("_hooks") and not place.is_argument)
+        if not is_evident or type(value) not in (tuple, dict, collections.OrderedDict):
+            guards.require_identity(f"type({place.source})", type(value))
         return self._visit_contents(value, place, only_appended)
 
     def _visit_integer(self, value: int, place: Place) -> Any:
@@ -229,7 +232,10 @@ class State:
         if len(value) > _MAX_ITEM_GUARDS and _are_plain(value.values()):
             self.guards.require(f"list({source}.items()) == {constant(list(value.items()))}")
             return
-        self.guards.require(f"[*{source}] == {constant(list(value))}" if value else f"not len({source})")
+        if value:
+            self.guards.require(f"[*{source}] == {constant(list(value))}")
+        else:
+            self.guards.require_empty(source if type(value) in (dict, collections.OrderedDict) else f"len({source})")
         plain = type(value) in (dict, collections.OrderedDict)
         for key in list(dict.keys(value)):
             item = f"{source}[{constant(key)}]" if plain else f"dict.__getitem__({source}, {constant(key)})"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, linear, silu
 
 from .allocation import empty
 from .attention import attention, attention_backward
@@ -21,6 +21,7 @@ __all__ = [
     "embedding",
     "embedding_backward",
     "gelu",
+    "linear",
     "pick",
     "scaled_matmul",
     "silu",

@@ -124,4 +124,4 @@ class Policy:
         if have == WHOLE:
             return 2 * LOCAL_COPY
         traffic = self.traffic.get(kind, 1 / self.ways)
-        return LATENCY * (not last) + traffic * self.units(tensor) * (1 - 1 / self.ways)
+        return LATENCY * (not last or have.is_split) + traffic * self.units(tensor) * (1 - 1 / self.ways)

@@ -87,11 +87,22 @@ class AffineAnalysis:
                 return self._joined(list(operands), dim, dim - tensor.rank)
             case Pointwise(kind) if len(operands) == 2 and (second := self.of(operands[1])) is not None:
                 return _combined(kind, first, second)
-            case Opaque(target="aten.index.Tensor") if not first.slopes:
-                return first
+            case Opaque(target="aten.index.Tensor") if not first.slopes or len(operands) == 1 + source.rank:
+                return self._indexed(first, list(operands[1:]))
             case Opaque(target="aten.cumsum.default") if first == Affine(0):
                 return first
         return None
+
+    def _indexed(self, table: Affine, indices: list[Value]) -> Affine | None:
+        result = table._replace(slopes=())
+        for dim, slope in table.slopes:
+            index = self.of(indices[dim]) if type_of(indices[dim]).dtype == "i64" else None
+            # A negative index would count from the end.
+            terms = [index.offset, *dict(index.slopes).values()] if index else [-1]
+            if index is None or not all(isinstance(term, int) and term >= 0 for term in terms):
+                return None
+            result = result.plus(index, slope)._replace(is_test=table.is_test)
+        return result
 
     def _joined(self, pieces: list[Value], dim: int, from_right: int) -> Affine | None:
         """Pieces that continue one line."""
