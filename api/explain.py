@@ -1,7 +1,8 @@
 """`explain`: compiles without running, without changing the module and without a process group."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -9,14 +10,66 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..errors import ShardingError
 from ..frontend.capture import capture
 from ..frontend.symbolic import History
-from ..sharding.hardware import find_hardware
+from ..passes import progress
+from ..runtime.dtensors import type_with
+from ..sharding.hardware import Hardware, find_hardware
+from ..sharding.tensor_type import TensorType
 from .compilation import Compilation, assumed_slots, without_collection
 from .compiled import target_of
+from .decisions import Decisions
 from .entry import owner_of, require_callable
 from .pins import initial_choices
-from .plans import AxisRole, checked_plan
+from .planning import inferred_choices, resolved, with_layouts_by_name
+from .plans import Auto, AxisRole, checked_plan
 from .reporting.report import Report
 from .settings import OPTIONS, Settings, described_mesh, split_inputs
+
+
+class _DryRun(NamedTuple):
+    compilation: Compilation
+    # With the planner's answer in place of `Auto`.
+    settings: Settings
+    # Each of the module's parameters, as it is in use.
+    parameters: dict[str, TensorType]
+
+
+def _dry_run(
+    module: Callable[..., Any],
+    mesh: DeviceMesh | Mapping[str, int] | None,
+    plan: AxisRole | Iterable[AxisRole],
+    example_inputs: Any,
+    options: Mapping[str, Any],
+    hardware: Hardware | None,
+    all_gradients: bool = False,
+) -> _DryRun:
+    require_callable(module)
+    for name in sorted(options.keys() - set(OPTIONS)):
+        raise ShardingError(f"there is no option {name!r}.\n  The options are {', '.join(OPTIONS)}.")
+    owner, described, decisions = owner_of(module), described_mesh(mesh), Decisions()
+    if owner is not None and mesh is None:
+        described, plan = owner.settings.mesh, plan or owner.settings.plan
+        options = {name: getattr(owner.settings, name) for name in OPTIONS} | dict(options)
+    entries = checked_plan(plan, described)
+    root = module if isinstance(module, nn.Module) else None
+    choices = initial_choices(root, described, entries)
+    if owner is not None and (owner.settings.mesh, owner.settings.plan) == (described, entries):
+        choices, decisions = choices | owner.choices, Decisions(None, owner.decisions.made)
+    entries = tuple(
+        Auto(*e.axes, memory=e.memory, data=e.data, hardware=e.hardware or hardware)
+        if isinstance(e, Auto)
+        else e
+        for e in entries
+    )
+    settings = resolved(Settings(described, entries, **options), decisions)
+    captured = capture(target_of(module, settings), *split_inputs(example_inputs), History(), "none")
+    progress.note("importing")
+    applied = with_layouts_by_name(settings, choices, captured)
+    slots = sorted(captured.trace.incoming) if all_gradients else assumed_slots(captured)
+    compilation = Compilation(captured, slots, *applied, decisions)
+    settings = resolved(settings, decisions)
+    choices |= inferred_choices(compilation, settings, choices)
+    named = root.named_parameters() if root is not None else ()
+    return _DryRun(compilation, settings, {name: type_with(p, choices[id(p)].layout) for name, p in named})
 
 
 def dry_compilation(
@@ -28,20 +81,7 @@ def dry_compilation(
     all_gradients: bool = False,
 ) -> Compilation:
     """With no mesh, a module that is compiled already brings its own mesh, plan and options."""
-    require_callable(module)
-    for name in sorted(options.keys() - set(OPTIONS)):
-        raise ShardingError(f"there is no option {name!r}.\n  The options are {', '.join(OPTIONS)}.")
-    owner, described = owner_of(module), described_mesh(mesh)
-    if owner is not None and mesh is None:
-        described, plan = owner.settings.mesh, plan or owner.settings.plan
-        options = {name: getattr(owner.settings, name) for name in OPTIONS} | dict(options)
-    settings = Settings(described, checked_plan(plan, described), **options)
-    choices = initial_choices(module if isinstance(module, nn.Module) else None, described, settings.plan)
-    if owner is not None and (owner.settings.mesh, owner.settings.plan) == (described, settings.plan):
-        choices |= owner.choices
-    captured = capture(target_of(module, settings), *split_inputs(example_inputs), History(), "none")
-    slots = sorted(captured.trace.incoming) if all_gradients else assumed_slots(captured)
-    return Compilation(captured, slots, settings, choices)
+    return _dry_run(module, mesh, plan, example_inputs, options, None, all_gradients).compilation
 
 
 def explain(
@@ -50,12 +90,18 @@ def explain(
     plan: AxisRole | Iterable[AxisRole] = (),
     *,
     example_inputs: Any,
-    hardware: str = "h100",
+    hardware: str | os.PathLike[str] | Hardware = "h100",
     **options: Any,
 ) -> Report:
     """What `compile` would make of one call. `options` are its `batch`, `kernels` and `outputs`.
 
     `mesh` may be sizes by name, such as `{"dp": 32, "tp": 8}`, and the module may be on the meta device.
+    `hardware` is "h100", "a100", "local" after `shardwright calibrate`, or a file that it wrote.
     """
-    with without_collection():
-        return Report(dry_compilation(module, mesh, plan, example_inputs, options), find_hardware(hardware))
+    profile = find_hardware(hardware)
+    with without_collection(), progress.shown():
+        dry = _dry_run(module, mesh, plan, example_inputs, options, profile)
+        title = (
+            type(module).__name__ if isinstance(module, nn.Module) else getattr(module, "__name__", "step")
+        )
+        return Report(title, *dry, profile)

@@ -1,6 +1,6 @@
 """What a compiled module and all its submodules share: the mesh, the plan and the parameters' layouts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ..sharding.tensor_type import Layout
 from .compilation import Compilation
 from .decisions import Decisions
 from .pins import Choice, initial_choices
+from .planning import inferred_choices, resolved, with_layouts_by_name
 from .settings import Settings
 
 
@@ -28,12 +29,19 @@ class Owner:
         self._chosen: dict[int, tuple[nn.Parameter, Choice]] = {}
         self._communicators: dict[torch.device | None, Communicator] = {}
         self.decisions = Decisions(device_mesh)
+        # Whether example inputs have settled the layouts.
+        self.is_inferred = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_chosen": list(self._chosen.values()), "_communicators": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _chosen={id(entry[0]): entry for entry in state["_chosen"]})
+
+    @property
+    def planned(self) -> Settings:
+        """The settings with the planner's answer in place of `Auto`, once there is one."""
+        return resolved(self.settings, self.decisions)
 
     @property
     def choices(self) -> dict[int, Choice]:
@@ -55,18 +63,17 @@ class Owner:
     def communicator(self, device: torch.device | None = None) -> Communicator:
         key = None if self.device_mesh is not None else device
         if key not in self._communicators:
-            alone = self.device_mesh is None
             rt = (
                 Communicator.alone(device or torch.device("cpu"))
-                if alone
+                if self.device_mesh is None
                 else Communicator.on(self.device_mesh)
-            )  # pyright: ignore
+            )
             self._communicators[key] = rt
             Changes.holding.add(rt)
         return self._communicators[key]
 
     def _at_rest(self, parameter: torch.Tensor, choice: Choice) -> Layout:
-        return self.settings.info.at_rest(type_with(parameter, choice.layout)).layout
+        return self.planned.info.at_rest(type_with(parameter, choice.layout)).layout
 
     def distribute(self, choices: Mapping[int, Choice]) -> None:
         """Lay the root's parameters out as `choices`, which is keyed by their ids, says."""
@@ -85,32 +92,35 @@ class Owner:
         }
 
     def adopt_new_parameters(self) -> None:
-        """Those that were assigned or added since the module was sharded. A call that compiles starts here."""
+        """Those that were assigned or added since the module was sharded. Each compile starts here."""
         self.decisions.forget_failures()
         if self.root is None or self.device_mesh is None:
             return
         new = [parameter for parameter in self.root.parameters() if id(parameter) not in self._chosen]
         if new:
-            choices = initial_choices(self.root, self.settings.mesh, self.settings.plan, strict=False)
+            choices = initial_choices(self.root, self.settings.mesh, self.planned.plan, strict=False)
             for parameter in new:
                 # One that is split already, as after `load_state_dict(assign=True)`, stays as it is.
                 if isinstance(parameter, DTensor) and parameter.device_mesh == self.device_mesh:
-                    layout = self.settings.info.in_use(
-                        type_with(parameter, layout_of(parameter) or ())
-                    ).layout
+                    layout = self.planned.info.in_use(type_with(parameter, layout_of(parameter) or ())).layout
                     choices[id(parameter)] = (
-                        Choice.settled(layout, self.settings.info) if layout else choices[id(parameter)]
+                        Choice.settled(layout, self.planned.info) if layout else choices[id(parameter)]
                     )
             self.distribute({id(parameter): choices[id(parameter)] for parameter in new})
 
-    def agreed(
-        self, plan: Callable[[Mapping[int, Choice]], Compilation], choices: Mapping[int, Choice]
+    def _agreed(
+        self, capture: Capture, slots: Sequence[int], choices: Mapping[int, Choice]
     ) -> tuple[Compilation, dict[int, Choice]]:
         """Plan, and settle the open layouts as the first rank does, whose batch may have another size."""
+
+        def plan(known: Mapping[int, Choice]) -> Compilation:
+            return Compilation(
+                capture, slots, *with_layouts_by_name(self.planned, known, capture), self.decisions
+            )
+
         compilation = plan(choices)
-        inferred = {
-            key: choice for key, choice in compilation.inferred(choices).items() if choice != choices[key]
-        }
+        settled = inferred_choices(compilation, self.planned, choices)
+        inferred = {key: choice for key, choice in settled.items() if choice != choices[key]}
         if not inferred or self.device_mesh is None:
             return compilation, inferred
         firsts = [list(inferred.values())]
@@ -129,13 +139,13 @@ class Owner:
         self, capture: Capture, slots: Sequence[int], choices: Mapping[int, Choice]
     ) -> dict[int, Choice]:
         """The choices that a graph settles, before the parameters are distributed."""
-        return self.agreed(lambda known: Compilation(capture, slots, self.settings, known), choices)[1]
+        return self._agreed(capture, slots, choices)[1]
 
     def plan(self, capture: Capture, slots: Sequence[int]) -> Compilation:
-        compilation, inferred = self.agreed(
-            lambda known: Compilation(capture, slots, self.settings, known), self.choices
-        )
-        for key, choice in inferred.items():
+        before = self.planned
+        compilation, inferred = self._agreed(capture, slots, self.choices)
+        # The planner's answer says where every parameter rests, even one that this graph does not use.
+        for key, choice in (inferred if self.planned == before else self.choices | inferred).items():
             parameter = self._chosen[key][0]
             if isinstance(parameter, DTensor) and self.device_mesh is not None:
                 relayout(parameter, self._at_rest(parameter, choice), self.device_mesh)

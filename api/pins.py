@@ -14,8 +14,8 @@ from ..errors import ShardingError
 from ..runtime.dtensors import type_with
 from ..sharding.mesh import Mesh
 from ..sharding.placement import split
-from ..sharding.tensor_type import Layout
-from .plans import Plan, TensorParallel
+from ..sharding.tensor_type import Layout, TensorType
+from .plans import Pinned, Plan, Solved, TensorParallel
 
 
 @dataclass
@@ -67,7 +67,7 @@ def _requests(module: nn.Module, entry: TensorParallel, strict: bool) -> dict[in
             if (matched == name or not fitting) and not any(name == item[0] for item in fitting):
                 dims = " or ".join(f"Shard({dim})" for dim in range(parameter.dim())) or "Replicate()"
                 raise ShardingError(
-                    f"cannot split {name!r} {type_with(parameter)} on dimension {how.dim}: "
+                    f"cannot split {name!r} {type_with(parameter)} on dimension {getattr(how, 'dim', 0)}: "
                     f"it has {parameter.dim()} dimensions.\n{source}\n"
                     f"  Use {dims}, or leave the pattern out to have the layout inferred."
                 )
@@ -91,6 +91,28 @@ def _provisional_dim(owner: nn.Module, parameter: nn.Parameter, rowwise: bool) -
     )
 
 
+def _from_file(module: nn.Module | None, entry: Solved, strict: bool) -> dict[int, TensorType]:
+    def refuse(difference: str) -> None:
+        if strict:
+            raise ShardingError(
+                f"{entry.file} is a plan for another model: {difference}.\n"
+                "  Correct the file, or write a new one with explain(...).save_plan(path)."
+            )
+
+    written, found = dict(entry.parameters), {}
+    for name, parameter in module.named_parameters() if module is not None else ():
+        tensor, actual = written.pop(name, None), type_with(parameter)
+        if tensor is None:
+            refuse(f"it lacks the parameter {name!r}")
+        elif tensor.whole != actual:
+            refuse(f"{name!r} is {tensor.whole} there, and {actual} here")
+        else:
+            found[id(parameter)] = tensor
+    for name in written:
+        refuse(f"it has a parameter {name!r}, which this model lacks")
+    return found
+
+
 def initial_choices(
     module: nn.Module | None, mesh: Mesh, plan: Plan, strict: bool = True
 ) -> dict[int, Choice]:
@@ -101,6 +123,11 @@ def initial_choices(
     parameters = {id(parameter): parameter for parameter in module.parameters()} if module is not None else {}
     choices = {key: Choice() for key in parameters}
     for entry in plan:
+        if isinstance(entry, Solved) and entry.file:
+            info = ProgramInfo(mesh, plan=tuple(role for item in plan for role in item.axis_plans("local")))
+            for key, tensor in _from_file(module, entry, strict).items():
+                choices[key] = Choice.settled(tensor.layout, info)
+        entry = entry.entry if isinstance(entry, Pinned) else entry
         if not isinstance(entry, TensorParallel):
             continue
         root = module if module is not None else nn.Module()

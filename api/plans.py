@@ -1,7 +1,8 @@
 """Plans: what each axis of the mesh is for."""
 
+import os
 from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -9,9 +10,12 @@ import torch
 from ..dialects.program_info import AxisPlan
 from ..errors import ShardingError
 from ..passes.func_pass import FuncPass
+from ..passes.plan.auto_recipe import AxisPass
 from ..passes.plan.data_parallel import DataParallelPass, FSDPPass
 from ..passes.plan.tensor_parallel import TensorParallelPass
+from ..sharding.hardware import Hardware, find_hardware
 from ..sharding.mesh import Mesh
+from ..sharding.tensor_type import TensorType
 
 Batch: TypeAlias = Literal["local", "global"]
 
@@ -99,36 +103,173 @@ class TensorParallel:
         return TensorParallelPass(self.axis, self.sequence)
 
 
-AxisRole: TypeAlias = DataParallel | FSDP | TensorParallel
-Plan: TypeAlias = tuple[AxisRole, ...]
+@dataclass(frozen=True, init=False)
+class Auto:
+    """The planner chooses the fastest layouts along `axes`, by default all that no other entry names.
+
+    A step must fit in `memory` bytes a rank, Adam's state included, or by default in the device.
+    `data` names the axes along which ranks pass their own batches. Along the others they pass the
+    same one. Times are predicted for `hardware`, which is as in `explain`.
+
+    A `TensorParallel` entry for one of the same axes only pins the layouts that it names.
+    """
+
+    axes: tuple[str, ...]
+    memory: float | None
+    data: tuple[str, ...]
+    hardware: Hardware | None = field(repr=False)
+
+    def __init__(
+        self,
+        *axes: str,
+        memory: float | None = None,
+        data: str | Iterable[str] = (),
+        hardware: str | os.PathLike[str] | Hardware | None = None,
+    ) -> None:
+        names = tuple(data) if isinstance(data, Iterable) and not isinstance(data, str) else (data,)
+        for name in (*axes, *names):
+            if not isinstance(name, str):
+                raise ShardingError(
+                    f"{name!r} is not the name of an axis.\n  Write Auto('dp', 'tp', data='dp')."
+                )
+        found = None if hardware is None else find_hardware(hardware)
+        vars(self).update(axes=axes, memory=memory, data=names, hardware=found)
+        _require_bytes(self, "memory")
+
+    def axis_plans(self, batch: Batch) -> list[AxisPlan]:
+        """Until the planner has run, parameters rest split along the data axes, which needs the least."""
+        return [
+            AxisPlan(axis, "fsdp", batch == "local") if axis in self.data else AxisPlan(axis, "auto")
+            for axis in self.axes
+        ]
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """A `TensorParallel` entry whose axis the planner has."""
+
+    entry: TensorParallel
+
+    def axis_plans(self, batch: Batch) -> list[AxisPlan]:
+        return []
+
+
+@dataclass(frozen=True)
+class PlannedAxis:
+    """An axis along which all ranks pass one batch, with the role that the planner or a plan file gave it."""
+
+    step: AxisPass
+
+    @property
+    def axis(self) -> str:
+        return self.step.axis
+
+    def axis_plans(self, batch: Batch) -> list[AxisPlan]:
+        return [self.step.plan]
+
+    def as_pass(self, batch: Batch) -> FuncPass:
+        return self.step
+
+
+@dataclass(frozen=True)
+class Solved:
+    """What the planner or a plan file says besides the roles. A `file` gives each parameter's type in use."""
+
+    keep_bytes: int | None = None
+    bucket_bytes: int | None = None
+    file: str = ""
+    parameters: tuple[tuple[str, TensorType], ...] = ()
+
+    def axis_plans(self, batch: Batch) -> list[AxisPlan]:
+        return []
+
+
+OneAxis: TypeAlias = DataParallel | FSDP | TensorParallel | PlannedAxis
+Entry: TypeAlias = OneAxis | Auto | Pinned | Solved
+Plan: TypeAlias = tuple[Entry, ...]
+# What a caller may pass as a plan, alone or in a list: an entry, or the path of a plan file.
+AxisRole: TypeAlias = Entry | str | os.PathLike[str]
+
+
+def in_order(entries: Iterable[Entry], mesh: Mesh) -> Plan:
+    """As they are applied: the axes that split the batch, those split by hand, and then the planner's."""
+
+    def order(entry: Entry) -> tuple[int, int]:
+        if not isinstance(entry, OneAxis):
+            return 3, isinstance(entry, Solved)
+        splits_batch = entry.axis_plans("local")[0].role in ("data", "fsdp")
+        return 0 if splits_batch else 1 if isinstance(entry, TensorParallel) else 2, mesh.index(entry.axis)
+
+    return tuple(sorted(entries, key=order))
+
+
+def _require_axes(entry: Entry, axes: Iterable[str], mesh: Mesh) -> None:
+    for axis in axes:
+        try:
+            mesh.index(axis)
+        except ShardingError as error:
+            cause, _, remedy = str(error).partition("\n")
+            raise ShardingError(
+                f"{cause}\n  The name comes from {type(entry).__name__}({axis!r}).\n{remedy}"
+            ) from None
+
+
+def _with_axes(auto: Auto, entries: list[Entry], mesh: Mesh) -> Auto:
+    _require_axes(auto, auto.data, mesh)
+    taken = {entry.axis for entry in entries if isinstance(entry, OneAxis)}
+    axes = sorted(auto.axes or set(mesh.axes) - taken, key=mesh.index)
+    if not axes:
+        raise ShardingError("Auto has no axis left to plan.\n  Name its axes, or leave it out.")
+    for axis in auto.data:
+        if axis not in axes:
+            raise ShardingError(f"Auto does not plan its data axis {axis!r}.\n  Name it among its axes too.")
+    return Auto(*axes, memory=auto.memory, data=auto.data, hardware=auto.hardware)
+
+
+def _axes_of(entry: Entry) -> list[str]:
+    return [role.axis for role in entry.axis_plans("local")]
 
 
 def checked_plan(plan: AxisRole | Iterable[AxisRole] | None, mesh: Mesh) -> Plan:
-    """The plan in the order in which it is applied: the data axes first, whatever order it came in."""
-    entries = (
+    """The plan in the order in which it is applied, whatever order it came in."""
+    given = (
         tuple(plan)
         if isinstance(plan, Iterable) and not isinstance(plan, str)
         else (plan,) * (plan is not None)
     )
-    roles = [entry for entry in entries if isinstance(entry, AxisRole)]
-    for entry in entries:
-        if not isinstance(entry, AxisRole):
+    if len(given) == 1 and isinstance(given[0], str | os.PathLike):
+        from .plan_file import read_plan
+
+        return read_plan(given[0], mesh)
+    entries: list[Entry] = []
+    for entry in given:
+        if not isinstance(entry, Entry):
             raise ShardingError(
-                f"{entry!r} is not a plan.\n  Pass a list such as [sw.FSDP('dp'), sw.TensorParallel('tp')]."
+                f"{entry!r} is not a plan.\n  Pass a list such as [sw.FSDP('dp'), sw.TensorParallel('tp')], "
+                "or the path of a plan file on its own."
             )
-    if roles and not mesh.axes:
-        raise ShardingError(
-            f"the plan {list(roles)} needs a mesh.\n"
-            f"  Pass init_device_mesh(device_type, (ranks,), mesh_dim_names=({roles[0].axis!r},))."
-        )
-    for index, entry in enumerate(roles):
-        try:
-            mesh.index(entry.axis)
-        except ShardingError as error:
-            cause, _, remedy = str(error).partition("\n")
+        if not mesh.axes:
+            axis = next(iter(_axes_of(entry)), "dp")
             raise ShardingError(
-                f"{cause}\n  The name comes from {type(entry).__name__}({entry.axis!r}).\n{remedy}"
-            ) from None
-        if any(other.axis == entry.axis for other in roles[:index]):
-            raise ShardingError(f"the plan uses the axis {entry.axis!r} twice.\n  Give each axis one role.")
-    return tuple(sorted(roles, key=lambda entry: (isinstance(entry, TensorParallel), mesh.index(entry.axis))))
+                f"the plan {list(given)} needs a mesh.\n"
+                f"  Pass init_device_mesh(device_type, (ranks,), mesh_dim_names=({axis!r},))."
+            )
+        _require_axes(entry, _axes_of(entry), mesh)
+        entries.append(entry)
+    autos = [_with_axes(entry, entries, mesh) for entry in entries if isinstance(entry, Auto)]
+    if len(autos) > 1:
+        raise ShardingError("the plan has two Auto entries.\n  Name all their axes in one.")
+    for auto in autos:
+        shared = set(auto.axes) - set(auto.data)
+        entries = [
+            Pinned(entry)
+            if isinstance(entry, TensorParallel) and entry.layouts and entry.axis in shared
+            else entry
+            for entry in entries
+            if not isinstance(entry, Auto)
+        ] + autos
+    axes = [axis for entry in entries for axis in _axes_of(entry)]
+    for index, axis in enumerate(axes):
+        if axis in axes[:index]:
+            raise ShardingError(f"the plan uses the axis {axis!r} twice.\n  Give each axis one role.")
+    return in_order(entries, mesh)

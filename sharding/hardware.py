@@ -45,9 +45,12 @@ class Hardware:
         cached = min(count, self.cache_bytes)
         return cached / self.cache_bandwidth + (count - cached) / self.bandwidth
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def record(self) -> dict[str, Any]:
         links = {name: getattr(self.network, name)._asdict() for name in ("within_node", "between_nodes")}
-        write_json(path, FORMAT, VERSION, asdict(self) | {"network": asdict(self.network) | links})
+        return asdict(self) | {"network": asdict(self.network) | links}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_json(path, FORMAT, VERSION, self.record())
 
 
 def _cluster(name: str, flops: tuple[float, ...], bandwidth: float, nvlink: float, nic: float) -> Hardware:
@@ -75,7 +78,7 @@ def calibration_path() -> Path:
 _MAY_BE_ZERO = ("cache_bytes", "op_seconds", "view_seconds", "tensor_seconds", "overlap", "latency")
 
 
-def _number(record: Any, key: str, path: Path) -> float:
+def _number(record: Any, key: str, path: object) -> float:
     value = record.get(key) if isinstance(record, dict) else None
     most = 1 if key == "overlap" else 1e30
     if type(value) not in (int, float) or not 0 <= value <= most or (not value and key not in _MAY_BE_ZERO):  # pyright: ignore
@@ -84,8 +87,7 @@ def _number(record: Any, key: str, path: Path) -> float:
     return value  # pyright: ignore[reportReturnType]
 
 
-def _read(path: Path) -> Hardware:
-    record = read_json(path, FORMAT, VERSION)
+def hardware_from(record: dict[str, Any], path: object) -> Hardware:
     numbers = [field.name for field in fields(Hardware) if field.name not in ("name", "network")]
     network = record.get("network")
     ranks = max(1, int(_number(network, "node_ranks", path)))
@@ -94,8 +96,12 @@ def _read(path: Path) -> Hardware:
         for name in ("within_node", "between_nodes")
     ]
     values = {key: _number(record, key, path) for key in numbers}
-    name = str(record.get("name", path.stem))
+    name = str(record.get("name", path))
     return replace(PROFILES["h100"], name=name, network=Network(links[0], links[1], ranks), **values)
+
+
+def _read(path: Path) -> Hardware:
+    return hardware_from(read_json(path, FORMAT, VERSION), path)
 
 
 def find_hardware(name: object) -> Hardware:

@@ -9,7 +9,6 @@ from typing import Any
 from ..errors import ShardingError
 
 MAX_FILE_BYTES = 64 << 20
-_WIDTH = 160
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -50,19 +49,19 @@ def read_json(path: str | os.PathLike[str], kind: str, version: int) -> dict[str
     return record
 
 
-def _formatted(value: Any, indent: str) -> str:
-    """An entry a line, which reads and diffs well."""
-    flat = json.dumps(value, ensure_ascii=False)
-    is_nested = isinstance(value, dict) and any(isinstance(item, dict) for item in value.values())
-    if not isinstance(value, dict) or (indent and not is_nested and len(flat) <= _WIDTH):
-        return flat
+def _formatted(value: Any, indent: str, listed: bool = False) -> str:
+    """A `listed` object, and one that holds objects, has an entry a line, which reads and diffs well."""
+    if not isinstance(value, dict) or not (listed or any(isinstance(item, dict) for item in value.values())):
+        return json.dumps(value, ensure_ascii=False)
     inner = indent + "  "
-    lines = [f"{inner}{_formatted(key, inner)}: {_formatted(item, inner)}" for key, item in value.items()]
-    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    lines = [
+        f"{inner}{_formatted(k, inner)}: {_formatted(item, inner, not indent)}" for k, item in value.items()
+    ]
+    return "{\n" + ",\n".join(lines) + f"\n{indent}}}" if lines else "{}"
 
 
 def write_json(path: str | os.PathLike[str], kind: str, version: int, fields: Mapping[str, Any]) -> None:
-    write_text(path, _formatted({"format": kind, "version": version, **fields}, "") + "\n")
+    write_text(path, _formatted({"format": kind, "version": version, **fields}, "", listed=True) + "\n")
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

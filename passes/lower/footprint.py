@@ -11,6 +11,7 @@ from typing import NamedTuple
 from xdsl.ir import Operation
 
 from ...dialects.func import FuncOp
+from ...dialects.kernel import KernelOp
 from ...dialects.ops import Op, Value, type_of, types_of
 from ...dialects.primitive import Primitive
 from ...dialects.primitives import (
@@ -160,5 +161,7 @@ def footprints(func: FuncOp) -> Iterator[tuple[Operation, Primitive | None, Foot
         primitive = op.primitive if isinstance(op, Op) else None
         operands = tuple([known[value] for value in op.operands])
         footprint = _footprint(primitive, operands, types_of(op.results), costs)
+        if isinstance(op, KernelOp):
+            footprint = footprint._replace(traffic=op.bytes_read(costs) + op.bytes_written(costs))
         known.update(zip(op.results, footprint.results))
         yield op, primitive, footprint

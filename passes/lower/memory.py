@@ -5,10 +5,12 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import TYPE_CHECKING, cast
 
-from xdsl.ir import Operation
+from xdsl.ir import Block, BlockArgument, Operation
 
+from ...dialects.attributes import origin_of
 from ...dialects.func import FuncOp
 from ...dialects.ops import Value, primitive_of, type_of
 from ...dialects.primitive import Primitive
@@ -22,7 +24,9 @@ from ...dialects.primitives import (
     Pointwise,
     Wait,
 )
+from ...dialects.program_info import ProgramInfo
 from ...sharding.costs import format_bytes
+from ..func_pass import FuncPass
 from .footprint import Footprint, footprints
 from .regather import RegatherPass
 from .traffic import is_parameter_gather
@@ -184,6 +188,18 @@ def memory_of(func: FuncOp, optimizer_states: int = OPTIMIZER_STATES) -> Memory:
     return _Liveness(func, optimizer_states).memory()
 
 
+def largest_tensor(func: FuncOp, memory: Memory) -> str:
+    """Says which it is at the peak, and where it comes from."""
+    buffer = max(memory.at_peak(), key=lambda item: item.bytes * (item.kind != OPTIMIZER), default=None)
+    if buffer is None:
+        return "none"
+    value, size = buffer.value, format_bytes(buffer.bytes)
+    if isinstance(value, BlockArgument):
+        return f"{func.info.arguments[value.index].name!r}, {size}"
+    origin = origin_of(cast(Operation, value.owner).location)
+    return f"{type_of(value).whole}, {size}" + f", from {origin}" * bool(str(origin))
+
+
 @contextmanager
 def trial(func: FuncOp) -> Iterator[None]:
     """Undoes the passes that run inside it. They build new bodies, so the old one is as it was."""
@@ -192,32 +208,33 @@ def trial(func: FuncOp) -> Iterator[None]:
         yield
     finally:
         func.info = info
-        if func.block is not block:
-            func.replace_body(block)
+        func.replace_body(block)
 
 
 @contextmanager
 def lowering_trials(func: FuncOp, lowering: "LowerPass") -> Iterator[Callable[["LowerPass"], None]]:
     """Gives a function that lowers `func` with other buckets and another `keep_bytes` on each call."""
 
-    def passes(options: "LowerPass") -> list[RegatherPass]:
-        return [rewrite for stage in options.stages().values() for rewrite in stage]  # pyright: ignore
+    def passes(options: "LowerPass") -> list[FuncPass]:
+        return [rewrite for stage in options.stages().values() for rewrite in stage]
 
     shared = next(
         index for index, rewrite in enumerate(passes(lowering)) if isinstance(rewrite, RegatherPass)
     )
-    with trial(func):
+
+    @cache
+    def partitioned() -> tuple[ProgramInfo, Block]:
         for rewrite in passes(lowering)[:shared]:
             rewrite.run(func)
-        info, block = func.info, func.block
+        return func.info, func.block
 
-        def lower(options: "LowerPass") -> None:
-            func.info = info
-            if func.block is not block:
-                func.replace_body(block)
-            for rewrite in passes(options)[shared:]:
-                rewrite.run(func)
+    def lower(options: "LowerPass") -> None:
+        func.info, block = partitioned()
+        func.replace_body(block)
+        for rewrite in passes(options)[shared:]:
+            rewrite.run(func)
 
+    with trial(func):
         yield lower
 
 

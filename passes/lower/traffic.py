@@ -18,7 +18,9 @@ def collective_of(op: Operation) -> Collective | None:
 def fetched_parameter(func: FuncOp, value: Value) -> BlockArgument | None:
     """The parameter that `value` is, after nothing but FSDP's gathers and casts."""
     while isinstance(primitive := primitive_of(value), Collective | Cast):
-        if isinstance(primitive, Collective) and primitive.axes[0] not in func.info.axes("fsdp"):
+        # What the planner gathers may depend on the batch, and so must stay out of local batches' buckets.
+        roles = ("fsdp",) if func.info.local_axes else ("fsdp", "auto")
+        if isinstance(primitive, Collective) and primitive.axes[0] not in func.info.axes(*roles):
             return None
         op = producer(value)
         value = op.operands[op.results.index(value)]

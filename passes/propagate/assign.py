@@ -1,6 +1,5 @@
 """Chooses every placement along one axis by a policy's costs, and rebuilds the function."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
@@ -8,7 +7,7 @@ from functools import lru_cache
 from ...dialects.ops import Op, Value, type_of
 from ...dialects.primitives import Backward, Grad, Output
 from ...sharding.placement import WHOLE
-from ...sharding.tensor_type import TensorType
+from .layers import layer_of
 from .options import fits
 from .policy import Policy
 from .relayout import Option, Relayout, underlying
@@ -16,35 +15,34 @@ from .solver import End, Link, Problem, solve
 
 # A numbered module with this many ops is a layer, and takes the layouts of its equals.
 MIN_LAYER_OPS = 40
-_NUMBERED = re.compile(r"(^|\.)\d+(?=\.|$)")
-
-
-def _layer_of(path: str) -> tuple[str, str]:
-    """For "a.3.b": the layer "a.3", and the path "a.*.b" that its equals share."""
-    found = _NUMBERED.search(path)
-    return (path[: found.end()], f"{path[: found.start()]}.*{path[found.end() :]}") if found else ("", path)
-
 
 # Options are found in an order that differs between layers.
 _option_order = lru_cache(maxsize=1 << 12)(repr)
 
 
-class _Assignment:
+class Assignment:
+    """States the policy's `problem` on construction."""
+
     def __init__(self, policy: Policy) -> None:
         self.policy, self.graph, self.func = policy, policy.graph, policy.func
         self.problem = Problem()
         self._choices: dict[Hashable, int] = {}
         self._seen: Counter[Hashable] = Counter()
-        sizes = Counter(_layer_of(node.op.origin.module)[0] for node in self.graph.nodes)
+        sizes = Counter(layer_of(node.op.origin.module)[0] for node in self.graph.nodes)
         self._layers = {layer for layer, count in sizes.items() if layer and count >= MIN_LAYER_OPS}
         self._made: dict[Value, End] = {}
         self._read: dict[Value, dict[End, None]] = defaultdict(dict)
         self._gradients: set[Value] = set()
         self._options: dict[Op, tuple[int, Sequence[Option]]] = {}
+        self._spread()
+        self._add_arguments()
+        self._add_ops()
+        self._add_boundaries()
+        self._add_links()
 
     def _choice(self, path: str, identity: Hashable, costs: Sequence[float]) -> int:
         """The n-th op of a kind in each of several equal layers is one choice."""
-        layer, shared_path = _layer_of(path)
+        layer, shared_path = layer_of(path)
         key: Hashable = len(self.problem.costs)
         if layer in self._layers:
             self._seen[path, identity] += 1
@@ -118,10 +116,11 @@ class _Assignment:
 
     def _add_links(self) -> None:
         """Values that equal layers have in common are one link, which counts as many times."""
-        counts: Counter[tuple[End, tuple[End, ...], TensorType, bool]] = Counter()
+        counts: Counter[tuple[End, tuple[End, ...], Hashable, bool]] = Counter()
         examples = {}
         for value, readers in self._read.items():
-            key = (self._made[value], tuple(readers), type_of(value), value in self._gradients)
+            kind = (type_of(value), self.policy.traits(value))
+            key = (self._made[value], tuple(readers), kind, value in self._gradients)
             counts[key] += 1
             examples[key] = value
         for key, count in counts.items():
@@ -134,14 +133,7 @@ class _Assignment:
                         moves[have, need] = cost * count
             self.problem.links.append(Link(source, readers, moves))
 
-    def run(self) -> None:
-        self._spread()
-        self._add_arguments()
-        self._add_ops()
-        self._add_boundaries()
-        self._add_links()
-        picks = solve(self.problem)
-
+    def apply(self, picks: Sequence[int]) -> None:
         def choose(op: Op) -> Option:
             choice, options = self._options[op]
             return options[picks[choice]]
@@ -156,4 +148,5 @@ class _Assignment:
 
 
 def assign(policy: Policy) -> None:
-    _Assignment(policy).run()
+    assignment = Assignment(policy)
+    assignment.apply(solve(assignment.problem))

@@ -1,7 +1,7 @@
 """What a layout costs. Each plan pass is a policy that says what it wants of its axis."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from ...dialects.func import FuncOp
 from ...dialects.ops import Value, type_of
@@ -79,6 +79,10 @@ class Policy:
 
     def shares_work(self, node: Node) -> bool:
         return node in self.heavy
+
+    def traits(self, value: Value) -> Hashable:
+        """Whatever, besides its type, the cost of moving a value depends on."""
+        return None
 
     def units(self, tensor: TensorType) -> float:
         return self._estimate(tensor.bytes) / self._unit

@@ -1,0 +1,194 @@
+"""Plans as JSON: each axis's role and each parameter's layout. Activations follow from those."""
+
+import dataclasses
+import itertools
+import math
+import os
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any, NoReturn
+
+import torch
+
+from ..errors import ShardingError, ShardwrightError
+from ..passes.plan.auto_recipe import BATCH_ROLES, LAYER_ROLES, AxisPass
+from ..sharding.hardware import PROFILES, Hardware, hardware_from
+from ..sharding.json_file import read_json, write_json
+from ..sharding.mesh import Mesh
+from ..sharding.syntax import parse_type
+from ..sharding.tensor_type import TensorType
+from .plans import FSDP, DataParallel, Entry, OneAxis, Plan, PlannedAxis, Solved, TensorParallel, in_order
+from .reporting.names import folded, is_folded, unfolded
+
+FORMAT = "shardwright plan"
+VERSION = 1
+MAX_PARAMETERS = 1_000_000
+UNUSED = "none"
+
+
+def _options(kind: type) -> dict[str, Any]:
+    """Those of a data-parallel entry, with their defaults."""
+    return {field.name: field.default for field in dataclasses.fields(kind) if field.name != "axis"}
+
+
+def _axis_record(entry: OneAxis | None) -> dict[str, Any]:
+    match entry:
+        case None:
+            return {"role": UNUSED}
+        case TensorParallel():
+            return {"role": "sequence" if entry.sequence else "tensor"}
+        case PlannedAxis(step):
+            return {"role": step.role} | ({"memory_price": step.price} if step.role == "auto" else {})
+    record: dict[str, Any] = {"role": "fsdp" if isinstance(entry, FSDP) else "data", "own_batches": True}
+    for name, default in _options(type(entry)).items():
+        if (value := getattr(entry, name)) != default and value != math.inf:
+            record[name] = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+    return record
+
+
+def write_plan(
+    path: str | os.PathLike[str], mesh: Mesh, plan: Plan, parameters: Mapping[str, TensorType]
+) -> None:
+    entries = {entry.axis: entry for entry in plan if isinstance(entry, OneAxis)}
+    axes = {axis: {"size": mesh.size(axis)} | _axis_record(entries.get(axis)) for axis in mesh.axes}
+    record: dict[str, Any] = {"axes": axes}
+    for entry in plan:
+        if isinstance(entry, PlannedAxis) and entry.step.role == "auto":
+            hardware = entry.step.hardware
+            record["hardware"] = (
+                hardware.name if PROFILES.get(hardware.name) == hardware else hardware.record()
+            )
+        if isinstance(entry, Solved):
+            limits = {"keep_bytes": entry.keep_bytes, "bucket_bytes": entry.bucket_bytes}
+            record |= {key: "all" if n == sys.maxsize else n for key, n in limits.items() if n is not None}
+    record["parameters"] = {name: str(tensor) for name, tensor, _ in folded(parameters.items())}
+    write_json(path, FORMAT, VERSION, record)
+
+
+class _PlanReader:
+    def __init__(self, path: str | os.PathLike[str], mesh: Mesh) -> None:
+        self.path, self.mesh = os.fspath(path), mesh
+        self.record = read_json(path, FORMAT, VERSION)
+
+    def fail(self, cause: str, remedy: str) -> NoReturn:
+        raise ShardingError(f"{self.path}: {cause}.\n  {remedy}.") from None
+
+    def table(self, value: Any, what: str, keys: Collection[str] | None = None) -> dict[str, Any]:
+        if not isinstance(value, dict):
+            self.fail(f"{what} is {value!r}", "Write an object in braces")
+        for key in value if keys is not None else ():
+            if key not in (keys or ()):
+                self.fail(f"{what} has the unknown key {key!r}", f"Its keys are {', '.join(keys or ())}")
+        return value
+
+    def require_mesh(self, axes: dict[str, Any]) -> None:
+        written = [
+            (axis, self.table(record, f"the axis {axis!r}").get("size")) for axis, record in axes.items()
+        ]
+        for index, pair in enumerate(itertools.zip_longest(written, zip(self.mesh.axes, self.mesh.sizes))):
+            if pair[0] != pair[1]:
+                theirs, ours = (f"{item[0]}={item[1]!r}" if item else "missing" for item in pair)
+                raise ShardingError(
+                    f"{self.path} is a plan for another mesh: axis {index} is {theirs} there, "
+                    f"and {ours} here.\n  Use its mesh, or write a new one with explain(...).save_plan(path)."
+                )
+
+    def hardware(self) -> Hardware:
+        value = self.record.get("hardware", "h100")
+        if isinstance(value, dict):
+            return hardware_from(value, self.path)
+        if not isinstance(value, str) or value not in PROFILES:
+            self.fail(
+                f"there is no hardware {value!r}", f"Use {' or '.join(PROFILES)}, or an object of figures"
+            )
+        return PROFILES[value]
+
+    def data_entry(self, axis: str, role: str, record: dict[str, Any]) -> Entry:
+        kind = FSDP if role == "fsdp" else DataParallel
+        self.table(record, f"the axis {axis!r}", ["size", "role", "own_batches", *_options(kind)])
+        options = {name: value for name, value in record.items() if name in _options(kind)}
+        for name, value in options.items():
+            if name.endswith("dtype") and value is not None:
+                options[name] = vars(torch).get(str(value))
+                if not isinstance(options[name], torch.dtype):
+                    self.fail(f"{name} is {value!r}", 'Write one of torch\'s types, such as "bfloat16"')
+        try:
+            return kind(axis, **options)
+        except ShardwrightError as error:
+            raise ShardingError(f"{self.path}: {error}") from None
+
+    def entry(self, axis: str, record: dict[str, Any]) -> Entry | None:
+        role, own, roles = (
+            record.get("role"),
+            record.get("own_batches", False),
+            (*BATCH_ROLES, *LAYER_ROLES, UNUSED),
+        )
+        if role not in roles:
+            self.fail(f"the role of {axis!r} is {role!r}", f"Use one of {', '.join(roles)}")
+        if not isinstance(own, bool) or (own and role not in BATCH_ROLES):
+            self.fail(
+                f"own_batches is {own!r} on {axis!r}", "It is true or false, and true only for data or fsdp"
+            )
+        if own:
+            return self.data_entry(axis, role, record)
+        self.table(record, f"the axis {axis!r}", ["size", "role", "own_batches", "memory_price"])
+        price = record.get("memory_price", 0.0)
+        if type(price) not in (int, float) or not 0 <= price <= 1:
+            self.fail(f"memory_price is {price!r}", "Write the seconds that a byte is worth, from 0 to 1")
+        return None if role == UNUSED else PlannedAxis(AxisPass(axis, role, False, price, self.hardware()))
+
+    def count(self, key: str) -> int | None:
+        value = self.record.get(key)
+        if value not in (None, "all") and (type(value) not in (int, float) or not 0 <= value <= sys.maxsize):
+            self.fail(f"{key} is {value!r}", 'Write a number of bytes, or "all"')
+        return None if value is None else sys.maxsize if value == "all" else int(value)
+
+    def tensor(self, name: str, text: Any, axes: Collection[str]) -> TensorType:
+        example = 'Write a type such as "f32[64@tp, 16]"'
+        if not isinstance(text, str):
+            self.fail(f"{name!r} is {text!r}", example)
+        try:
+            written = parse_type(text)
+            tensor = written.canonical(self.mesh)
+        except ShardwrightError as error:
+            self.fail(f"{name!r} is {text!r}: {str(error).splitlines()[0].rstrip('.')}", example)
+        if tensor.pending or not all(placement.is_split for _, placement in tensor.layout):
+            self.fail(f"{name!r} is {text!r}, but a parameter can only be split or whole", example)
+        for axis, _ in tensor.layout:
+            if axis not in axes:
+                self.fail(
+                    f"{name!r} is split along {axis!r}, whose role does not split parameters in use",
+                    f"Leave {axis!r} out, as fsdp splits them at rest by itself, or make its role tensor",
+                )
+        return tensor.without(axis for axis in axes if self.mesh.size(axis) == 1).canonical(self.mesh)
+
+    def parameters(self, axes: Collection[str]) -> dict[str, TensorType]:
+        """A name that is written out wins over a range that covers it."""
+        table = self.table(self.record.get("parameters"), "parameters")
+        found: dict[str, TensorType] = {}
+        for pattern, text in table.items():
+            tensor = self.tensor(pattern, text, axes)
+            for name in unfolded(pattern):
+                if is_folded(pattern) and name in table:
+                    continue
+                if name in found:
+                    self.fail(f"two ranges cover {name!r}", "Shorten one of them")
+                if len(found) == MAX_PARAMETERS:
+                    self.fail(f"it names more than {MAX_PARAMETERS} parameters", f"Shorten {pattern!r}")
+                found[name] = tensor
+        return found
+
+    def plan(self) -> Plan:
+        self.table(self.record, "the plan", ["axes", "hardware", "keep_bytes", "bucket_bytes", "parameters"])
+        axes = self.table(self.record.get("axes"), "axes")
+        self.require_mesh(axes)
+        entries = [entry for axis, record in axes.items() if (entry := self.entry(axis, record))]
+        parameters = self.parameters([axis for axis, record in axes.items() if record["role"] in LAYER_ROLES])
+        solved = Solved(
+            self.count("keep_bytes"), self.count("bucket_bytes"), self.path, tuple(parameters.items())
+        )
+        return in_order([*entries, solved], self.mesh)
+
+
+def read_plan(path: str | os.PathLike[str], mesh: Mesh) -> Plan:
+    return _PlanReader(path, mesh).plan()

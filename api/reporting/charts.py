@@ -1,0 +1,93 @@
+"""The page's two charts, as SVG over one time axis. The script zooms them by their `viewBox`."""
+
+from collections.abc import Sequence
+from html import escape
+
+from ...dialects.attributes import origin_of
+from ...dialects.ops import Op
+from ...passes.lower.memory import ACTIVATIONS, COMMUNICATION, GRADIENTS, OPTIMIZER, PARAMETERS
+from ...passes.lower.timing import Span
+from ...sharding.costs import format_bytes, format_seconds
+from .summary import Facts, source_line
+
+WIDTH, HEIGHT = 1000, 100
+# Room above the peak, for its label.
+HEADROOM = 1.12
+# From the bottom: what stays all along lies lowest.
+STACK = (PARAMETERS, OPTIMIZER, GRADIENTS, ACTIVATIONS, COMMUNICATION)
+
+
+def _x(facts: Facts, seconds: float) -> str:
+    return f"{seconds / (facts.timeline.seconds or 1) * WIDTH:.3f}"
+
+
+def _svg(label: str, shapes: Sequence[str]) -> str:
+    frame = f'viewBox="0 0 {WIDTH} {HEIGHT}" preserveAspectRatio="none"'
+    return f'<svg {frame} role="img" aria-label="{escape(label)}">{"".join(shapes)}</svg>'
+
+
+def _legend(names: Sequence[str]) -> str:
+    items = [f'<li><i class="{name.split()[0]}"></i>{name}</li>' for name in names]
+    return f'<ul class="legend">{"".join(items)}</ul>'
+
+
+def _backward_line(facts: Facts) -> str:
+    forward, marker, _ = facts.func.phases()
+    x = _x(facts, facts.timeline.ends[len(forward)]) if marker is not None else None
+    return "" if x is None else f'<path class="rule" d="M{x} 0V{HEIGHT}" data-tip="backward starts"/>'
+
+
+def memory_chart(facts: Facts) -> str:
+    memory, starts = facts.memory, [0.0, *facts.timeline.ends]
+    scale = HEIGHT / HEADROOM / (memory.peak or 1)
+    levels, areas, at_peak = [0] * len(starts), [], memory.by_kind()
+    for kind in STACK:
+        levels = [below + count for below, count in zip(levels, memory.curve(kind))]
+        steps = [
+            f"H{_x(facts, start)}V{HEIGHT - level * scale:.2f}"
+            for start, level, before in zip(starts, levels, [None, *levels])
+            if level != before
+        ]
+        tip = f"{kind}: {format_bytes(at_peak[kind])} at the peak"
+        path = f"M0 {HEIGHT}{''.join(steps)}H{WIDTH}V{HEIGHT}Z"
+        areas.insert(0, f'<path class="{kind.split()[0]}" d="{path}" data-tip="{tip}"/>')
+    peak = f'<path class="rule" d="M0 {HEIGHT - memory.peak * scale:.2f}H{WIDTH}"/>'
+    ticks = "".join(
+        f'<span style="bottom:{share * 100 / HEADROOM:.1f}%">{format_bytes(memory.peak * share)}</span>'
+        for share in (0, 0.5, 1)
+    )
+    svg = _svg("Memory over the step", [*areas, peak, _backward_line(facts)])
+    return f'{_legend(STACK)}<div class="lane" id="memory"><div class="scale">{ticks}</div>{svg}</div>'
+
+
+def _category(span: Span) -> str:
+    name = span.op.name.removeprefix("sw.")
+    return name if span.axis or name == "matmul" else "attention" if name.startswith("attention") else "other"
+
+
+def _bar(facts: Facts, span: Span, sent: int | None) -> str:
+    origin = origin_of(span.op.location)
+    name = getattr(span.op.primitive, "target", "") if isinstance(span.op, Op) else ""
+    first = f"{name or span.op.name.removeprefix('sw.')}: {format_seconds(span.end - span.start)}"
+    lines = [
+        first + ("" if sent is None else f", sends {format_bytes(sent)}"),
+        origin.module,
+        source_line(origin),
+    ]
+    place = f'x="{_x(facts, span.start)}" width="{_x(facts, span.end - span.start)}" height="{HEIGHT}"'
+    return f'<rect class="{_category(span)}" {place} data-tip="{escape(chr(10).join(filter(None, lines)))}"/>'
+
+
+def timeline_chart(facts: Facts) -> str:
+    lanes: dict[str, list[str]] = {"": []}
+    calls = iter(facts.collectives)
+    for span in facts.timeline.spans:
+        lanes.setdefault(span.axis, []).append(_bar(facts, span, next(calls).bytes if span.axis else None))
+    order = ["", *(axis for axis in facts.settings.mesh.axes if axis in lanes)]
+    rows = [
+        f'<div class="lane work"><div class="name">{escape(axis or "compute")}</div>'
+        f"{_svg(axis or 'compute', [*lanes[axis], _backward_line(facts)])}</div>"
+        for axis in order
+    ]
+    spans = sorted(facts.timeline.spans, key=lambda span: (bool(span.axis), _category(span)))
+    return _legend(list(dict.fromkeys(map(_category, spans)))) + f'<div id="timeline">{"".join(rows)}</div>'

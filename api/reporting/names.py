@@ -1,0 +1,43 @@
+"""Folds names that differ only in a number, as in "layers.{0..31}.weight", and unfolds them."""
+
+import re
+from collections.abc import Hashable, Iterable, Iterator
+from typing import TypeVar
+
+_Value = TypeVar("_Value", bound=Hashable)
+_NUMBER = re.compile(r"(?:^|(?<=\.))(?:0|[1-9][0-9]*)(?=\.|$)")
+_RANGE = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
+
+
+def folded(items: Iterable[tuple[str, _Value]]) -> list[tuple[str, _Value, int]]:
+    """Each run of consecutive numbers with equal values, and its length, in the order given."""
+    runs: list[tuple[str, str, _Value, list[int]]] = []
+    open_runs: dict[tuple[str, str, _Value], list[int]] = {}
+    for name, value in items:
+        if not (found := _NUMBER.search(name)):
+            runs.append((name, "", value, []))
+            continue
+        key, number = (name[: found.start()], name[found.end() :], value), int(found.group())
+        if key not in open_runs or open_runs[key][-1] + 1 != number:
+            open_runs[key] = []
+            runs.append((*key, open_runs[key]))
+        open_runs[key].append(number)
+    return [
+        (head + _spelled(numbers) + tail, value, len(numbers) or 1) for head, tail, value, numbers in runs
+    ]
+
+
+def _spelled(numbers: list[int]) -> str:
+    return f"{{{numbers[0]}..{numbers[-1]}}}" if len(numbers) > 1 else "".join(map(str, numbers))
+
+
+def is_folded(name: str) -> bool:
+    return _RANGE.search(name) is not None
+
+
+def unfolded(name: str) -> Iterator[str]:
+    if not (found := _RANGE.search(name)):
+        yield name
+        return
+    for number in range(int(found[1]), int(found[2]) + 1):
+        yield f"{name[: found.start()]}{number}{name[found.end() :]}"

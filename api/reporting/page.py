@@ -1,0 +1,64 @@
+"""The report as one HTML file, which loads nothing from anywhere."""
+
+from collections.abc import Mapping
+from html import escape
+from importlib import resources
+from string import Template
+
+from ...sharding.costs import format_bytes, format_seconds
+from .charts import memory_chart, timeline_chart
+from .summary import Facts, Table, headline, memory_note, tables_of, time_note
+
+
+def _asset(name: str) -> str:
+    return resources.files(__package__ or "").joinpath(name).read_text(encoding="utf-8")
+
+
+def _table(table: Table) -> str:
+    def row(tag: str, cells: tuple[str, ...]) -> str:
+        styles = [' class="number"' * (index in table.numbers) for index in range(len(cells))]
+        return (
+            "<tr>" + "".join(f"<{tag}{s}>{escape(cell)}</{tag}>" for s, cell in zip(styles, cells)) + "</tr>"
+        )
+
+    body = "\n".join(row("td", cells) for cells in table.rows)
+    return (
+        f'<section class="{"half" * (table.title in ("Mesh", "Memory at the peak"))}"><h2>{table.title}</h2>'
+        f'<div class="scroll"><table><thead>{row("th", table.header)}</thead><tbody>{body}</tbody>'
+        "</table></div></section>"
+    )
+
+
+def _pane(name: str, texts: Mapping[str, str], shown: str) -> str:
+    """Tabs with equal texts share one copy."""
+    ids = {text: f"{name}-{index}" for index, text in enumerate(dict.fromkeys(texts.values()))}
+    tabs = [
+        f'<button role="tab" aria-controls="{ids[text]}" aria-selected="{str(label == shown).lower()}">'
+        f"{escape(label)}</button>"
+        for label, text in texts.items()
+    ]
+    panels = [
+        f'<pre role="tabpanel" tabindex="0" id="{key}"{" hidden" * (text != texts[shown])}>'
+        f"{escape(text, False)}</pre>"
+        for text, key in ids.items()
+    ]
+    return f'<div class="pane" id="{name}"><div role="tablist">{"".join(tabs)}</div>{"".join(panels)}</div>'
+
+
+def page_of(facts: Facts, stages: Mapping[str, str], code: Mapping[str, str]) -> str:
+    return Template(_asset("page.html")).substitute(
+        title=escape(headline(facts)),
+        style=_asset("page.css"),
+        script=_asset("page.js"),
+        seconds=facts.timeline.seconds,
+        time=format_seconds(facts.timeline.seconds),
+        time_note=time_note(facts),
+        peak=format_bytes(facts.memory.peak),
+        memory_note=memory_note(facts),
+        sent=format_bytes(sum(call.bytes for call in facts.collectives)),
+        collectives=len(facts.collectives),
+        memory_chart=memory_chart(facts),
+        timeline_chart=timeline_chart(facts),
+        tables="\n".join(map(_table, tables_of(facts))),
+        panes=_pane("ir", stages, "final") + _pane("code", code, "Python"),
+    )

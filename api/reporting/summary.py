@@ -1,0 +1,174 @@
+"""The tables of a report, and their form in a terminal."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ...dialects.attributes import Origin
+from ...dialects.func import FuncOp
+from ...passes.lower.memory import Memory
+from ...passes.lower.timing import Timeline
+from ...passes.propagate.layers import layer_of
+from ...sharding.costs import format_bytes, format_seconds
+from ...sharding.hardware import Hardware
+from ...sharding.tensor_type import TensorType
+from ..plans import FSDP, Entry, OneAxis, PlannedAxis, TensorParallel
+from ..settings import Settings
+from .names import folded
+from .traffic import CollectiveCall, Fallback
+
+_ROLES = {
+    "data": "data parallel",
+    "fsdp": "FSDP",
+    "tensor": "tensor parallel",
+    "sequence": "tensor and sequence parallel",
+    "auto": "a layout for each op",
+}
+
+
+class Facts(NamedTuple):
+    title: str
+    settings: Settings
+    hardware: Hardware
+    func: FuncOp
+    # In use.
+    parameters: Mapping[str, TensorType]
+    collectives: Sequence[CollectiveCall]
+    fallbacks: Sequence[Fallback]
+    memory: Memory
+    timeline: Timeline
+
+
+class Table(NamedTuple):
+    """The columns in `numbers` are aligned to the right."""
+
+    title: str
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    numbers: tuple[int, ...] = ()
+
+
+def source_line(origin: Origin) -> str:
+    return f"{os.path.basename(origin.file)}:{origin.line}" if origin.file else ""
+
+
+def _role(entry: Entry | None) -> str:
+    match entry:
+        case None:
+            return "unused"
+        case PlannedAxis(step):
+            return _ROLES[step.role]
+        case TensorParallel():
+            return _ROLES["sequence" if entry.sequence else "tensor"]
+    return _ROLES["fsdp" if isinstance(entry, FSDP) else "data"]
+
+
+def headline(facts: Facts) -> str:
+    mesh = facts.settings.mesh
+    return f"{facts.title} on {mesh.ranks} x {facts.hardware.name}" + f", mesh {mesh}" * bool(mesh.axes)
+
+
+def time_note(facts: Facts) -> str:
+    timeline = facts.timeline
+    phases = "forward and backward" if facts.func.phases()[1] is not None else "forward only"
+    waiting = timeline.seconds - timeline.compute_seconds
+    return phases + f", {format_seconds(waiting)} of it communication that nothing hides" * bool(
+        facts.collectives
+    )
+
+
+def memory_note(facts: Facts) -> str:
+    capacity = facts.hardware.memory_bytes
+    return f"{'fits' if facts.memory.peak <= capacity else 'DOES NOT FIT'} in {format_bytes(capacity)}"
+
+
+def _axes(facts: Facts) -> Table:
+    settings, rows = facts.settings, []
+    entries = {entry.axis: entry for entry in settings.plan if isinstance(entry, OneAxis)}
+    for axis, size in zip(settings.mesh.axes, settings.mesh.sizes):
+        sent = sum(call.bytes for call in facts.collectives if call.axes[0] == axis)
+        busy = sum(span.end - span.start for span in facts.timeline.spans if span.axis == axis)
+        batch = "each rank's own" if axis in settings.info.local_axes else "the same"
+        rows.append(
+            (axis, str(size), _role(entries.get(axis)), batch, format_bytes(sent), format_seconds(busy))
+        )
+    return Table("Mesh", ("axis", "ranks", "role", "batch", "sent", "in flight"), rows, (1, 4, 5))
+
+
+def _memory(facts: Facts) -> Table:
+    peak = facts.memory.peak or 1
+    rows = [
+        (kind, format_bytes(count), f"{count / peak:.0%}") for kind, count in facts.memory.by_kind().items()
+    ]
+    return Table("Memory at the peak", ("kind", "size", "share"), rows, (1, 2))
+
+
+def _layouts(facts: Facts) -> Table:
+    info = facts.settings.info
+    rows = [
+        (name, str(info.at_rest(tensor)), str(tensor)) for name, tensor, _ in folded(facts.parameters.items())
+    ]
+    if all(rest == use for _, rest, use in rows):
+        return Table("Parameters", ("name", "layout"), [row[:2] for row in rows])
+    return Table("Parameters", ("name", "at rest", "in use"), list(rows))
+
+
+def _module(origins: Sequence[Origin]) -> str:
+    """One name for the modules of several equal calls."""
+    names = folded((name, None) for name in sorted({o.module for o in origins}, key=lambda n: (len(n), n)))
+    return names[0][0] if len(names) == 1 else layer_of(origins[0].module)[1]
+
+
+def _collectives(facts: Facts) -> Table:
+    groups: dict[tuple[str, ...], list[Origin]] = {}
+    for call in facts.collectives:
+        where = source_line(call.origin), layer_of(call.origin.module)[1]
+        key = (call.phase, call.kind, ", ".join(call.axes), format_bytes(call.bytes), *where)
+        groups.setdefault(key, []).append(call.origin)
+    rows = [(key[0], str(len(origins)), *key[1:-1], _module(origins)) for key, origins in groups.items()]
+    header = ("phase", "times", "kind", "over", "each sends", "source", "module")
+    return Table("Collectives", header, rows, (1, 4))
+
+
+def _fallbacks(facts: Facts) -> Table:
+    counts, sent = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for item in facts.fallbacks:
+        counts[item.op, source_line(item.origin)] += 1
+        sent[item.op, source_line(item.origin)] += item.bytes
+    rows = [(key[0], str(count), format_bytes(sent[key]), key[1]) for key, count in counts.items()]
+    return Table(
+        "Ops with no sharding rule", ("op", "times", "sent to make operands whole", "source"), rows, (1, 2)
+    )
+
+
+def tables_of(facts: Facts) -> list[Table]:
+    tables = (make(facts) for make in (_axes, _memory, _layouts, _collectives, _fallbacks))
+    return [table for table in tables if table.rows]
+
+
+def _printable(text: str) -> str:
+    """A name cannot move the terminal's cursor or break a line."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _lines(table: Table) -> list[str]:
+    rows = [list(map(_printable, row)) for row in (table.header, *table.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    cells = [
+        [
+            cell.rjust(n) if index in table.numbers else cell.ljust(n)
+            for index, (cell, n) in enumerate(zip(row, widths))
+        ]
+        for row in rows
+    ]
+    return ["", table.title, *(f"  {'  '.join(row)}".rstrip() for row in cells)]
+
+
+def summary_of(facts: Facts) -> str:
+    lines = [
+        _printable(headline(facts)),
+        f"  Predicted step time  {format_seconds(facts.timeline.seconds)} ({time_note(facts)})",
+        f"  Peak memory a rank   {format_bytes(facts.memory.peak)} ({memory_note(facts)})",
+    ]
+    return "\n".join(lines + [line for table in tables_of(facts) for line in _lines(table)])
