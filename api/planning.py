@@ -1,7 +1,8 @@
 """Turns a plan into the passes that apply it, and settles what it leaves to the compiler."""
 
+import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ from ..sharding.hardware import PROFILES, Hardware
 from .decisions import Decisions
 from .pins import Choice
 from .plans import FSDP, Auto, DataParallel, Entry, OneAxis, PlannedAxis, Solved, in_order
+from .precision import float8_passes, precision_passes
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -78,6 +80,33 @@ def _hardware_at_hand() -> Hardware:
 
 
 @dataclass(frozen=True)
+class _Precision(FuncPass):
+    """`resting` gives, by name, the element types in which the caller holds the arguments."""
+
+    settings: Settings
+    resting: Mapping[str, str]
+
+    def run(self, func: FuncOp) -> None:
+        types = [(type_of(value), argument.name) for value, argument in func.arguments]
+        resting = [tensor._replace(dtype=self.resting.get(name, tensor.dtype)) for tensor, name in types]
+        for rewrite in precision_passes(func, resting, self.settings):
+            rewrite.run(func)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LowerWithPrecision(LowerPass):
+    """The passes that follow the plan in a compilation, for the planner to try on its candidates."""
+
+    precision: _Precision
+
+    def stages(self) -> dict[str, list[FuncPass]]:
+        stages = super().stages()
+        stages["propagate"] += float8_passes(self.precision.settings)
+        stages["partition"].append(self.precision)
+        return stages
+
+
+@dataclass(frozen=True)
 class _PlanWithAuto(FuncPass):
     """One rank searches, and all apply its answer together with the hand plans."""
 
@@ -86,20 +115,29 @@ class _PlanWithAuto(FuncPass):
     auto: Auto
     decisions: Decisions
     lowering: LowerPass
+    examples: Sequence[torch.Tensor | None]
 
     def _search(self, func: FuncOp) -> Recipe:
         settings, auto = self.settings, self.auto
         hardware = auto.hardware or _hardware_at_hand()
-        limits = [limit for limit in (auto.memory, _fsdp_memory(settings)) if limit is not None]
+        limits = [
+            limit for limit in (auto.memory, settings.memory, _fsdp_memory(settings)) if limit is not None
+        ]
+        pairs = zip(func.info.arguments, self.examples)
+        resting = {
+            argument.name: type_with(example).dtype for argument, example in pairs if example is not None
+        }
         request = Request(
             axes=auto.axes,
             data=auto.data,
             local=settings.batch == "local",
             memory=min(limits, default=hardware.memory_bytes),
             hardware=hardware,
-            lowering=self.lowering,
+            lowering=_LowerWithPrecision(**vars(self.lowering), precision=_Precision(settings, resting)),
             given=tuple((e.axis, e.as_pass(settings.batch)) for e in settings.plan if isinstance(e, OneAxis)),
             keep_bytes=_asked_to_keep(settings),
+            # Within the other limits, recomputation may yet make it fit.
+            must_fit=not limits or (auto.memory is not None and auto.memory < (settings.memory or math.inf)),
             may_shrink_buckets=all(getattr(entry, "bucket_bytes", None) is None for entry in settings.plan),
         )
         return search(func, request)
@@ -113,11 +151,14 @@ class _PlanWithAuto(FuncPass):
 
 
 def plan_passes(
-    settings: Settings, decisions: Decisions, lowering: Callable[[], LowerPass]
+    settings: Settings,
+    decisions: Decisions,
+    lowering: Callable[[], LowerPass],
+    examples: Sequence[torch.Tensor | None] = (),
 ) -> list[FuncPass]:
     """`lowering` says how the planned function will be lowered, but for the memory that it may use."""
     if auto := _auto_in(settings):
-        return [_PlanWithAuto(settings, auto, decisions, lowering())]
+        return [_PlanWithAuto(settings, auto, decisions, lowering(), examples)]
     return [entry.as_pass(settings.batch) for entry in settings.plan if isinstance(entry, OneAxis)]
 
 

@@ -61,6 +61,8 @@ class Request:
     given: tuple[tuple[str, FuncPass], ...] = ()
     keep_bytes: int | None = None
     may_shrink_buckets: bool = True
+    # Otherwise, when nothing fits, the answer is the plan with the smallest peak.
+    must_fit: bool = True
 
 
 def in_order(func: FuncOp, request: Request, candidate: Candidate) -> Steps:
@@ -271,12 +273,13 @@ class _Search:
             del self.outcomes[best]
             self._confirm(settled)
         outcome = self.outcomes[best]
-        if outcome.peak > self.memory:
+        if outcome.peak > self.memory and self.request.must_fit:
             raise ShardingError(
                 f"no plan fits in {format_bytes(self.memory)} a rank. The smallest peak that can be reached "
                 f"is {format_bytes(outcome.peak)} ({outcome.peak} bytes), with {_described(best)}.\n"
                 f"  It consists of {outcome.account}.\n"
-                "  Raise memory, use more ranks or a smaller batch, or checkpoint activations."
+                "  Raise memory, use more ranks or a smaller batch, or move the limit to compile's memory, "
+                "which also recomputes activations."
             )
         return Recipe(best, outcome.keep_bytes, outcome.bucket_bytes, outcome.seconds, outcome.peak)
 
