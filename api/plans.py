@@ -237,15 +237,17 @@ def checked_plan(plan: AxisRole | Iterable[AxisRole] | None, mesh: Mesh) -> Plan
         if isinstance(plan, Iterable) and not isinstance(plan, str)
         else (plan,) * (plan is not None)
     )
-    if len(given) == 1 and isinstance(given[0], str | os.PathLike):
+    if len(given) == 1 and isinstance(given[0], str | os.PathLike) and os.path.exists(given[0]):
         from .plan_file import read_plan
 
         return read_plan(given[0], mesh)
     entries: list[Entry] = []
     for entry in given:
         if not isinstance(entry, Entry):
+            is_missing = isinstance(entry, str | os.PathLike) and not os.path.exists(entry)
             raise ShardingError(
-                f"{entry!r} is not a plan.\n  Pass a list such as [sw.FSDP('dp'), sw.TensorParallel('tp')], "
+                f"{entry!r} is not a plan{', and there is no such file' * is_missing}.\n"
+                "  Pass a list such as [sw.FSDP('dp'), sw.TensorParallel('tp')], "
                 "or the path of a plan file on its own."
             )
         if not mesh.axes:

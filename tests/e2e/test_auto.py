@@ -151,7 +151,7 @@ def replicate_then_reuse(mesh, path):
     assert not searches
     report.save_plan(path := f"{path}{dist.get_rank()}")
     assert_same_step(sw.compile(twin, mesh, path), eager, x)
-    assert sw.explain(twin, example_inputs=(x,)).source == report.source
+    assert sw.explain(twin, example_inputs=(x,)).layouts == report.layouts
 
 
 def test_the_answer_outlives_a_second_compile_and_goes_into_a_file(tmp_path):
