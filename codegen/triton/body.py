@@ -8,16 +8,24 @@ from xdsl.ir import BlockArgument
 
 from ...dialects.access import Bound, Read, reads
 from ...dialects.indexing import Digit, Index, Position, flatten
-from ...dialects.kernel import KernelOp
+from ...dialects.kernel import KernelOp, Space
 from ...dialects.literals import Scalar
 from ...dialects.ops import Op, Value, producer, type_of
 from ...dialects.primitives import Cast, Concat, Constant, Iota, Pointwise, Random
+from ...sharding.costs import CostModel
 from ...sharding.sizes import Size
 from ..naming import Namer, comment
 from . import expressions
 from .expressions import TYPES, Term, held_as
 
+# Rows of an odd length, such as GPT-2's logits, start between the addresses that a 128-bit load needs.
+# If they are at least this long, their tiles start at the multiple of `ALIGNMENT` elements before them.
+MIN_SKEWED_COLUMNS = 1024
+ALIGNMENT = 16
+
 Bounds = tuple[Bound, ...]
+# A value at a position, needed only where the bounds hold.
+Request = tuple[Value, Position, Bounds]
 
 
 class Tensor(NamedTuple):
@@ -30,10 +38,10 @@ class Tensor(NamedTuple):
 class Body:
     """Each value is computed once for each position. The kernel takes only the arguments that it uses."""
 
-    def __init__(self, kernel: KernelOp, operand_names: Sequence[str]) -> None:
-        self.kernel, self._operand_names = kernel, operand_names
+    def __init__(self, kernel: KernelOp, operand_names: Sequence[str], costs: CostModel) -> None:
+        self.kernel, self._operand_names, self._costs = kernel, operand_names, costs
         self.namer = Namer()
-        for name in "row column element start tile split ROWS COLUMNS INDEX".split():
+        for name in "row column element first start tile split ROWS COLUMNS INDEX".split():
             self.namer.fresh(name)
         self.tensors: dict[Tensor, str] = {}
         self.sizes: dict[Size, str] = {}
@@ -42,9 +50,11 @@ class Body:
         # The loop variables' extents, and those of them whose tiles can reach past the end.
         self.extents: dict[str, Size] = {}
         self.masked: set[str] = set()
+        # The space that is being walked, if its tiles are skewed.
+        self.skewed: Space | None = None
         # What a schedule has computed for the reductions.
         self.reduced: dict[Value, Term] = {}
-        self._terms: dict[tuple[Value, Position, Bounds], Term] = {}
+        self._terms: dict[Request, Term] = {}
         self._names: dict[str, Term] = {}
         self._indent = ""
         self._outside: list[str] | None = None
@@ -94,6 +104,21 @@ class Body:
             self.sizes[size] = self.namer.fresh(f"n{len(self.sizes)}")
         return str(size) if isinstance(size, int) else self.sizes[size]
 
+    def should_skew(self, space: Space) -> bool:
+        typical = self._costs.estimate(space.columns)
+        is_odd = typical % (8 if isinstance(space.columns, int) else ALIGNMENT) != 0
+        return is_odd and typical >= MIN_SKEWED_COLUMNS and space.rows != 1
+
+    def skewed_columns(self, space: Space, start: str) -> None:
+        """Loads take whole aligned vectors, even where those reach into the next row."""
+        self.skewed, columns, step = space, self.size(space.columns), ALIGNMENT
+        self.line(f"first = row * {columns}")
+        self.line(f"element = first // {step} * {step} + {start} + tl.arange(0, COLUMNS)[None, :]")
+        end = f"(first + {columns} + {step - 1}) // {step} * {step}"
+        self.line(f"element_mask = (element < {end}) & (element < {self.size(space.count('element'))})")
+        self.line("column = element - first")
+        self.line(f"column_mask = (column >= 0) & (column < {columns})")
+
     def _digit(self, digit: Digit) -> str:
         base, step, extent = digit
         text = base if isinstance(base, str) else self._enclosed(base)
@@ -127,24 +152,40 @@ class Body:
         masks += dict.fromkeys(term.text for term in conditions)
         return f", {' & '.join(masks)}" if masks else ""
 
-    def value(self, value: Value, position: Position, bounds: Bounds = ()) -> Term:
-        if value in self.reduced:
-            return self.reduced[value]
-        key = (value, position, bounds)
-        if key not in self._terms:
-            self._terms[key] = self._load(*key) if isinstance(value, BlockArgument) else self._compute(*key)
-        return self._terms[key]
+    def value(self, value: Value, position: Position) -> Term:
+        """With a stack of its own, since a chain of ops can be longer than Python's."""
+        pending: list[Request] = [(value, position, ())]
+        while pending:
+            request = current, at, bounds = pending[-1]
+            if current in self.reduced:
+                self._terms[request] = self.reduced[current]
+            elif request not in self._terms and isinstance(current, BlockArgument):
+                self._terms[request] = self._load(current, at, bounds)
+            elif request not in self._terms:
+                operands = producer(current).operands
+                needed = {r: (operands[r.port], r.position, bounds + r.bounds) for r in reads(current, at)}
+                if missing := [other for other in needed.values() if other not in self._terms]:
+                    pending += reversed(missing)
+                    continue
+                found = {read: self._terms[other] for read, other in needed.items()}
+                self._terms[request] = self._compute(current, at, found)
+            pending.pop()
+        return self._terms[value, position, ()]
 
-    def _load(self, value: Value, position: Position, bounds: Bounds) -> Term:
-        assert isinstance(value, BlockArgument)
+    def _load(self, value: BlockArgument, position: Position, bounds: Bounds) -> Term:
         tensor, name = type_of(value), self.tensor("operand", value.index)
-        if value.index in self.kernel.info.strided:
+        is_strided = value.index in self.kernel.info.strided
+        offset = flatten(position, tensor.shape)
+        if self.skewed and not is_strided and not bounds and offset == self.skewed.index("element"):
+            load = expressions.loaded(f"tl.load({name} + element, element_mask)", tensor.dtype)
+            return self.define(f"{name}_value", load, offset.variables)
+        if is_strided:
             steps = [(i, stride) for i, stride in zip(position, self.strides(value.index)) if i != Index()]
         else:
-            steps = [(i, "") for i in [flatten(position, tensor.shape)] if i != Index()]
+            steps = [(offset, "")] * (offset != Index())
         variables = frozenset().union(*(index.variables for index, _ in steps))
-        offset = " + ".join(self._enclosed(index) + f" * {stride}" * bool(stride) for index, stride in steps)
-        address = name + (f" + ({offset})" if len(steps) > 1 else f" + {offset}" if steps else "")
+        text = " + ".join(self._enclosed(index) + f" * {stride}" * bool(stride) for index, stride in steps)
+        address = name + (f" + ({text})" if len(steps) > 1 else f" + {text}" if steps else "")
         # A bound on other variables cannot make this address invalid.
         needed = tuple(b for b in bounds if b.index.variables & variables or not b.index.variables)
         conditions = self._condition(needed)
@@ -152,13 +193,8 @@ class Body:
         variables = variables.union(*(term.variables for term in conditions))
         return self.define(f"{name}_value", expressions.loaded(load, tensor.dtype), variables)
 
-    def _read(self, op: Op, read: Read, bounds: Bounds) -> Term:
-        return self.value(op.operands[read.port], read.position, bounds + read.bounds)
-
-    def _compute(self, value: Value, position: Position, bounds: Bounds) -> Term:
-        op, dtype = producer(value), type_of(value).dtype
-        found = reads(value, position)
-        terms = [self._read(op, read, bounds) for read in found]
+    def _compute(self, value: Value, position: Position, found: Mapping[Read, Term]) -> Term:
+        op, dtype, terms = producer(value), type_of(value).dtype, list(found.values())
         variables = frozenset().union(*(term.variables for term in terms))
         match op.primitive:
             case Constant(value=Scalar() as scalar):
@@ -181,7 +217,7 @@ class Body:
                 positions, seed = (expressions.typed(term, "i64") for term in terms)
                 text = f"fn.uniform({positions}, {seed}, {self.streams[stream]})"
             case Concat():
-                return self._joined(op, dict(zip(found, terms)), dtype)
+                return self._joined(op, found, dtype)
             case _:
                 return terms[0]
         if text.isidentifier():
@@ -205,4 +241,13 @@ class Body:
     def store(self, result: int, term: Term, offset: str, variables: set[str]) -> None:
         dtype = type_of(self.kernel.results[result]).dtype
         text = expressions.stored(expressions.typed(term, dtype), dtype)
-        self.line(f"tl.store({self.tensor('result', result)} + {offset}, {text}{self.mask(variables)})")
+        name = self.tensor("result", result)
+        if self.skewed is None or "column" not in variables:
+            self.line(f"tl.store({name} + {offset}, {text}{self.mask(variables)})")
+            return
+        # Whole vectors, and then the few elements at the row's two ends.
+        step, end = ALIGNMENT, f"(first + {self.size(self.skewed.columns)})"
+        tests = f"(element >= (first + {step - 1}) // {step} * {step}) & (element < {end} // {step} * {step})"
+        inside = self.define("whole", tests, frozenset(variables)).text
+        self.line(f"tl.store({name} + element, {text}, row_mask & {inside})")
+        self.line(f"tl.store({name} + element, {text}, row_mask & column_mask & ({inside} == 0))")

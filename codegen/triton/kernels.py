@@ -1,11 +1,14 @@
 """Turns each `sw.kernel` into Triton functions, and into the host's lines that launch them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from xdsl.ir import BlockArgument
 
+from ...dialects.attributes import Origin
 from ...dialects.func import FuncOp
 from ...dialects.kernel import KernelOp, Space
 from ...dialects.ops import Value, type_of, types_of
@@ -67,8 +70,7 @@ class KernelWriter:
         return tuple(self._sources.values())
 
     def write(self, op: KernelOp) -> Launches:
-        module = next((part for part in op.origin.module.split(".")[::-1] if not part.isdigit()), "")
-        name = f"{identifier(module or 'step')}_{'backward' if op in self._backward else 'forward'}"
+        name = f"{_subject(op.origin)}_{'backward' if op in self._backward else 'forward'}"
         body, space = self._body(op), op.space
         if space is None:
             return Launches([self._launch(name, body, *write_pointwise(body))], [])
@@ -92,7 +94,8 @@ class KernelWriter:
         )
 
     def _body(self, op: KernelOp) -> Body:
-        return Body(op, [self._operand_name(value) or f"in{port}" for port, value in enumerate(op.operands)])
+        names = [self._operand_name(value) or f"in{port}" for port, value in enumerate(op.operands)]
+        return Body(op, names, self.func.info.costs)
 
     def _operand_name(self, value: Value) -> str:
         argument = self.func.info.arguments[value.index] if isinstance(value, BlockArgument) else None
@@ -129,6 +132,12 @@ class KernelWriter:
                 tuple(body.streams),
             )
         return Launch(self._sources[key].name, tensors, spaces, list(body.sizes), list(body.streams))
+
+
+def _subject(origin: Origin) -> str:
+    """The innermost module's name without its layer's number, or for code outside modules, its file's."""
+    words = [word for word in re.findall(r"\w+", origin.module) if not word.isdigit()]
+    return identifier(words[-1] if words else Path(origin.file).stem or "step")
 
 
 def _note_reach(body: Body, spaces: list[Space]) -> None:

@@ -10,7 +10,7 @@ from ...dialects.indexing import Index, Position, flatten, unflatten, variable
 from ...dialects.kernel import KernelOp, Space
 from ...dialects.ops import Value, producer, type_of
 from ...sharding.sizes import Size, divide
-from .body import Body
+from .body import ALIGNMENT, Body
 
 # Shorter rows than this would leave most of a tile empty.
 _MIN_TILED_COLUMNS = 16
@@ -58,6 +58,11 @@ def _tiling(kernel: KernelOp, values: list[Value]) -> tuple[Space, bool] | None:
     return None
 
 
+def _covered(body: Body, space: Space) -> Space:
+    """What the tiles must cover."""
+    return Space(space.rows, space.columns + ALIGNMENT - 1) if body.should_skew(space) else space
+
+
 def _tile_count(body: Body, space: Space, is_flat: bool) -> str:
     across = f"tl.cdiv({body.size(space.columns)}, COLUMNS)"
     return across if is_flat else f"tl.cdiv({body.size(space.rows)}, ROWS) * {across}"
@@ -72,10 +77,14 @@ def _write_part(body: Body, results: list[int], space: Space, is_flat: bool) -> 
         index, offset = variable("element", space.columns), "element"
     else:
         body.extents = {"row": space.rows, "column": space.columns}
-        body.line(f"row = tile // tl.cdiv({columns}, COLUMNS) * ROWS + tl.arange(0, ROWS)[:, None]")
-        body.line(f"column = tile % tl.cdiv({columns}, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[None, :]")
+        across, body.skewed = f"tl.cdiv({body.size(_covered(body, space).columns)}, COLUMNS)", None
+        body.line(f"row = tile // {across} * ROWS + tl.arange(0, ROWS)[:, None]")
         body.line(f"row_mask = row < {rows}")
-        body.line(f"column_mask = column < {columns}")
+        if body.should_skew(space):
+            body.skewed_columns(space, f"tile % {across} * COLUMNS")
+        else:
+            body.line(f"column = tile % {across} * COLUMNS + tl.arange(0, COLUMNS)[None, :]")
+            body.line(f"column_mask = column < {columns}")
         index, offset = space.index("element"), f"(row * {columns} + column)"
     body.masked = set(body.extents)
     values = [body.kernel.yielded[result] for result in results]
@@ -96,11 +105,12 @@ def write_pointwise(body: Body) -> tuple[str, list[Space]]:
     spaces = [Space(1, count) for count in parts] if is_flat else [space for space, _ in tilings]
     body.line("tile = tl.program_id(0).to(INDEX)")
     for number, (results, space) in enumerate(zip(parts.values(), spaces)):
-        count, is_last = _tile_count(body, space, is_flat), number == len(parts) - 1
+        count, is_last = _tile_count(body, _covered(body, space), is_flat), number == len(parts) - 1
         tests = ["tile >= 0"] * (number > 0) + [f"tile < {count}"] * (not is_last)
         header = f"if ({') & ('.join(tests)}):" if len(tests) > 1 else f"if {''.join(tests)}:"
         with body.block(header) if tests else nullcontext():
             _write_part(body, results, space, is_flat)
         if not is_last:
             body.line(f"tile -= {count}")
-    return "flat" if is_flat else "transposed" if any(turned for _, turned in tilings) else "tiled", spaces
+    schedule = "flat" if is_flat else "transposed" if any(turned for _, turned in tilings) else "tiled"
+    return schedule, [_covered(body, space) for space in spaces]

@@ -10,7 +10,7 @@ from ...dialects.primitives import Pointwise, Reduce
 from ...sharding.dtypes import DTYPES, is_float
 from ...sharding.sizes import Size, call
 from . import expressions
-from .body import Body
+from .body import ALIGNMENT, Body
 from .expressions import TYPES, Term, held_as
 
 _ROW, _COLUMN = frozenset(["row"]), frozenset(["column"])
@@ -204,8 +204,10 @@ class Reducer:
     def _write_pass(self, ops: list[Op], results: list[int], online: dict[Op, Op]) -> None:
         body, columns = self.body, self.body.size(self.space.columns)
         names = {op: self._accumulator(op, "(ROWS, 1)" if op in online else "(ROWS, COLUMNS)") for op in ops}
-        with body.block(f"for start in range(0, {columns}, COLUMNS):", hoisting=True):
-            self._columns_from("start")
+        skews = body.should_skew(self.space)
+        end = f"{columns} + {ALIGNMENT - 1}" if skews else columns
+        with body.block(f"for start in range(0, {end}, COLUMNS):", hoisting=True):
+            body.skewed_columns(self.space, "start") if skews else self._columns_from("start")
             for op in ops:
                 if op in online:
                     state = f"{names[op]}, {names[online[op]]}"

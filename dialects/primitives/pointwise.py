@@ -20,7 +20,7 @@ class Function(NamedTuple):
 _NUMBERS = ("float", "int")
 _BITS = ("int", "bool")
 _ORDERED = ("float", "int", "bool")
-_UNARY = "exp log sqrt rsqrt reciprocal sin cos tanh erf sigmoid silu gelu gelu_tanh"
+_UNARY = "exp expm1 log log1p floor ceil sqrt rsqrt reciprocal sin cos tanh erf sigmoid silu gelu gelu_tanh"
 
 FUNCTIONS: dict[str, Function] = {
     "add": Function(2, _NUMBERS, ((0, 1),)),

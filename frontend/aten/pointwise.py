@@ -48,6 +48,7 @@ def _logical(kind: str, b: Context, *operands: Value) -> Value:
 _SAME_NAME = (
     "mul neg abs relu pow maximum minimum exp log sqrt rsqrt reciprocal sin cos tanh erf sigmoid silu"
 )
+_SAME_NAME += " expm1 log1p floor ceil"
 _BACKWARD = "silu_backward tanh_backward sigmoid_backward"
 HANDLERS.update(
     {getattr(aten, name): partial(promoted, name) for name in f"{_SAME_NAME} {_BACKWARD}".split()}

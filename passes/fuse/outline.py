@@ -76,14 +76,16 @@ class Outliner(Rewriter):
 
     def _contents(self, group: Group) -> tuple[list[Op], list[Value]]:
         """The ops of its body, and the values that it reads from memory."""
-        ops: set[Op] = set()
-        pending = [producer(node) for node in group.nodes]
+        # By use and not by position, so that repeated layers come out the same.
+        ops: dict[Op, None] = {}
+        pending = [producer(node) for node in reversed(group.nodes)]
         while pending:
-            if (op := pending.pop()) not in ops:
-                ops.add(op)
-                pending += [producer(value) for value in op.operands if self.graph.is_inlined(value)]
-        ordered = sorted(ops, key=self.graph.position.__getitem__)
-        return ordered, list(dict.fromkeys(x for op in ordered for x in op.operands if x.owner not in ops))
+            inlined = [producer(value) for value in pending[-1].operands if self.graph.is_inlined(value)]
+            if missing := [op for op in inlined if op not in ops]:
+                pending += reversed(missing)
+            else:
+                ops[pending.pop()] = None
+        return list(ops), list(dict.fromkeys(x for op in ops for x in op.operands if x.owner not in ops))
 
     def _is_row_major(self, source: Value) -> bool:
         ends_matmul = isinstance(source.owner, Op) and self.graph.ends_matmul(source.owner)
