@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..sharding.dtypes import DTYPES
 from ..sharding.sizes import Shape, Size, product, total
-from .indexing import ZERO, Index, Position, is_nonnegative, reshaped, unflatten
+from .indexing import ZERO, Index, Position, is_nonnegative, reshaped, unflatten, variable
 from .ops import Op, Value, producer, type_of, types_of
 from .primitive import Primitive
 from .primitives import (
@@ -14,6 +14,7 @@ from .primitives import (
     Concat,
     Constant,
     Iota,
+    Pick,
     Pointwise,
     Random,
     Reduce,
@@ -25,7 +26,7 @@ from .primitives import (
 
 VIEWS = (Reshape, Transpose, Broadcast, Slice, Split)
 FACTORIES = (Constant, Iota)
-_FUSIBLE = (*VIEWS, *FACTORIES, Pointwise, Cast, Random, Concat, Reduce)
+_FUSIBLE = (*VIEWS, *FACTORIES, Pointwise, Cast, Random, Concat, Reduce, Pick)
 KERNEL_DTYPES = frozenset("f64 f32 f16 bf16 f8e4m3 f8e5m2 i64 i32 i16 i8 u8 bool".split())
 
 
@@ -76,6 +77,8 @@ def _reads(primitive: Primitive, shapes: tuple[Shape, ...], result: int, at: Pos
             return (Read(0, _with(at, dim, at[dim].moved(start, step))),)
         case Split(dim, sizes):
             return (Read(0, _with(at, dim, at[dim].moved(total(sizes[:result])))),)
+        case Pick():
+            return Read(0, (at[0], variable("label", shapes[0][1]))), Read(1, at)
         case Concat(dim):
             return _pieces([shape[dim] for shape in shapes], dim, at)
     return tuple(Read(port, _broadcast_from(at, shape)) for port, shape in enumerate(shapes))

@@ -92,9 +92,9 @@ def _is_label(b: Builder, logits: Value, labels: Value, start: Size) -> Value:
 
 
 def _pick(b: Builder, op: Pick, logits: Value, labels: Value) -> list[Value]:
+    """A kernel can look the logits up, but it cannot raise an error."""
     b.emit(CheckLabels(op.entries, op.ignore), labels)
-    found = b.reduce("sum", b.apply("where", _is_label(b, logits, labels, op.start), logits, 0), [1])
-    return [b.apply("where", b.apply("ne", labels, op.ignore), b.reshape(found, type_of(labels).shape), 0)]
+    return [b.one(op, logits, labels)]
 
 
 def _sum_exp(b: Builder, op: SumExp, logits: Value, shift: Value) -> list[Value]:

@@ -32,7 +32,7 @@ from .ops import (
     type_of,
     types_of,
 )
-from .primitives import Reduce, Slice, Split, Yield
+from .primitives import Cast, Pick, Reduce, Reshape, Slice, Split, Transpose, Yield
 
 # A row up to this long stays in registers, so that it is read once however many reductions it takes.
 MAX_HELD_COLUMNS = 8192
@@ -252,12 +252,12 @@ class KernelOp(InferTypesInterface):
 
 
 def _elements_read(value: Value) -> Size:
-    users = list(dict.fromkeys(cast(Op, use.operation) for use in value.uses))
-    if len(users) == 1 and users[0].primitive.is_view and not isinstance(users[0].primitive, Slice | Split):
-        result = users[0].results[0]
-        return (
-            _elements_read(result) if type_of(result).numel == type_of(value).numel else type_of(value).numel
-        )
-    if len(users) == 1 and isinstance(users[0].primitive, Slice | Split):
-        return total(type_of(piece).numel for piece in users[0].results if piece.first_use)
-    return type_of(value).numel
+    count = type_of(value).numel
+    if not isinstance(user := value.get_user_of_unique_use(), Op):
+        return count
+    match user.primitive:
+        case Reshape() | Transpose() | Cast():
+            return _elements_read(user.results[0])
+        case Slice() | Split() | Pick():
+            return total(type_of(piece).numel for piece in user.results if piece.first_use)
+    return count

@@ -136,7 +136,14 @@ class Kernel:
 
         # Sizes within a factor of two share a choice, so that changing lengths do not tune again and again.
         forms = [(t.dtype, [min(step, 2) for step in t.stride()]) for t in call.tensors]
-        key = (self.function.src, triton.__version__, torch.cuda.get_device_name(), size.bit_length(), forms)
+        key = (
+            self.function.src,
+            triton.__version__,
+            torch.cuda.get_device_name(),
+            size.bit_length(),
+            forms,
+            tiles,
+        )
         return kernel_tuning.best_tile(
             key, tiles, None if torch.cuda.is_current_stream_capturing() else seconds
         )

@@ -14,11 +14,14 @@ import torch
 from .kernel_tiles import Tile
 
 _REPEATS = 5
+_chosen: dict[str, Tile] = {}
 
 
-def _folder() -> Path:
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("SHARDWRIGHT_CACHE_DIR") or Path(root, "shardwright"), "tiles")
+def _path(key: object) -> Path | None:
+    if (chosen := os.environ.get("SHARDWRIGHT_CACHE")) == "off":
+        return None
+    base = chosen or Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "shardwright")
+    return Path(base, "tiles", f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json")
 
 
 def _remembered(path: Path, tiles: Sequence[Tile]) -> Tile | None:
@@ -54,8 +57,10 @@ def device_seconds(launch: Callable[[], object]) -> float:
 
 def best_tile(key: object, tiles: Sequence[Tile], seconds: Callable[[Tile], float] | None) -> Tile:
     """The remembered one, or else the fastest. With no way to time them, it is the first."""
-    path = _folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
-    if (tile := _remembered(path, tiles)) is None and seconds is not None:
-        tile = min(tiles, key=seconds)
-        _remember(path, tile)
+    path = _path(key)
+    tile = _chosen.get(repr(key)) or (path and _remembered(path, tiles))
+    if tile is None and seconds is not None:
+        tile = _chosen[repr(key)] = min(tiles, key=seconds)
+        if path is not None:
+            _remember(path, tile)
     return tile or tiles[0]

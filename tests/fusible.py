@@ -87,7 +87,9 @@ def reduction_step(draw, x):
     keep = keep or len(dims) == x.dim()
     exact = [lambda x: x.amax(dims, keep), lambda x: x.amin(dims, keep), lambda x: x - x.amax(dims, True)]
     if not x.is_floating_point():
-        return draw.choice([*exact, lambda x: x.sum(dims, keep), lambda x: x.sum(dims, keep, dtype=x.dtype)]), True
+        return draw.choice(
+            [*exact, lambda x: x.sum(dims, keep), lambda x: x.sum(dims, keep, dtype=x.dtype)]
+        ), True
     smooth = [
         lambda x: x.sum(dims, keep),
         lambda x: x.mean(dims, keep),
@@ -108,7 +110,10 @@ class Program:
         self.shape = [draw.choice(SIZES) for _ in range(draw.randint(1, 3))]
         self.special, dtype = draw.random() < 0.35, draw.choice(FLOATS)
         self.forms = [([True] * len(self.shape), dtype)] + [
-            ([draw.random() < 0.7 for _ in self.shape], draw.choice([dtype] * 6 + FLOATS + INTEGERS + [torch.bool]))
+            (
+                [draw.random() < 0.7 for _ in self.shape],
+                draw.choice([dtype] * 6 + FLOATS + INTEGERS + [torch.bool]),
+            )
             for _ in range(draw.randint(1, 3))
         ]
         self.inputs, self.steps = self.make_inputs(self.shape), []
@@ -119,7 +124,9 @@ class Program:
             self.steps.append((function, operands))
             self.exact.append(is_exact and all(self.exact[index] for index in operands))
         used = {index for _, operands in self.steps for index in operands}
-        self.outputs = [i for i in range(len(self.inputs), len(values)) if i not in used or draw.random() < 0.15]
+        self.outputs = [
+            i for i in range(len(self.inputs), len(values)) if i not in used or draw.random() < 0.15
+        ]
 
     def make_inputs(self, shape):
         return [
@@ -155,7 +162,11 @@ class Program:
                 return (lambda x: torch.where(x.abs() < 100, x, 7).to(dtype)), [index], True
             return (lambda x: x.to(dtype)), [index], True
         if kind == "unary" and x.is_floating_point():
-            return (draw.choice(EXACT_UNARY), [index], True) if is_exact and draw.random() < 0.4 else (draw.choice(SMOOTH), [index], False)
+            return (
+                (draw.choice(EXACT_UNARY), [index], True)
+                if is_exact and draw.random() < 0.4
+                else (draw.choice(SMOOTH), [index], False)
+            )
         return draw.choice(EXACT_BINARY if both_exact else EXACT_BINARY[:3]), [index, other], True
 
     def values(self, *inputs):
@@ -251,7 +262,10 @@ def watched_launches():
     def watched(self, call):
         launches.append((self, call))
         spans[:] = [
-            (x.data_ptr(), x.data_ptr() + x.element_size() * sum((n - 1) * s for n, s in zip(x.shape, x.stride())))
+            (
+                x.data_ptr(),
+                x.data_ptr() + x.element_size() * sum((n - 1) * s for n, s in zip(x.shape, x.stride())),
+            )
             for x in call.tensors
             if x.numel()
         ]
@@ -279,6 +293,9 @@ def watched_launches():
 
 def check_variant(seed):
     """Returns the launches."""
-    with watched_launches() as launches, small_limits(seed % 4 == 3) if seed % 2 else contextlib.nullcontext():
+    with (
+        watched_launches() as launches,
+        small_limits(seed % 4 == 3) if seed % 2 else contextlib.nullcontext(),
+    ):
         check(seed)
     return launches

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from xdsl.ir import BlockArgument
 
 from ...dialects.access import Bound, Read, reads
-from ...dialects.indexing import Digit, Index, Position, flatten
+from ...dialects.indexing import Digit, Index, Position, flatten, variable
 from ...dialects.kernel import KernelOp, Space
 from ...dialects.literals import Scalar
-from ...dialects.ops import Op, Value, producer, type_of
-from ...dialects.primitives import Cast, Concat, Constant, Iota, Pointwise, Random
+from ...dialects.ops import Op, Value, primitive_of, producer, type_of
+from ...dialects.primitives import Cast, Concat, Constant, Iota, Pick, Pointwise, Random
 from ...sharding.costs import CostModel
 from ...sharding.sizes import Size
 from ..naming import Namer, comment
@@ -56,6 +56,8 @@ class Body:
         self.reduced: dict[Value, Term] = {}
         self._terms: dict[Request, Term] = {}
         self._names: dict[str, Term] = {}
+        # Indices that were loaded, with the loop variables that they depend on.
+        self._labels: dict[str, frozenset[str]] = {}
         self._indent = ""
         self._outside: list[str] | None = None
         self._last_comment = ""
@@ -119,6 +121,9 @@ class Body:
         self.line("column = element - first")
         self.line(f"column_mask = (column >= 0) & (column < {columns})")
 
+    def _variables(self, index: Index) -> frozenset[str]:
+        return frozenset().union(*(self._labels.get(name, [name]) for name in index.variables))
+
     def _digit(self, digit: Digit) -> str:
         base, step, extent = digit
         text = base if isinstance(base, str) else self._enclosed(base)
@@ -141,7 +146,7 @@ class Body:
             self.define(
                 "within",
                 f"{self.index(index)} {'>=' if is_lower else '<'} {self.size(limit)}",
-                index.variables,
+                self._variables(index),
             )
             for index, limit, is_lower in bounds
         ]
@@ -152,15 +157,17 @@ class Body:
         masks += dict.fromkeys(term.text for term in conditions)
         return f", {' & '.join(masks)}" if masks else ""
 
-    def value(self, value: Value, position: Position) -> Term:
+    def value(self, value: Value, position: Position, where: Bounds = ()) -> Term:
         """With a stack of its own, since a chain of ops can be longer than Python's."""
-        pending: list[Request] = [(value, position, ())]
+        pending: list[Request] = [(value, position, where)]
         while pending:
             request = current, at, bounds = pending[-1]
             if current in self.reduced:
                 self._terms[request] = self.reduced[current]
             elif request not in self._terms and isinstance(current, BlockArgument):
                 self._terms[request] = self._load(current, at, bounds)
+            elif request not in self._terms and isinstance(pick := primitive_of(current), Pick):
+                self._terms[request] = self._pick(producer(current), pick, at, bounds)
             elif request not in self._terms:
                 operands = producer(current).operands
                 needed = {r: (operands[r.port], r.position, bounds + r.bounds) for r in reads(current, at)}
@@ -170,7 +177,7 @@ class Body:
                 found = {read: self._terms[other] for read, other in needed.items()}
                 self._terms[request] = self._compute(current, at, found)
             pending.pop()
-        return self._terms[value, position, ()]
+        return self._terms[value, position, where]
 
     def _load(self, value: BlockArgument, position: Position, bounds: Bounds) -> Term:
         tensor, name = type_of(value), self.tensor("operand", value.index)
@@ -183,11 +190,11 @@ class Body:
             steps = [(i, stride) for i, stride in zip(position, self.strides(value.index)) if i != Index()]
         else:
             steps = [(offset, "")] * (offset != Index())
-        variables = frozenset().union(*(index.variables for index, _ in steps))
+        variables = frozenset().union(*(self._variables(index) for index, _ in steps))
         text = " + ".join(self._enclosed(index) + f" * {stride}" * bool(stride) for index, stride in steps)
         address = name + (f" + ({text})" if len(steps) > 1 else f" + {text}" if steps else "")
         # A bound on other variables cannot make this address invalid.
-        needed = tuple(b for b in bounds if b.index.variables & variables or not b.index.variables)
+        needed = tuple(b for b in bounds if not (own := self._variables(b.index)) or own & variables)
         conditions = self._condition(needed)
         load = f"tl.load({address}{self.mask(variables, conditions)})"
         variables = variables.union(*(term.variables for term in conditions))
@@ -206,7 +213,7 @@ class Body:
                 text = expressions.rounded(f"tl.cast({self.size(size)}, {TYPES[held_as(dtype)]})", dtype)
             case Iota(start=start):
                 index = position[0].moved(start)
-                text, variables = f"{self._enclosed(index)}.to(tl.int64)", index.variables
+                text, variables = f"{self._enclosed(index)}.to(tl.int64)", self._variables(index)
             case Pointwise(kind):
                 text = expressions.pointwise(kind, terms, type_of(op.operands[-1]).dtype)
             case Cast():
@@ -223,6 +230,24 @@ class Body:
         if text.isidentifier():
             return terms[0]
         return self.define(op.primitive.name, text, variables, op)
+
+    def _pick(self, op: Op, pick: Pick, position: Position, bounds: Bounds) -> Term:
+        logits, labels = op.operands
+        count, label = type_of(logits).shape[1], self.value(labels, position, bounds)
+        text, variables = expressions.typed(label, "i64"), label.variables
+        local = f"({text} - {self.size(pick.start)})" if pick.start != 0 else text
+        tests = f"({local} >= 0) & ({local} < {self.size(count)}) & ({text} != {pick.ignore})"
+        is_here = self.define("is_here", tests, variables, op)
+        safe = self.define("label", f"tl.where({is_here.text}, {local}, 0).to(INDEX)", variables, op).text
+        self._labels[safe], self.extents[safe] = variables, count
+        index = variable(safe, count)
+        # An empty shard does not even have an element 0.
+        logit = self.value(
+            logits, (*position, index), bounds + (Bound(index, count, False),) * (not isinstance(count, int))
+        )
+        dtype = type_of(logits).dtype
+        text = expressions.pointwise("where", [is_here, logit, expressions.number(0, dtype)], dtype)
+        return self.define("pick", text, variables | logit.variables, op)
 
     def _joined(self, op: Op, pieces: Mapping[Read, Term], dtype: str) -> Term:
         """The first piece that ends after the position."""

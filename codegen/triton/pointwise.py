@@ -33,7 +33,7 @@ def _loads(values: list[Value], index: Index) -> Iterator[tuple[BlockArgument, P
 
 def _wish(kernel: KernelOp, operand: BlockArgument, position: Position) -> tuple[int, Size] | None:
     """How many columns would suit a load, and how much that matters: 0 is the most."""
-    digits = [(d, w) for d, w in flatten(position, type_of(operand).shape).terms if isinstance(d.base, str)]
+    digits = [(d, w) for d, w in flatten(position, type_of(operand).shape).terms if d.base == "element"]
     fastest = next((digit for digit, _ in digits if digit.step == 1), None)
     unit = next((digit for digit, weight in digits if weight == 1), None)
     if fastest is None:

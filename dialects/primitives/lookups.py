@@ -99,7 +99,7 @@ class Pick(Primitive):
 
 @primitive
 class CheckLabels(Primitive):
-    """Fails unless each label is below `entries` or is `ignore`: what is left of a fused `sw.pick`."""
+    """Refuses labels that are out of range, which an `sw.pick` inside a kernel cannot do."""
 
     names = ("check_labels",)
     has_effect = True

@@ -7,6 +7,7 @@ from ...dialects.primitives import (
     Attention,
     AttentionBackward,
     Cast,
+    Collective,
     Concat,
     Opaque,
     Output,
@@ -56,6 +57,8 @@ def wanted_order(value: Value) -> Order | None:
         match op.primitive if isinstance(op, Op) else None:
             case Output(order=order):
                 return _tidied(value, order or _row_major(value))
+            case Collective():
+                return _row_major(value)
             case Opaque(orders=orders) if use.index < len(orders) and (order := orders[use.index]):
                 return _tidied(value, order)
             case Transpose(order) if inner := wanted_order(op.results[0]):

@@ -7,9 +7,10 @@ from ...dialects.builder import Rewriter
 from ...dialects.decompositions import DECOMPOSITIONS
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, type_of, types_of
-from ...dialects.primitives import Reduce
+from ...dialects.primitives import Collective, Reduce, Wait
 from ...errors import IRError
 from ...sharding.dtypes import accumulator, is_float
+from .collectives import as_slice, packed, unpacked
 from .orders import Orders
 
 # A reduction of more elements than this into each result is shared among several programs.
@@ -34,6 +35,10 @@ def _in_two_steps(rewriter: Rewriter, op: Op, reduce: Reduce, orders: Orders) ->
 
 def _parts(rewriter: Rewriter, op: Op, orders: Orders) -> Sequence[Value] | None:
     primitive = op.primitive
+    if isinstance(primitive, Wait):
+        return unpacked(rewriter, op)
+    if isinstance(primitive, Collective):
+        return as_slice(rewriter, op, primitive) or packed(rewriter, op, primitive)
     if not isinstance(primitive, (Reduce, *DECOMPOSITIONS)) or not has_kernel_types(op):
         return None
     if isinstance(primitive, Reduce):
