@@ -23,6 +23,7 @@ from ..dialects.sw import print_module
 from ..errors import IRError, ShardingError, UnsupportedError
 from ..frontend.capture import Capture
 from ..frontend.importer import import_capture
+from ..passes import progress
 from ..passes.func_pass import FuncPass
 from ..passes.pipeline import LowerPass
 from ..passes.propagate.relayout import set_argument_types, underlying
@@ -67,7 +68,8 @@ def without_collection() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        yield
+        with progress.shown():
+            yield
     finally:
         if was_enabled:
             gc.enable()
@@ -107,7 +109,7 @@ class Compilation:
         self._run("import", [SimplifyPass(), RecoverCausalPass()])
         self._verify()
         self._place_arguments(choices)
-        self._run("plan", plan_passes(self.settings, self.decisions, self._lowering))
+        self._run("plan", plan_passes(self.settings, self.decisions, self._lowering, self.examples))
         # Under mixed precision they rest in other types than the graph computes in.
         self.argument_types = tuple(
             tensor if example is None else tensor._replace(dtype=type_with(example).dtype)
@@ -127,6 +129,7 @@ class Compilation:
     def _run(self, stage: str, passes: Sequence[FuncPass]) -> None:
         start = time.perf_counter()
         for rewrite in passes:
+            progress.note(f"running {rewrite.name}")
             rewrite.run(self.func)
             self._history.append((rewrite.name, Snapshot(self.func.info, self.func.block)))
         self.stages[stage] = Snapshot(self.func.info, self.func.block)
@@ -200,15 +203,6 @@ class Compilation:
                     f"own batch, so the ranks would disagree about it.\n  At {op.origin}\n"
                     '  Use batch="global", or a buffer.'
                 )
-
-    def inferred(self, choices: Mapping[int, Choice]) -> dict[int, Choice]:
-        """The choices for the parameters that this graph uses, now settled along every tensor axis."""
-        info = self.settings.info
-        return {
-            id(example): Choice.settled(info.in_use(tensor).layout, info)
-            for example, tensor in zip(self.examples, self.argument_types)
-            if id(example) in choices
-        }
 
     def _lowering(self) -> LowerPass:
         plan, kernels = self.settings.plan, self.settings.kernels

@@ -15,6 +15,7 @@ from .compilation import assumed_slots, without_collection
 from .compiled import Compiled, target_of
 from .owner import Owner
 from .pins import initial_choices
+from .planning import RECIPE
 from .plans import AxisRole, checked_plan
 from .precision import require_matching_patterns
 from .settings import Settings, live_mesh, split_inputs
@@ -45,8 +46,10 @@ def _attach(
     choices = initial_choices(root, settings.mesh, settings.plan) if device_mesh is not None else {}
     if previous and previous.device_mesh is device_mesh and previous.settings.plan == settings.plan:
         choices |= {key: choice for key, choice in previous.choices.items() if key in choices}
-        owner.decisions = previous.decisions
-        owner.is_inferred = getattr(previous, "is_inferred", False)
+        # The layouts stand. What was settled for a memory budget depends on the other options too.
+        made = previous.decisions.made.items()
+        owner.decisions.made = {k: v for k, v in made if k == RECIPE or settings == previous.settings}
+        owner.is_inferred = previous.is_inferred
     if example_inputs is not None:
         with without_collection():
             captured = capture(target_of(subject, settings), *split_inputs(example_inputs), History(), "none")

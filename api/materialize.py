@@ -65,13 +65,9 @@ def mismatch(name: str, shape: Any, key: str | None, shapes: Mapping[str, Any]) 
 def require_settled_layouts(module: nn.Module) -> None:
     """Otherwise each rank would be filled with whole parameters, and split them at the first call."""
     owner = owner_of(module)
-    if (
-        owner is None
-        or getattr(owner, "is_inferred", False)
-        or not any(parameter.is_meta for parameter in module.parameters())
-    ):
+    if owner is None or owner.is_inferred or not any(parameter.is_meta for parameter in module.parameters()):
         return
-    axes, choices = owner.settings.info.axes("tensor", "auto"), owner.choices
+    axes, choices = owner.planned.info.axes("tensor", "auto"), owner.choices
     for name, parameter in module.named_parameters():
         pins = choices[id(parameter)].pins if id(parameter) in choices else {}
         for axis in axes:

@@ -1,7 +1,7 @@
 """A capture that can be called: it runs the generated code and replays the effects."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +18,7 @@ from ..runtime.dtensors import in_layout, layout_of, like, wrapper
 from ..runtime.loading import load_source
 from ..runtime.parameters import Changes
 from ..runtime.profiling import profiled
+from ..runtime.subclasses import HeldDTensor
 from ..sharding.ownership import with_sizes
 from ..sharding.sizes import Expr
 from ..sharding.tensor_type import TensorType
@@ -43,6 +44,7 @@ class Program:
         self.capture, self.owner, self.guard = capture, owner, capture.guard
         self._habits, self._habit = habits, tuple(capture.outputs)
         self._executables: dict[tuple[int, ...], Executable] = {}
+        self._wrappers: dict[object, Callable[[Sizes], Callable[[Tensor], Tensor]]] = {}
         self._assumed = assumed_slots(capture)
         self._inputs: list[int] = []
         self._takes_seed = False
@@ -87,7 +89,8 @@ class Program:
             tensor = compilation.output_types[slot].without(self._local_axes)
             mesh = self.owner.output_mesh if slot in compilation.free else None
             if mesh is not None and (tensor.layout or self.capture.outputs[slot].use == "returned"):
-                wrap_output[slot] = self._wrapping(tensor, mesh, host.symbols)
+                usual = HeldDTensor if self.capture.outputs[slot].use == "held" else DTensor
+                wrap_output[slot] = self._wrapping(tensor, mesh, host.symbols, usual)
                 unwrap_incoming[slot] = partial(self._unwrap, tensor, mesh, host.symbols)
             elif (device := trace.outputs[slot].device) != rt.device:
                 wrap_output[slot], unwrap_incoming[slot] = _moving(device), _moving(rt.device)
@@ -129,11 +132,18 @@ class Program:
         values = dict(zip(symbols, sizes)) | rt.mesh.rank_values(rt.coordinate)
         return with_sizes(tensor, values).canonical(rt.mesh)
 
-    def _wrapping(self, tensor: TensorType, mesh: DeviceMesh, symbols: tuple[str, ...]) -> Convert:
-        if any(isinstance(size, Expr) for size in tensor.shape):
-            return lambda local, sizes: wrapper(self._concrete(tensor, symbols, sizes), mesh)(local)
-        wrap = wrapper(tensor, mesh)
-        return lambda local, sizes: wrap(local)
+    def _wrapping(
+        self, tensor: TensorType, mesh: DeviceMesh, symbols: tuple[str, ...], usual: type[DTensor] = DTensor
+    ) -> Convert:
+        if not any(isinstance(size, Expr) for size in tensor.shape):
+            wrap = wrapper(tensor, mesh, usual)
+            return lambda local, sizes: wrap(local)
+        # A cache's tensors have one type between them, and it has new sizes on every call.
+        for_sizes = self._wrappers.setdefault(
+            (tensor, mesh, symbols, usual),
+            lru_cache(1)(lambda sizes: wrapper(self._concrete(tensor, symbols, sizes), mesh, usual)),
+        )
+        return lambda local, sizes: for_sizes(sizes)(local)
 
     def _unwrap(
         self, tensor: TensorType, mesh: DeviceMesh, symbols: tuple[str, ...], grad: Tensor, sizes: Sizes

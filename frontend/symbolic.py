@@ -68,6 +68,7 @@ class Symbols:
         self.wanted = False
         self.sources: dict[Any, str] = {}
         self.hints: dict[Any, int] = {}
+        self._held: dict[tuple[int, int], Any] = {}
         self._at_least_two: list[Any] = []
         self._converted: dict[Any, Size] = {}
 
@@ -80,13 +81,20 @@ class Symbols:
         self._at_least_two += [symbol] * is_size
         return self.env.create_symintnode(symbol, hint=value)
 
+    def _size(self, size: int, dim: int, source: str, is_held: bool) -> Any:
+        """A cache's tensors grow together. With one symbol for them, its keys are as long as its values."""
+        known = self._held if is_held else {}
+        if (dim, size) not in known:
+            known[dim, size] = self._new(size, f"{source}.size({dim})", True)
+        return known[dim, size]
+
     def integer(self, value: int, path: str, source: str) -> Any:
         varies = self.history.note_integer(path, value)
         self.wanted |= varies
         return self._new(value, source, is_size=False) if varies and self.env else value
 
     def geometry(
-        self, tensor: torch.Tensor, path: str, source: str, is_argument: bool
+        self, tensor: torch.Tensor, path: str, source: str, is_argument: bool, is_held: bool = False
     ) -> tuple[list[Any], list[Any]]:
         """The sizes and strides for a fake of `tensor`. Sizes of 0 and 1 never become symbols."""
         self.history.note_shape(path, tensor.shape)
@@ -94,7 +102,7 @@ class Symbols:
         self.wanted |= any(changed)
         everything = self.reach == "all" and is_argument and bool(self.history.changed_dims)
         shape = [
-            self._new(size, f"{source}.size({dim})", True)
+            self._size(size, dim, source, is_held)
             if self.env and size > 1 and (varies or everything)
             else size
             for dim, (size, varies) in enumerate(zip(tensor.shape, changed))

@@ -48,15 +48,15 @@ def _placements(tensor: TensorType, mesh: Mesh) -> tuple[tuple[Any, ...], bool]:
 
 
 class Wrapper:
-    """Makes DTensors of one type from their shards."""
+    """Makes DTensors of one type from their shards: of the class `usual`, if placements can express it."""
 
-    def __init__(self, tensor: TensorType, device_mesh: DeviceMesh) -> None:
+    def __init__(self, tensor: TensorType, device_mesh: DeviceMesh, usual: type[DTensor]) -> None:
         from .piecewise import PiecewiseDTensor
 
         placements, exact = _placements(tensor, mesh_of(device_mesh))
         dtype = getattr(torch, DTYPES[tensor.dtype].torch_name)
         self._spec = internals.new_spec(device_mesh, placements, cast(Any, tensor.shape), dtype)
-        self._class, self._layout = DTensor if exact else PiecewiseDTensor, tensor.layout
+        self._class, self._pieces = (usual, None) if exact else (PiecewiseDTensor, tensor.layout)
 
     def __call__(self, local: Tensor) -> DTensor:
         if (offset := local.storage_offset()) and not local.is_meta:
@@ -64,19 +64,19 @@ class Wrapper:
             storage = local.untyped_storage()[offset * local.element_size() :]
             local = local.new_empty(0).set_(storage, 0, local.shape, local.stride())
         tensor = internals.new_dtensor(self._class, local, self._spec)
-        if self._class is not DTensor:
-            tensor.pieces = self._layout
+        if self._pieces is not None:
+            tensor.pieces = self._pieces
         return tensor
 
 
 @lru_cache(maxsize=2048)
-def _wrapper(tensor: TensorType, device_mesh: DeviceMesh, identity: int) -> Wrapper:
-    return Wrapper(tensor, device_mesh)
+def _wrapper(tensor: TensorType, device_mesh: DeviceMesh, usual: type[DTensor], identity: int) -> Wrapper:
+    return Wrapper(tensor, device_mesh, usual)
 
 
-def wrapper(tensor: TensorType, device_mesh: DeviceMesh) -> Wrapper:
+def wrapper(tensor: TensorType, device_mesh: DeviceMesh, usual: type[DTensor] = DTensor) -> Wrapper:
     # Equal meshes may have different process groups.
-    return _wrapper(tensor, device_mesh, id(device_mesh))
+    return _wrapper(tensor, device_mesh, usual, id(device_mesh))
 
 
 def layout_of(tensor: Tensor) -> Layout | None:

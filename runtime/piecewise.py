@@ -5,6 +5,7 @@ the shards as they are. Any op that depends on position first gets the usual ord
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ..sharding.placement import Part, Placement
 from ..sharding.tensor_type import Layout
 from .dtensors import blocks_of, in_layout, like, type_with, whole_of, with_shard, wrapper
 from .scaler import UNSCALE, unscale
+from .subclasses import Excerpt, HeldDTensor, as_class, beside_plain_tensors, mapped, mesh_in, plain, selects_locally
 
 aten: Any = torch.ops.aten
 
@@ -27,28 +29,12 @@ _UNORDERED = {aten.linalg_vector_norm, aten._foreach_norm, aten._foreach_max, at
 _UNORDERED |= {getattr(aten, name) for name in ("_foreach_powsum", "linalg__powsum") if hasattr(aten, name)}
 
 
-def _mapped(change: Any, value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return (
-            [_mapped(change, item) for item in value]
-            if isinstance(value, list)
-            else tuple(_mapped(change, list(value)))
-        )
-    if isinstance(value, dict):
-        return {key: _mapped(change, item) for key, item in value.items()}
-    return change(value) if isinstance(value, Tensor) else value
-
-
-def _plain(tensor: Any) -> DTensor:
-    return internals.new_dtensor(DTensor, internals.local_of(tensor), internals.spec_of(tensor))
-
-
 def _in_usual_order(tensor: Tensor) -> Tensor:
-    return like(tensor, _plain(tensor)) if isinstance(tensor, PiecewiseDTensor) else tensor
+    return like(tensor, plain(tensor)) if isinstance(tensor, PiecewiseDTensor) else tensor
 
 
 def _as_if_usual(tensor: Tensor) -> Tensor:
-    return _plain(tensor) if isinstance(tensor, PiecewiseDTensor) else tensor
+    return plain(tensor) if isinstance(tensor, PiecewiseDTensor) else tensor
 
 
 def _shard_for(operand: Any, model: Tensor) -> Any:
@@ -79,7 +65,7 @@ def _elementwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result = func(
         *(_shard_for(x, model) for x in args), **{k: _shard_for(x, model) for k, x in kwargs.items()}
     )
-    return target if writes else _mapped(lambda local: with_shard(local, model), result)
+    return target if writes else mapped(lambda local: with_shard(local, model), result)
 
 
 def _is_elementwise(func: Any, args: Sequence[Any]) -> bool:
@@ -109,28 +95,6 @@ class _Relabel(torch.autograd.Function):
         return ctx.undo(grads[0]), None, None
 
 
-class _Excerpt(DTensor):
-    """What a view of a piecewise tensor gives. It is a copy, so a write to it would be lost."""
-
-    __slots__ = ()
-
-    @classmethod
-    def of(cls, tensor: Any) -> Tensor:
-        return internals.new_dtensor(cls, internals.local_of(tensor), internals.spec_of(tensor))
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func._schema.is_mutable and isinstance(kwargs.get("out", args[0]), _Excerpt):
-            raise UnsupportedError(
-                "cannot write through a view of a parameter that is split by heads or by fused parts.\n"
-                "  Change its full_tensor(), and copy_ that back."
-            )
-        plain_args, plain_kwargs = _mapped(lambda x: _plain(x) if type(x) is cls else x, (args, kwargs))
-        result = func(*plain_args, **plain_kwargs)
-        return _mapped(cls.of, result) if func.is_view else result
-
-
 class PiecewiseDTensor(DTensor):
     __slots__ = ()
     pieces: Layout = ()
@@ -138,21 +102,23 @@ class PiecewiseDTensor(DTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if (selected := selects_locally(func, args)) is not None:
+            return selected
         if func is UNSCALE:
             return unscale(func, args, kwargs)
         if func.overloadpacket in _UNORDERED:
-            result = func(*_mapped(_as_if_usual, args), **_mapped(_as_if_usual, kwargs))
+            result = func(*mapped(_as_if_usual, args), **mapped(_as_if_usual, kwargs))
             if not isinstance(result, Tensor) or not result.dim():
                 return result
         elif _is_elementwise(func, args):
             return _elementwise(func, args, kwargs)
-        usual_args, usual_kwargs = _mapped(_in_usual_order, (args, kwargs))
-        result = func(*usual_args, **usual_kwargs)
+        usual_args, usual_kwargs = mapped(_in_usual_order, (args, kwargs))
+        result = beside_plain_tensors(func, usual_args, usual_kwargs, mesh_in(args, kwargs))
         target, usual = kwargs.get("out", args[0]), usual_kwargs.get("out", usual_args[0])
         if func._schema.is_mutable and isinstance(target, PiecewiseDTensor):
             internals.local_of(target).copy_(internals.local_of(like(usual, target)))
             return target
-        return _mapped(_Excerpt.of, result) if func.is_view else result
+        return mapped(partial(as_class, Excerpt), result) if func.is_view else result
 
     def __tensor_flatten__(self) -> Any:
         inner, context = super().__tensor_flatten__()
@@ -162,10 +128,10 @@ class PiecewiseDTensor(DTensor):
     def __tensor_unflatten__(
         inner_tensors: Any, flatten_spec: Any, outer_size: Any, outer_stride: Any
     ) -> Any:
-        plain = DTensor.__tensor_unflatten__(inner_tensors, flatten_spec[0], outer_size, outer_stride)
-        tensor = internals.new_dtensor(PiecewiseDTensor, internals.local_of(plain), internals.spec_of(plain))
+        usual = DTensor.__tensor_unflatten__(inner_tensors, flatten_spec[0], outer_size, outer_stride)
+        tensor: Any = as_class(PiecewiseDTensor, usual)
         tensor.pieces = flatten_spec[1]
-        return tensor.requires_grad_(plain.requires_grad)
+        return tensor.requires_grad_(usual.requires_grad)
 
     def _relabelled(self, change: Any) -> Any:
         pieces, mesh = self.pieces, self.device_mesh
@@ -218,4 +184,4 @@ class PiecewiseDTensor(DTensor):
 
 internals.allow_foreach(PiecewiseDTensor)
 # So that `torch.load` opens a saved state dict without being told to trust it.
-torch.serialization.add_safe_globals([PiecewiseDTensor, Placement, Part])
+torch.serialization.add_safe_globals([HeldDTensor, PiecewiseDTensor, Placement, Part])
