@@ -31,7 +31,9 @@ _SEED = 0x5EED
 def difference(actual: Tensor, expected: Tensor, tolerance: float = 0.0, scale: float = 0.0) -> str | None:
     """How two tensors differ by more than rounding, if they do."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return f"it is {actual.dtype}{list(actual.shape)} and should be {expected.dtype}{list(expected.shape)}"
+        return (
+            f"it is {actual.dtype}{list(actual.shape)} and should be {expected.dtype}{list(expected.shape)}"
+        )
     if not expected.is_floating_point() and not expected.is_complex():
         return None if torch.equal(actual, expected) else f"{int((actual != expected).sum())} elements differ"
     tolerance = max(tolerance, _TOLERANCE.get(expected.dtype.to_real(), 0.0))
@@ -70,7 +72,9 @@ def _plain_copy(module: Callable[..., Any], example_inputs: Any) -> tuple[Any, A
     if not isinstance(module, nn.Module):
         return module.wrapped if isinstance(module, Compiled) else module, copy.deepcopy(example_inputs, memo)
     if any(layout_of(parameter) is not None or parameter.is_meta for parameter in module.parameters()):
-        raise ShardingError("check needs the parameters' whole values.\n  Call it before sharding, off the meta device.")
+        raise ShardingError(
+            "check needs the parameters' whole values.\n  Call it before sharding, off the meta device."
+        )
     module, example_inputs = copy.deepcopy((module, example_inputs), memo)
     for part in module.modules():
         if isinstance(compiled := vars(part).get("forward"), Compiled):
@@ -109,13 +113,17 @@ class _Run:
     def forward(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         compilation, self.arguments = self.compilation, [tensor.detach().clone() for tensor in arguments]
         types = [compilation.output_types[slot] for slot in self._simulation.host.forward_slots]
-        return self._first_rank(self._simulation.forward(arguments, compilation.argument_types, types), "outputs")
+        return self._first_rank(
+            self._simulation.forward(arguments, compilation.argument_types, types), "outputs"
+        )
 
     def backward(self, incoming: Sequence[Tensor]) -> list[Tensor | None]:
         compilation, indices = self.compilation, self._simulation.host.gradients
         self.incoming = [incoming[slot] for slot in compilation.slots]
         types = [compilation.output_types[slot] for slot in compilation.slots]
-        ranks = self._simulation.backward(self.incoming, types, [compilation.argument_types[i] for i in indices])
+        ranks = self._simulation.backward(
+            self.incoming, types, [compilation.argument_types[i] for i in indices]
+        )
         gradients = dict(zip(indices, self._first_rank(ranks, "gradients")))
         return [gradients.get(index) for index in range(len(self.arguments))]
 
@@ -125,7 +133,9 @@ class _Run:
         seed = torch.tensor(_SEED, device=self.compilation.device)
         arguments = [seed if index is None else tensors[index] for index in self.compilation.inputs]
         outputs: Any = _AllRanks.apply(self, *arguments)
-        outputs = [tensor if out.differentiable else tensor.detach() for tensor, out in zip(outputs, capture.outputs)]
+        outputs = [
+            tensor if out.differentiable else tensor.detach() for tensor, out in zip(outputs, capture.outputs)
+        ]
         for tensor, output in zip(outputs, capture.outputs):
             if output.input is not None:
                 with torch.set_grad_enabled(output.differentiable):
@@ -146,11 +156,15 @@ class _Run:
             types = types_of(op.operands)
             expected = run_whole(primitive, types, operands)
             values.update(zip(op.results, expected))
-            if not any(p.is_split or p.is_partial for t in (*types, *types_of(op.results)) for _, p in t.layout):
+            if not any(
+                p.is_split or p.is_partial for t in (*types, *types_of(op.results)) for _, p in t.layout
+            ):
                 continue
             try:
                 ranks = run_primitive(primitive, types, operands, info.mesh)
-                found = next(filter(None, (d for results in ranks for d in map(difference, results, expected))), None)
+                found = next(
+                    filter(None, (d for results in ranks for d in map(difference, results, expected))), None
+                )
             except (RuntimeError, IndexError, ValueError) as error:
                 found = f"it fails with: {error}"
             if found:
@@ -179,7 +193,9 @@ def _observe(call: Callable[..., Any], module: object, inputs: Any) -> dict[str,
     return seen | given | {f"the buffer {name!r}": buffer for name, buffer in buffers}
 
 
-def _compiled(module: Any, mesh: Any, plan: Any, inputs: Any, options: Mapping[str, Any]) -> tuple[_Run, Any, Any]:
+def _compiled(
+    module: Any, mesh: Any, plan: Any, inputs: Any, options: Mapping[str, Any]
+) -> tuple[_Run, Any, Any]:
     module, inputs = _plain_copy(module, inputs)
     compilation = dry_compilation(module, mesh, plan, inputs, options, all_gradients=True)
     return _Run(compilation), module, inputs
@@ -218,10 +234,14 @@ def check(
         theirs, their_inputs = _plain_copy(module, example_inputs)
         reference = theirs.forward if isinstance(theirs, nn.Module) else theirs
     expected = _observe(reference, theirs, their_inputs)
-    dtypes = {result.dtype for call in run.compilation.capture.trace.forward for result in call.results if result}
+    dtypes = {
+        result.dtype for call in run.compilation.capture.trace.forward for result in call.results if result
+    }
     try:
         actual = _observe(run, ours, our_inputs)
-        found = _first_difference(actual, expected, max([_TOLERANCE.get(dtype, 0.0) for dtype in dtypes], default=0))
+        found = _first_difference(
+            actual, expected, max([_TOLERANCE.get(dtype, 0.0) for dtype in dtypes], default=0)
+        )
     except (RuntimeError, IndexError, ValueError) as error:
         found = f"the sharded program fails where one process does not: {error}"
     if found := found or run.disagreement:

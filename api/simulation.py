@@ -57,7 +57,9 @@ class Simulation:
         def run(rt: Communicator) -> list[Tensor]:
             shards = [local_value(whole, tensor, rt) for whole, tensor in zip(incoming, types, strict=True)]
             gradients = self._namespace["backward"](rt, (), self._saved.pop(rt.coordinate), shards)[1]
-            return [gather(local, tensor, rt) for local, tensor in zip(gradients, gradient_types, strict=True)]
+            return [
+                gather(local, tensor, rt) for local, tensor in zip(gradients, gradient_types, strict=True)
+            ]
 
         return run_on_threads(self._mesh, self._device, run)
 

@@ -51,7 +51,9 @@ class _ReduceScatterByAllToAll:
     def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def __call__(self, output_tensor: Any, input_tensor: Any, group: Any, op: Any, async_op: bool = False) -> None:
+    def __call__(
+        self, output_tensor: Any, input_tensor: Any, group: Any, op: Any, async_op: bool = False
+    ) -> None:
         received = torch.empty_like(input_tensor)
         dist.all_to_all_single(received, input_tensor, group=group)
         torch.sum(received.view(group.size(), -1), 0, out=output_tensor)
@@ -93,8 +95,12 @@ def dtensor_tuned(model: Any, mesh: DeviceMesh) -> Step:
     """Four all-reduces a layer, and the loss on split logits."""
     whole = {"hidden_states": Replicate()}
     plan = _usual_plan() | {
-        "model.layers.*.self_attn": PrepareModuleInput(input_kwarg_layouts=whole, desired_input_kwarg_layouts=whole),
-        "model.layers.*.mlp": PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate()),
+        "model.layers.*.self_attn": PrepareModuleInput(
+            input_kwarg_layouts=whole, desired_input_kwarg_layouts=whole
+        ),
+        "model.layers.*.mlp": PrepareModuleInput(
+            input_layouts=Replicate(), desired_input_layouts=Replicate()
+        ),
         "lm_head": ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
     }
     parallelize_module(model, mesh, plan)

@@ -12,14 +12,13 @@ from functools import partial
 from typing import Any
 
 import peers
+import shardwright as sw
 import torch
 import torch.distributed as dist
+from shardwright.tools.measure import device_type, launch, peak_bytes, seconds_of
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from transformers import LlamaConfig, LlamaForCausalLM
-
-import shardwright as sw
-from shardwright.tools.measure import device_type, launch, peak_bytes, seconds_of
 
 RANKS = 2
 # hidden, layers, heads, key heads, FFN, vocabulary, rows, length, rounds
@@ -27,7 +26,11 @@ SIZES = {"small": (256, 4, 8, 4, 688, 4096, 4, 64, 40), "medium": (768, 6, 12, 4
 PLANS = {"fsdp": sw.FSDP("ranks"), "tp": sw.TensorParallel("ranks"), "dp": sw.DataParallel("ranks")}
 PEERS = {
     "fsdp": {"FSDP2": peers.fsdp2, "FSDP2 compiled": peers.fsdp2_compiled, "FSDP2 tuned": peers.fsdp2_tuned},
-    "tp": {"DTensor": peers.dtensor, "DTensor compiled": peers.dtensor_compiled, "DTensor tuned": peers.dtensor_tuned},
+    "tp": {
+        "DTensor": peers.dtensor,
+        "DTensor compiled": peers.dtensor_compiled,
+        "DTensor tuned": peers.dtensor_tuned,
+    },
     "dp": {"DDP": peers.ddp},
 }
 
@@ -50,8 +53,18 @@ def llama(size: str, ways: int = 1) -> Any:
     """With `ways`, the part that one tensor-parallel rank computes."""
     hidden, layers, heads, key_heads, ffn, vocabulary = SIZES[size][:6]
     torch.manual_seed(0)
-    config = {"hidden_size": hidden, "num_hidden_layers": layers, "head_dim": hidden // heads, "use_cache": False}
-    split = {"num_attention_heads": heads, "num_key_value_heads": key_heads, "intermediate_size": ffn, "vocab_size": vocabulary}
+    config = {
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "head_dim": hidden // heads,
+        "use_cache": False,
+    }
+    split = {
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "intermediate_size": ffn,
+        "vocab_size": vocabulary,
+    }
     return LlamaForCausalLM(LlamaConfig(**config, **{name: value // ways for name, value in split.items()}))
 
 
@@ -93,7 +106,9 @@ def compare(size: str, kind: str, mesh: DeviceMesh, options: argparse.Namespace)
     peers.step_of(reference)(batch)
     for name, contender in contenders.items():
         check_gradients(name, contender, reference)
-    calls = sw.explain(contenders["Shardwright"].model, example_inputs={"input_ids": ids, "labels": ids}).collectives
+    calls = sw.explain(
+        contenders["Shardwright"].model, example_inputs={"input_ids": ids, "labels": ids}
+    ).collectives
     share = llama(size, RANKS if kind == "tp" else 1).to(device)
     compute = Contender(share, partial(peers.step_of(share), ids % share.config.vocab_size))
     messages = Contender(torch.nn.Module(), bare_messages([call.bytes for call in calls], device))
@@ -102,11 +117,15 @@ def compare(size: str, kind: str, mesh: DeviceMesh, options: argparse.Namespace)
             contender.take_turn()
     peaks = {name: peak_bytes(contender.model, contender.step) for name, contender in contenders.items()}
     if dist.get_rank() == 0:
-        print(f"\n{size} {kind}: {len(calls)} collectives, {sum(c.bytes for c in calls) / 2**20:.1f} MiB sent a rank")
+        print(
+            f"\n{size} {kind}: {len(calls)} collectives, {sum(c.bytes for c in calls) / 2**20:.1f} MiB sent a rank"
+        )
         report(contenders, peaks, compute.times[1:], messages.times[1:])
 
 
-def report(contenders: dict[str, Contender], peaks: dict[str, int], compute: list[float], messages: list[float]) -> None:
+def report(
+    contenders: dict[str, Contender], peaks: dict[str, int], compute: list[float], messages: list[float]
+) -> None:
     """Each ratio is the median over the rounds, which keeps slow spells of the machine out of it."""
     ours = contenders["Shardwright"].times[1:]
     rows = {name: contender.times[1:] for name, contender in contenders.items()}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..dialects.literals import PortRef, Scalar, TorchName
-from ..dialects.ops import Op, Value, primitive_of, type_of, types_of
+from ..dialects.ops import Op, primitive_of, type_of, types_of
 from ..dialects.primitives import (
     Attention,
     AttentionBackward,
@@ -37,7 +37,7 @@ from ..dialects.primitives import (
     SumExp,
     Transpose,
 )
-from ..sharding.dtypes import DTYPES, is_float
+from ..sharding.dtypes import DTYPES
 from ..sharding.sizes import Expr
 
 if TYPE_CHECKING:

@@ -43,12 +43,19 @@ def merged(op: Op) -> Merged | None:
         return None
     if isinstance(op.primitive, Reshape) and (reduce := _just_before(op, op.operands[0])):
         if isinstance(sums := reduce.primitive, Reduce) and sums.kind == "sum":
-            kept = tuple(size for dim, size in enumerate(type_of(op.operands[0]).shape) if dim not in sums.dims)
+            kept = tuple(
+                size for dim, size in enumerate(type_of(op.operands[0]).shape) if dim not in sums.dims
+            )
             return Merged("sum", [*reduce.operands], [reduce]) if kept == tensor.shape else None
     elif op.primitive == Pointwise("add"):
         for value, addend in (op.operands, op.operands[::-1]):
             matmul = _just_before(op, value)
-            if matmul and (product := _product(matmul)) and type_of(value).whole == tensor and type_of(addend).rank:
+            if (
+                matmul
+                and (product := _product(matmul))
+                and type_of(value).whole == tensor
+                and type_of(addend).rank
+            ):
                 return Merged(product.form, [*product.reads, addend], [*product.absorbs, matmul])
     return _product(op)
 

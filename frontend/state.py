@@ -116,7 +116,9 @@ class State:
             self.known[id(fake)] = fake, place.source
             return fake
         # Hooks come in many empty OrderedDicts, and `args` and `kwargs` are what they are.
-        is_evident = place.source in ("args", "kwargs") or (place.path.endswith("_hooks") and not place.is_argument)
+        is_evident = place.source in ("args", "kwargs") or (
+            place.path.endswith("_hooks") and not place.is_argument
+        )
         if not is_evident or type(value) not in (tuple, dict, collections.OrderedDict):
             guards.require_identity(f"type({place.source})", type(value))
         return self._visit_contents(value, place, only_appended)
@@ -235,7 +237,9 @@ class State:
         if value:
             self.guards.require(f"[*{source}] == {constant(list(value))}")
         else:
-            self.guards.require_empty(source if type(value) in (dict, collections.OrderedDict) else f"len({source})")
+            self.guards.require_empty(
+                source if type(value) in (dict, collections.OrderedDict) else f"len({source})"
+            )
         plain = type(value) in (dict, collections.OrderedDict)
         for key in list(dict.keys(value)):
             item = f"{source}[{constant(key)}]" if plain else f"dict.__getitem__({source}, {constant(key)})"

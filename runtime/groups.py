@@ -244,7 +244,9 @@ class ProcessGroup(Group):
         starts = [0, *itertools.accumulate(-(-message.nbytes // _ALIGN) * _ALIGN for message in own)]
         buffer = self.scratch.take(starts[-1], own[0])
         theirs = [buffer[at : at + m.nbytes].view(m.dtype).view(m.shape) for at, m in zip(starts, own)]
-        wait = self.transfer(*([(self.peers[0], m) for m in side if m.numel()] for side in (own, theirs)), tag)
+        wait = self.transfer(
+            *([(self.peers[0], m) for m in side if m.numel()] for side in (own, theirs)), tag
+        )
 
         def finish() -> list[Tensor]:
             wait()

@@ -1,6 +1,6 @@
 """Torch's own operator samples, with their operands as parameters in random layouts on two ranks.
 
-    python tests/operator_sweep.py [--samples N] [NAME ...]
+python tests/operator_sweep.py [--samples N] [NAME ...]
 """
 
 import argparse
@@ -11,6 +11,7 @@ import traceback
 import warnings
 from collections import Counter
 
+import shardwright as sw
 import torch
 from ranks import on_ranks
 from reference import assert_close, random_layouts, tensors_in, whole
@@ -18,12 +19,11 @@ from torch import nn
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-import shardwright as sw
-
 OPERATORS = {
     f"{op.name}.{op.variant_test_name}".rstrip("."): op
     for op in op_db
-    if op.supports_autograd and torch.float32 in op.supported_dtypes("cpu") & op.supported_backward_dtypes("cpu")
+    if op.supports_autograd
+    and torch.float32 in op.supported_dtypes("cpu") & op.supported_backward_dtypes("cpu")
 }
 # Factorizations and solvers amplify the rounding of sums that are taken in another order.
 TOLERANCE = 1e-4
@@ -35,7 +35,9 @@ class Call(nn.Module):
         leaves, self.spec = tree_flatten((sample.input, sample.args, sample.kwargs))
         self.function = function
         self.leaves = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        self.names = {index: f"operand{index}" for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
+        self.names = {
+            index: f"operand{index}" for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)
+        }
         for index, name in self.names.items():
             value = leaves[index].detach().clone()
             if leaves[index].requires_grad:
@@ -44,7 +46,9 @@ class Call(nn.Module):
                 self.register_buffer(name, value)
 
     def forward(self):
-        leaves = [getattr(self, self.names[i]) if i in self.names else leaf for i, leaf in enumerate(self.leaves)]
+        leaves = [
+            getattr(self, self.names[i]) if i in self.names else leaf for i, leaf in enumerate(self.leaves)
+        ]
         first, args, kwargs = tree_unflatten(leaves, self.spec)
         return self.function(first, *args, **kwargs)
 
@@ -54,7 +58,9 @@ def observe(module):
     generator = torch.Generator().manual_seed(1)
     trained = [output for output in outputs if output.requires_grad]
     if trained:
-        torch.autograd.backward(trained, [torch.randn(t.shape, generator=generator).to(t.dtype) for t in trained])
+        torch.autograd.backward(
+            trained, [torch.randn(t.shape, generator=generator).to(t.dtype) for t in trained]
+        )
     return [*outputs, *(whole(parameter.grad) for parameter in module.parameters()), *module.buffers()]
 
 
@@ -72,7 +78,9 @@ def verdict(mesh, name, index, sample):
     except Exception:
         return None, ""
     try:
-        sw.compile(module, mesh, [sw.TensorParallel("tp", random_layouts(module, f"{name} {index}"))], batch="global")
+        sw.compile(
+            module, mesh, [sw.TensorParallel("tp", random_layouts(module, f"{name} {index}"))], batch="global"
+        )
         for position, pair in enumerate(zip(observe(module), expected, strict=True)):
             assert_close(*pair, f"result {position}", TOLERANCE, scale=0.1)
     except sw.ShardwrightError as error:
@@ -112,11 +120,13 @@ def main():
         if outcome != "right":
             print(f"{outcome}: {name}: {detail}")
     counts = Counter(outcome for outcome, _ in verdicts.values())
-    print(f"{len(verdicts)} operators: {counts['right']} right, {counts['refused']} refused, {counts['wrong']} wrong")
+    print(
+        f"{len(verdicts)} operators: {counts['right']} right, {counts['refused']} refused, {counts['wrong']} wrong"
+    )
     return int(counts["wrong"] > 0 or counts["right"] < 0.95 * len(verdicts))
 
 
 if __name__ == "__main__":
-    import shardwright.api.entry  # noqa: F401 - before the ranks fork
+    import shardwright.api.entry
 
     sys.exit(main())

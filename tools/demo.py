@@ -104,7 +104,9 @@ def _run(job: Job, eager: list[float]) -> None:
     mesh = init_device_mesh(device_type(RANKS), (RANKS,), mesh_dim_names=("ranks",))
     ways: dict[str, Callable[[Any], Any]] = {
         "FSDP": lambda model: compile_module(model, mesh, [FSDP("ranks")], outputs="loss"),
-        "TensorParallel": lambda model: compile_module(model, mesh, [TensorParallel("ranks")], outputs="loss"),
+        "TensorParallel": lambda model: compile_module(
+            model, mesh, [TensorParallel("ranks")], outputs="loss"
+        ),
         "torch FSDP2": lambda model: _with_fsdp2(model, mesh),
     }
     results = {
@@ -128,19 +130,28 @@ def _print_table(eager: list[float], results: dict[str, Result], errors: list[fl
         row(f"loss at step {step + 1}", f"{loss:.5f}", [f"{r.losses[step]:.5f}" for r in results.values()])
     row("largest relative error", "", [f"{error:.1e}" for error in errors])
     row("step time", "", [f"{r.seconds * 1e3:.0f} ms" for r in results.values()])
-    row("speed beside FSDP2", "", [f"{results['torch FSDP2'].seconds / r.seconds:.2f}x" for r in results.values()])
+    row(
+        "speed beside FSDP2",
+        "",
+        [f"{results['torch FSDP2'].seconds / r.seconds:.2f}x" for r in results.values()],
+    )
     row("peak memory a rank", "", [f"{r.peak / 2**20:.0f} MiB" for r in results.values()])
 
 
 def main(arguments: Sequence[str] = ()) -> int:
     parser = argparse.ArgumentParser("shardwright demo", description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2 on the Hugging Face hub, or a folder")
+    parser.add_argument(
+        "--model", default="distilbert/distilgpt2", help="a GPT-2 on the Hugging Face hub, or a folder"
+    )
     parser.add_argument("--steps", type=int, default=8)
     options = parser.parse_args(arguments)
     if options.steps < 2:
         parser.error("--steps must be at least 2, since the first step compiles")
     if not (find_spec("transformers") and find_spec("tqdm")):
-        print('The demo needs transformers and tqdm. Install them with the extra: pip install ".[demo]"', file=sys.stderr)
+        print(
+            'The demo needs transformers and tqdm. Install them with the extra: pip install ".[demo]"',
+            file=sys.stderr,
+        )
         return 1
     job, device = _prepare(options.model, options.steps), device_type(RANKS)
     where = "GPUs, with NCCL and Triton" if device == "cuda" else "CPU ranks, with gloo"

@@ -19,7 +19,9 @@ def device_type(ranks: int) -> str:
     return "cuda" if torch.cuda.device_count() >= ranks else "cpu"
 
 
-def _rank_main(rank: int, ranks: int, store: str, work: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+def _rank_main(
+    rank: int, ranks: int, store: str, work: Callable[..., None], arguments: tuple[Any, ...]
+) -> None:
     on_gpu = device_type(ranks) == "cuda"
     if on_gpu:
         torch.cuda.set_device(rank)

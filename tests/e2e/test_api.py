@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import shardwright as sw
 import torch
 import torch.distributed as dist
 from cases import Program
@@ -11,8 +12,6 @@ from ranks import on_ranks
 from reference import assert_close, assert_same_gradients, assert_same_step, compiled_beside_eager, plan_for
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
-
-import shardwright as sw
 
 
 def mlp():
@@ -71,7 +70,9 @@ def test_gradients_agree_with_and_without_buckets(role):
 def test_gathering_again_or_keeping(keep):
     def work(mesh):
         model, batch = build("gpt2")
-        model, eager = compiled_beside_eager(model, mesh, [sw.FSDP("dp", bucket_bytes=50_000, keep_gathered=keep)], batch="local")
+        model, eager = compiled_beside_eager(
+            model, mesh, [sw.FSDP("dp", bucket_bytes=50_000, keep_gathered=keep)], batch="local"
+        )
         assert_same_step(model, eager, **batch)
         calls = sw.explain(model, example_inputs=batch).collectives
         assert any(call.kind == "all_gather" and call.phase == "backward" for call in calls) != keep
@@ -86,7 +87,9 @@ def test_output_modes():
             model, eager = compiled_beside_eager(model, mesh, outputs=outputs)
             ours, theirs = model(**batch), eager(**batch)
             assert type(ours) is type(theirs)
-            assert type(ours.logits) is {"whole": torch.Tensor, "sharded": DTensor, "loss": type(None)}[outputs]
+            assert (
+                type(ours.logits) is {"whole": torch.Tensor, "sharded": DTensor, "loss": type(None)}[outputs]
+            )
             losses = [ours.loss.full_tensor() if outputs == "sharded" else ours.loss, theirs.loss]
             if outputs == "loss":
                 assert ours.past_key_values is None
@@ -97,7 +100,10 @@ def test_output_modes():
                 assert_close(ours.logits, theirs.logits)
             if outputs == "sharded":
                 assert ours.logits.placements == (Shard(2),)
-                losses = [losses[0] + ours.logits.full_tensor().sin().mean(), losses[1] + theirs.logits.sin().mean()]
+                losses = [
+                    losses[0] + ours.logits.full_tensor().sin().mean(),
+                    losses[1] + theirs.logits.sin().mean(),
+                ]
             torch.autograd.backward(losses)
             assert_same_gradients(model, eager)
 
@@ -107,7 +113,12 @@ def test_output_modes():
 def test_colwise_and_rowwise_follow_the_graph():
     def work(mesh):
         model, batch = build("gpt2")
-        layouts = {"*.c_attn": "colwise", "*.attn.c_proj": "rowwise", "*.c_fc": "rowwise", "*.wpe": Replicate()}
+        layouts = {
+            "*.c_attn": "colwise",
+            "*.attn.c_proj": "rowwise",
+            "*.c_fc": "rowwise",
+            "*.wpe": Replicate(),
+        }
         model, eager = compiled_beside_eager(model, mesh, plan_for(mesh, layouts))
         assert_same_step(model, eager, **batch)
         block = model.transformer.h[0]
@@ -201,7 +212,7 @@ def test_a_missing_process_group_is_named():
 
 
 def test_hostile_names_stay_text():
-    name = 'a"\'\nraise SystemExit # <b>é{0}%s'
+    name = "a\"'\nraise SystemExit # <b>é{0}%s"
     module = Program(lambda m, x: m.layers[name](x), layers=nn.ModuleDict({name: nn.Linear(3, 3)}))
     axis = 'd p"\n'
     sw.check(module, {axis: 2}, [sw.FSDP(axis)], example_inputs=(torch.ones(3, 3),), batch="global")

@@ -8,13 +8,12 @@ import random
 import types
 
 import pytest
+import shardwright as sw
 import torch
 from cases import Program
 from reference import assert_close, assert_same_gradients, assert_same_step, compiled_beside_eager
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-import shardwright as sw
 
 SCALE = 2.0
 SETTINGS = types.SimpleNamespace(shift=1.0, table=torch.ones(3))
@@ -59,7 +58,9 @@ def test_closures_and_class_attributes_are_guarded():
     assert_close(layer(X), eager(X))
 
 
-@pytest.mark.parametrize(("first", "second"), [(0.0, -0.0), (1, True), (1, 1.0), ("a", "b"), ((1, 2), [1, 2])])
+@pytest.mark.parametrize(
+    ("first", "second"), [(0.0, -0.0), (1, True), (1, 1.0), ("a", "b"), ((1, 2), [1, 2])]
+)
 def test_arguments_that_compare_equal_are_told_apart(first, second):
     compiled = sw.compile(lambda x, option: (x + 1, repr(option)))
     assert [compiled(X, option)[1] for option in (first, second)] == [repr(first), repr(second)]
@@ -116,7 +117,10 @@ class Frozen:
 
 def test_nested_containers_in_and_out():
     def function(pair, *, options):
-        return {"a": [Pair(pair.left + 1, None)], "b": Frozen(options.value.max(0), {"rows": pair.right[0].shape})}
+        return {
+            "a": [Pair(pair.left + 1, None)],
+            "b": Frozen(options.value.max(0), {"rows": pair.right[0].shape}),
+        }
 
     for rows in (2, 3, 4):
         result = sw.compile(function)(Pair(X, [torch.ones(rows)]), options=Frozen(X, {}))
@@ -165,14 +169,21 @@ def test_checkpointed_dropout_repeats_its_mask(reentrant):
         return checkpoint(m.drop, x, use_reentrant=reentrant) if m.recompute else m.drop(x)
 
     drop = nn.Sequential(nn.Dropout(0.5), nn.Tanh())
-    module, plain = compiled_beside_eager(Program(forward, gain=nn.Parameter(torch.ones(64)), drop=drop, recompute=True))
+    module, plain = compiled_beside_eager(
+        Program(forward, gain=nn.Parameter(torch.ones(64)), drop=drop, recompute=True)
+    )
     plain.recompute = False
     assert_same_step(module, sw.compile(plain), torch.randn(64))
 
 
 def test_random_ops_follow_torchs_seed():
     def function(x):
-        return torch.rand_like(x), torch.randn_like(x), torch.randint(9, x.shape), nn.functional.dropout(x, 0.25)
+        return (
+            torch.rand_like(x),
+            torch.randn_like(x),
+            torch.randint(9, x.shape),
+            nn.functional.dropout(x, 0.25),
+        )
 
     compiled, x = sw.compile(function), torch.ones(20000)
     torch.manual_seed(1)
@@ -180,7 +191,9 @@ def test_random_ops_follow_torchs_seed():
     torch.manual_seed(1)
     assert all(map(torch.equal, first, compiled(x))) and not any(map(torch.equal, first, second))
     uniform, normal, _, dropped = first
-    moments = torch.stack([uniform.mean(), uniform.var(), normal.mean(), normal.var(), (dropped == 0).float().mean()])
+    moments = torch.stack(
+        [uniform.mean(), uniform.var(), normal.mean(), normal.var(), (dropped == 0).float().mean()]
+    )
     torch.testing.assert_close(moments, torch.tensor([0.5, 1 / 12, 0, 1, 0.25]), rtol=0, atol=0.03)
     assert torch.corrcoef(torch.stack([uniform, normal, dropped])).fill_diagonal_(0).abs().max() < 0.03
 

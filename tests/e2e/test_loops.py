@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import pytest
+import shardwright as sw
 import torch
 import torch.distributed as dist
 from models import llama, text_batch
@@ -18,8 +19,6 @@ from reference import (
     whole,
 )
 from torch import nn
-
-import shardwright as sw
 
 
 class Net(nn.Module):
@@ -209,7 +208,9 @@ def test_on_one_device(loop):
 
 
 @pytest.mark.parametrize(
-    ("axes", "batch_mode"), [({"dp": 2}, "local"), ({"dp": 2}, "global"), ({"dp": 2, "tp": 2}, "local")], ids=str
+    ("axes", "batch_mode"),
+    [({"dp": 2}, "local"), ({"dp": 2}, "global"), ({"dp": 2, "tp": 2}, "local")],
+    ids=str,
 )
 def test_on_a_mesh(axes, batch_mode):
     on_ranks(axes, check_loops, batch_mode)
@@ -280,7 +281,9 @@ def test_no_sync_accumulates_without_sending(axes):
                 net(batch(3 + seed, seed=seed + 10 * me))[0].backward()
         assert all(parameter.grad is None for parameter in net.parameters())
         net(batch(5, seed=2 + 10 * me))[0].backward()
-        (sum(eager(batch(3 + s, seed=s + 10 * rank))[0] for s in range(3) for rank in range(2)) / 2).backward()
+        (
+            sum(eager(batch(3 + s, seed=s + 10 * rank))[0] for s in range(3) for rank in range(2)) / 2
+        ).backward()
         assert_same_gradients(net, eager)
 
     on_ranks(axes, work)

@@ -3,14 +3,20 @@
 import warnings
 
 import pytest
+import shardwright as sw
 import torch
 import torch.nn.functional as F
 from cases import Program, randomized
 from ranks import on_ranks
-from reference import assert_close, assert_same_gradients, assert_same_step, compiled_beside_eager, plan_for, random_layouts
+from reference import (
+    assert_close,
+    assert_same_gradients,
+    assert_same_step,
+    compiled_beside_eager,
+    plan_for,
+    random_layouts,
+)
 from torch import nn
-
-import shardwright as sw
 
 DTYPES = [torch.float32, torch.float8_e4m3fn]
 
@@ -118,7 +124,11 @@ def check_strided(mesh):
     module = Program(forward, norm=randomized(nn.LayerNorm(6)), weight=nn.Parameter(torch.randn(6, 8).t()))
     module.register_buffer("seen", torch.zeros(8))
     module, eager = compiled_beside_eager(module, mesh)
-    for x in (torch.randn(8, 5, 4).permute(2, 1, 0), torch.randn(4, 10, 8)[:, ::2], torch.randn(8).expand(4, 5, 8)):
+    for x in (
+        torch.randn(8, 5, 4).permute(2, 1, 0),
+        torch.randn(4, 10, 8)[:, ::2],
+        torch.randn(8).expand(4, 5, 8),
+    ):
         incoming = torch.randn(6, 5, 4).permute(2, 1, 0)
         for model in (module, eager):
             model(x).backward(incoming)

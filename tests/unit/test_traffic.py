@@ -3,17 +3,19 @@
 from collections import Counter
 
 import pytest
+import shardwright as sw
 import torch
 from cases import Program
 from models import gpt2, llama, text_batch
 from torch import nn
 from torch.distributed.tensor import Shard
 
-import shardwright as sw
-
 ROWS, LENGTH, WIDTH = 4, 12, 64
 ACTIVATION_BYTES = ROWS * LENGTH * WIDTH * 4
-FAMILIES = {"llama": lambda layers: llama(num_hidden_layers=layers), "gpt2": lambda layers: gpt2(n_layer=layers)}
+FAMILIES = {
+    "llama": lambda layers: llama(num_hidden_layers=layers),
+    "gpt2": lambda layers: gpt2(n_layer=layers),
+}
 
 
 def report_of(model, plan, batch=None, **options):
@@ -48,7 +50,9 @@ def test_sequence_parallelism_sends_the_same_bytes(family):
     assert added["reduce_scatter"] == added["all_gather"] == 2 * 2 * ACTIVATION_BYTES
     # What is left is the gradients of the norms' weights and of the biases on sequence shards.
     assert added.total() - 2 * 4 * ACTIVATION_BYTES <= 2 * 6 * WIDTH * 4
-    norms = [line for line in three.ir("propagate").splitlines() if "sw.rsqrt" in line or "sw.layer_norm " in line]
+    norms = [
+        line for line in three.ir("propagate").splitlines() if "sw.rsqrt" in line or "sw.layer_norm " in line
+    ]
     assert len(norms) == 7 and all(f"[{ROWS}, {LENGTH}@tp, " in line for line in norms)
 
 
@@ -125,6 +129,7 @@ FACTORIES = {
 @pytest.mark.parametrize("name", FACTORIES)
 def test_factories_make_only_their_shard(name):
     """Here one dimension is split over two axes."""
+
     def forward(m):
         return torch.cat([m.weight, FACTORIES[name](m.weight)], 1).exp().sum()
 
