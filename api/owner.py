@@ -15,6 +15,7 @@ from ..runtime.communicator import Communicator
 from ..runtime.dtensors import layout_of, type_with
 from ..runtime.parameters import Changes, distribute_parameters, relayout, share_buffers
 from ..sharding.tensor_type import Layout
+from .cached_compilation import CachedCompilation
 from .compilation import Compilation
 from .decisions import Decisions
 from .pins import Choice, initial_choices
@@ -114,7 +115,7 @@ class Owner:
         """Plan, and settle the open layouts as the first rank does, whose batch may have another size."""
 
         def plan(known: Mapping[int, Choice]) -> Compilation:
-            return Compilation(
+            return CachedCompilation(
                 capture, slots, *with_layouts_by_name(self.planned, known, capture), self.decisions
             )
 

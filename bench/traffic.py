@@ -1,0 +1,122 @@
+"""Counts the launches and the bytes moved outside matmul and attention in a Llama-3-8B layer's step.
+
+Eager and the generated program both run, on fake tensors, under one counter. No GPU is needed.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from unittest import mock
+
+import checkout  # noqa: F401
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+import shardwright as sw
+from shardwright.dialects.ops import types_of
+from shardwright.dialects.sw import functions, parse_module
+from shardwright.runtime.communicator import Communicator
+from shardwright.runtime.kernel_launch import Kernel
+from shardwright.runtime.loading import load_source
+from shardwright.torch_internals import FakeTensorMode, TorchDispatchMode
+
+HIDDEN, INNER, HEADS, KEY_HEADS, BATCH, LENGTH = 4096, 14336, 32, 8, 2, 4096
+HIDDEN_STATE_BYTES = 2 * BATCH * LENGTH * HIDDEN
+
+
+class Traffic(NamedTuple):
+    launches: int
+    # In units of one hidden-state tensor.
+    moved: float
+
+
+def _bytes(tensor: Tensor) -> int:
+    """A dimension that only repeats is read once."""
+    return torch.Size(n for n, step in zip(tensor.shape, tensor.stride()) if step).numel() * tensor.element_size()
+
+
+class Counter(TorchDispatchMode):
+    """An op reads each of its distinct operands once, and writes each result once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.launches = self.bytes = 0
+
+    def count(self, tensors: list[Tensor]) -> None:
+        self.launches += 1
+        self.bytes += sum(map(_bytes, tensors))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        read, written = ([x for x in tree_leaves(side) if isinstance(x, Tensor)] for side in (args, result))
+        if name.startswith("addmm"):
+            # What a matmul adds to is read for no product's sake.
+            self.bytes += _bytes(args[0])
+        elif written and not (func.is_view or name in ("mm", "bmm", "empty", "_unsafe_view") or "attention" in name):
+            self.count([*{id(x): x for x in read}.values(), *written])
+        return result
+
+
+def _counted(step: Callable[[], object]) -> Traffic:
+    counter = Counter()
+    with counter, mock.patch.object(Kernel, "__call__", lambda _, tensors, *rest: counter.count(tensors)):
+        step()
+    return Traffic(counter.launches, counter.bytes / HIDDEN_STATE_BYTES)
+
+
+def _layer() -> tuple[torch.nn.Module, dict[str, Any]]:
+    sizes = {"num_attention_heads": HEADS, "num_key_value_heads": KEY_HEADS, "attn_implementation": "sdpa"}
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        layer = LlamaDecoderLayer(LlamaConfig(hidden_size=HIDDEN, intermediate_size=INNER, **sizes), 0)
+        angles = tuple(torch.empty(1, LENGTH, HIDDEN // HEADS) for _ in range(2))
+        return layer, {"hidden_states": torch.empty(BATCH, LENGTH, HIDDEN, requires_grad=True), "position_embeddings": angles}
+    finally:
+        torch.set_default_dtype(previous)
+
+
+def eager() -> Traffic:
+    with FakeTensorMode():
+        layer, inputs = _layer()
+        wanted, grad = [inputs["hidden_states"], *layer.parameters()], torch.empty_like(inputs["hidden_states"])
+        return _counted(lambda: torch.autograd.grad(layer(**inputs), wanted, grad))
+
+
+def ours() -> Traffic:
+    with torch.device("meta"):
+        layer, inputs = _layer()
+    report = sw.explain(layer, example_inputs=inputs, kernels="triton")
+    program, rt = load_source(report.source), Communicator.alone(torch.device("cpu"))
+    shapes = [tensor.shape for tensor in types_of(functions(parse_module(report.ir()))[0].block.args)]
+    with FakeTensorMode():
+        arguments = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+        grad = torch.empty(BATCH, LENGTH, HIDDEN, dtype=torch.bfloat16)
+        return _counted(lambda: program["backward"](rt, (), program["forward"](rt, (), arguments)[1], [grad]))
+
+
+def least() -> Traffic:
+    """Each stretch between two vendor calls is one launch, which reads and writes only what crosses it."""
+    inner, rotated = INNER / HIDDEN, 1 + KEY_HEADS / HEADS
+    forward = {"norm": 2, "rotary": 2 * rotated, "add and norm": 4, "SwiGLU": 3 * inner, "add": 3}
+    backward = {"SwiGLU": 5 * inner, "norm and add": 4, "rotary": 2 * rotated, "first norm and add": 4}
+    # Two matmuls' gradients meet at the second norm, and three at the first.
+    summed = 1 + 2
+    return Traffic(len(forward) + len(backward), sum(forward.values()) + sum(backward.values()) + summed)
+
+
+def main() -> bool:
+    rows = {"eager": eager(), "Shardwright": ours(), "least possible": least()}
+    print(f"bf16, {BATCH} x {LENGTH} tokens. One hidden state is {HIDDEN_STATE_BYTES >> 20} MiB.")
+    print(f"{'':<16}{'launches':>9}{'of eager':>10}{'hidden states moved':>21}{'of eager':>10}")
+    for name, (launches, moved) in rows.items():
+        shares = launches / rows["eager"].launches, moved / rows["eager"].moved
+        print(f"{name:<16}{launches:>9}{shares[0]:>10.2f}{moved:>21.1f}{shares[1]:>10.2f}")
+    return any(3 * mine > theirs for mine, theirs in zip(rows["Shardwright"], rows["eager"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

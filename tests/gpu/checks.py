@@ -1,0 +1,170 @@
+"""What `run.py` runs. Each check compares with eager on the same device."""
+
+import copy
+import importlib.util
+import itertools
+from functools import partial
+
+import decoder
+import fusible
+import torch
+import torch.nn.functional as F
+from cases import CASES
+from families import families
+from reference import TOLERANCE, assert_close, assert_same_step, plan_for, tensors_in, whole
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import shardwright as sw
+
+
+def use_full_precision():
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+
+def _loss(outputs):
+    generator = torch.Generator().manual_seed(1)
+    floats = [whole(tensor).float() for tensor in tensors_in(outputs) if tensor.requires_grad]
+    return sum((x * torch.randn(x.shape, generator=generator).to(x.device)).sum() for x in floats)
+
+
+def _compiled(module, mesh, kernels="triton"):
+    return sw.compile(module, mesh, plan_for(mesh) if mesh else (), batch="global", kernels=kernels)
+
+
+def case(device, mesh, name, kernels):
+    module, args = CASES[name]()
+    module, args = module.to(device), [argument.to(device) for argument in args]
+    reference = copy.deepcopy(module)
+    if "dropout" in name:
+        sw.compile(reference, kernels="aten")
+    _compiled(module, mesh, kernels)
+    # The second step takes the fast launches.
+    for _ in range(2):
+        tolerance = TOLERANCE[torch.bfloat16] if "autocast" in name else None
+        assert_same_step(module, reference, *args, loss=_loss, tolerance=tolerance)
+
+
+def llama(device, mesh, dtype):
+    model = decoder.Llama(decoder.TOY).to(device, dtype)
+    eager = copy.deepcopy(model)
+    _compiled(model, mesh)
+    for length in (16, 16, 23) if device == "cuda" else (16,):
+        ids, labels = torch.randint(decoder.TOY.vocabulary, (2, 8, length)).to(device)
+        assert_same_step(model, eager, ids, labels, loss=lambda loss: loss, tolerance=TOLERANCE[dtype])
+
+
+def hugging_face(device, mesh, name):
+    import models
+
+    model, batch = models.build(name)
+    eager = copy.deepcopy(model.to(device))
+    batch = {key: tensor.to(device) for key, tensor in batch.items()}
+    assert_same_step(_compiled(model, mesh), eager, loss=lambda output: output.loss, **batch)
+
+
+def _step(function, inputs):
+    torch.manual_seed(1)
+    outputs = function(*inputs)
+    return [*outputs, *torch.autograd.grad(_loss(outputs), [x for x in inputs if x.requires_grad])]
+
+
+def _assert_same(ours, theirs, inputs):
+    for actual, expected in zip(_step(ours, inputs), _step(theirs, inputs), strict=True):
+        assert_close(actual, expected)
+
+
+def family(name, function, make_inputs):
+    """Large enough to be tuned, and to take many programs."""
+    reference = sw.compile(function, kernels="aten") if "dropout" in name else function
+    compiled, inputs = sw.compile(function, kernels="triton"), make_inputs()
+    for _ in range(2):
+        _assert_same(compiled, reference, inputs)
+
+
+def attention(device, backend, dtype, bias):
+    def attend(q, k, v, *mask):
+        return [F.scaled_dot_product_attention(q, k, v, *mask, is_causal=not mask)]
+
+    inputs = [torch.randn(2, 4, 37, 64, device=device, dtype=dtype, requires_grad=True) for _ in range(3)]
+    if bias:
+        inputs.append(torch.randn(1, 4, 37, 37, device=device, dtype=dtype, requires_grad=bias == "learned"))
+    with sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
+        _assert_same(sw.compile(attend), attend, inputs)
+
+
+def attention_dropout(device, dtype):
+    """With equal scores and one-hot values, the output shows the mask and the values' gradient its sums."""
+    attend = sw.compile(lambda q, v: F.scaled_dot_product_attention(q, q, v, dropout_p=0.5))
+    outputs = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        v = torch.eye(64, device=device, dtype=dtype).repeat(2, 2, 1, 1).requires_grad_()
+        outputs.append(attend(torch.zeros_like(v), v))
+        outputs[-1].sum().backward()
+        assert_close(v.grad[..., 0], outputs[-1].detach().sum(2))
+    assert torch.equal(outputs[0], outputs[1]) and not torch.equal(outputs[0], outputs[2])
+    assert 0.45 < (outputs[0] > 0).float().mean() < 0.55
+
+
+def wide_offsets(device, count):
+    x = torch.zeros(count // 1024, 1024, dtype=torch.int8, device=device)
+    x[-1] = 3
+    doubled, tops = sw.compile(lambda x: (x * 2, x.amax(1)), kernels="triton")(x)
+    assert doubled[-1].eq(6).all() and not doubled[:-1].any() and tops[-1] == 3 and not tops[:-1].any()
+
+
+def cuda_graph(device):
+    model = decoder.Llama(decoder.TOY).to(device, torch.bfloat16)
+    eager, batch = copy.deepcopy(model), torch.randint(decoder.TOY.vocabulary, (2, 8, 16), device=device)
+    sw.compile(model)
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        model(*batch).backward()
+    torch.cuda.current_stream().wait_stream(side)
+    model.zero_grad()
+    with torch.cuda.graph(graph):
+        model(*batch).backward()
+    batch.random_(decoder.TOY.vocabulary)
+    graph.replay()
+    eager(*batch).backward()
+    for ours, theirs in zip(model.parameters(), eager.parameters()):
+        assert_close(ours.grad, theirs.grad)
+
+
+def on_a_mesh(device, toy, mesh):
+    for name, kernels in itertools.product(list(CASES)[: 1 if toy else None], ("triton", "aten")):
+        yield f"{name}, {kernels}", partial(case, device, mesh, name, kernels)
+    for dtype in (torch.float32, torch.bfloat16)[: 1 if toy else None]:
+        yield f"Llama in {dtype}", partial(llama, device, mesh, dtype)
+    if not toy and importlib.util.find_spec("transformers"):
+        for name in ("llama", "gpt2", "t5", "resnet"):
+            yield f"Hugging Face's {name}", partial(hugging_face, device, mesh, name)
+
+
+def on_one_device(device, toy):
+    yield from on_a_mesh(device, toy, None)
+    if toy:
+        yield "Hugging Face's gpt2", partial(hugging_face, device, None, "gpt2")
+    elif not importlib.util.find_spec("transformers"):
+        print("Without transformers, Hugging Face's models are left out.")
+    sizes = (decoder.TOY, 2, 8) if toy else (decoder.Sizes(vocabulary=32000), 2, 512)
+    for name, found in list(families(*sizes, device).items())[: 1 if toy else None]:
+        yield name, partial(family, name, *found)
+    forms = [
+        (SDPBackend.FLASH_ATTENTION, torch.bfloat16, None),
+        (SDPBackend.EFFICIENT_ATTENTION, torch.float32, "learned"),
+        (SDPBackend.EFFICIENT_ATTENTION, torch.float32, None),
+        (SDPBackend.EFFICIENT_ATTENTION, torch.bfloat16, "fixed"),
+        (SDPBackend.CUDNN_ATTENTION, torch.bfloat16, None),
+        (SDPBackend.CUDNN_ATTENTION, torch.float16, "fixed"),
+    ]
+    for form in forms[: 2 if toy else None]:
+        yield f"attention {form}", partial(attention, device, *form)
+    for dtype in (torch.float32, torch.bfloat16)[: 1 if toy else None]:
+        yield f"attention dropout in {dtype}", partial(attention_dropout, device, dtype)
+    for seed in range(2 if toy else 100):
+        yield f"random program {seed}", partial(fusible.check, seed, device)
+    yield "64-bit offsets", partial(wide_offsets, device, 1 << 12 if toy else (1 << 31) + (1 << 20))
+    if device == "cuda":
+        yield "a step in a CUDA graph", partial(cuda_graph, device)
