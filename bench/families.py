@@ -70,7 +70,10 @@ def families(sizes: Sizes, batch: int, length: int, device: str) -> dict[str, Fa
     width, tokens = sizes.hidden, batch * length
     return {
         "residual + RMSNorm": (residual_rms_norm, lambda: (hidden(), hidden(), learned(width))),
-        "residual + LayerNorm": (residual_layer_norm, lambda: (hidden(), hidden(), learned(width), learned(width))),
+        "residual + LayerNorm": (
+            residual_layer_norm,
+            lambda: (hidden(), hidden(), learned(width), learned(width)),
+        ),
         "SwiGLU": (swiglu, lambda: (hidden(sizes.inner), hidden(sizes.inner))),
         "bias + GELU": (bias_gelu, lambda: (hidden(sizes.inner), learned(sizes.inner))),
         "rotary embedding": (rotary, heads),

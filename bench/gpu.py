@@ -78,7 +78,9 @@ def family_step(function: Any, inputs: Sequence[Tensor], grads: Sequence[Tensor]
 
 def require_close(name: str, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
     for actual, expected in zip(ours, theirs, strict=True):
-        error, size = (torch.linalg.vector_norm(x.detach(), dtype=torch.float32) for x in (actual - expected, expected))
+        error, size = (
+            torch.linalg.vector_norm(x.detach(), dtype=torch.float32) for x in (actual - expected, expected)
+        )
         if not error <= 0.05 * size:
             sys.exit(f"{name} differs from its reference by {error / size:.1%}")
 
@@ -136,10 +138,16 @@ def time_llama(sizes: decoder.Sizes, batch: int, length: int) -> float:
         (loss := run(ids, labels)).backward()
         return [loss.detach(), *(p.grad for p in model.layers[0].parameters())]
 
-    print(f"\nLlama, {sizes.layers} layers {sizes.hidden} wide, {batch} x {length} tokens, forward and backward")
+    print(
+        f"\nLlama, {sizes.layers} layers {sizes.hidden} wide, {batch} x {length} tokens, forward and backward"
+    )
     expected, times = step(model), {}
     # `sw.compile` works in place, so it goes last.
-    for name, prepare in {"eager": lambda m: m, "torch.compile": torch_compiled, "ours": partial(sw.compile, kernels="triton")}.items():
+    for name, prepare in {
+        "eager": lambda m: m,
+        "torch.compile": torch_compiled,
+        "ours": partial(sw.compile, kernels="triton"),
+    }.items():
         start, run = time.perf_counter(), prepare(model)
         require_close(f"{name}'s Llama", step(run), expected)
         first = time.perf_counter() - start
@@ -149,7 +157,9 @@ def time_llama(sizes: decoder.Sizes, batch: int, length: int) -> float:
         peak = f", peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB" if DEVICE == "cuda" else ""
         print(f"    {name:<22}{times[name] * 1e3:9.2f} ms, first step {first:.0f} s{peak}", flush=True)
     if DEVICE == "cuda":
-        print(f"    {'ours, as a CUDA graph':<22}{seconds(graphed(partial(step, model)), 10, False) * 1e3:9.2f} ms")
+        print(
+            f"    {'ours, as a CUDA graph':<22}{seconds(graphed(partial(step, model)), 10, False) * 1e3:9.2f} ms"
+        )
     return times["ours"] / times["torch.compile"]
 
 
@@ -159,7 +169,9 @@ def main() -> None:
     toy = parser.parse_args().toy
     if DEVICE == "cpu" and not toy:
         sys.exit("There is no CUDA device. With --toy this runs at tiny sizes on a CPU.")
-    sizes, batch, length = (decoder.TOY._replace(layers=1), 2, 8) if toy else (decoder.Sizes(layers=4), 2, 4096)
+    sizes, batch, length = (
+        (decoder.TOY._replace(layers=1), 2, 8) if toy else (decoder.Sizes(layers=4), 2, 4096)
+    )
     bandwidth = copy_bandwidth(1 << 20 if toy else 1 << 30)
     card = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     print(f"{card}, torch {torch.__version__}: a copy moves {bandwidth / 1e9:.0f} GB/s")

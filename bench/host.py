@@ -6,10 +6,11 @@ import statistics
 import time
 from collections.abc import Callable
 
-import shardwright as sw
 import torch
 from step import llama
 from torch import nn
+
+import shardwright as sw
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:

@@ -6,13 +6,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import shardwright as sw
 import torch
 import torch.distributed as dist
 import transformers as hf
+from torch.distributed.device_mesh import init_device_mesh
+
+import shardwright as sw
 from shardwright.tools.calibrate import measure
 from shardwright.tools.measure import device_type, launch, peak_bytes, seconds_of
-from torch.distributed.device_mesh import init_device_mesh
 
 RANKS, ROWS = 2, 4
 PEAK_BAR, TIME_BAR = 0.1, 0.3

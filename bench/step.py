@@ -12,13 +12,14 @@ from functools import partial
 from typing import Any
 
 import peers
-import shardwright as sw
 import torch
 import torch.distributed as dist
-from shardwright.tools.measure import device_type, launch, peak_bytes, seconds_of
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from transformers import LlamaConfig, LlamaForCausalLM
+
+import shardwright as sw
+from shardwright.tools.measure import device_type, launch, peak_bytes, seconds_of
 
 RANKS = 2
 # hidden, layers, heads, key heads, FFN, vocabulary, rows, length, rounds

@@ -35,7 +35,10 @@ class Traffic(NamedTuple):
 
 def _bytes(tensor: Tensor) -> int:
     """A dimension that only repeats is read once."""
-    return torch.Size(n for n, step in zip(tensor.shape, tensor.stride()) if step).numel() * tensor.element_size()
+    return (
+        torch.Size(n for n, step in zip(tensor.shape, tensor.stride()) if step).numel()
+        * tensor.element_size()
+    )
 
 
 class Counter(TorchDispatchMode):
@@ -55,7 +58,9 @@ class Counter(TorchDispatchMode):
         if name.startswith("addmm"):
             # What a matmul adds to is read for no product's sake.
             self.bytes += _bytes(args[0])
-        elif written and not (func.is_view or name in ("mm", "bmm", "empty", "_unsafe_view") or "attention" in name):
+        elif written and not (
+            func.is_view or name in ("mm", "bmm", "empty", "_unsafe_view") or "attention" in name
+        ):
             self.count([*{id(x): x for x in read}.values(), *written])
         return result
 
@@ -74,7 +79,10 @@ def _layer() -> tuple[torch.nn.Module, dict[str, Any]]:
     try:
         layer = LlamaDecoderLayer(LlamaConfig(hidden_size=HIDDEN, intermediate_size=INNER, **sizes), 0)
         angles = tuple(torch.empty(1, LENGTH, HIDDEN // HEADS) for _ in range(2))
-        return layer, {"hidden_states": torch.empty(BATCH, LENGTH, HIDDEN, requires_grad=True), "position_embeddings": angles}
+        return layer, {
+            "hidden_states": torch.empty(BATCH, LENGTH, HIDDEN, requires_grad=True),
+            "position_embeddings": angles,
+        }
     finally:
         torch.set_default_dtype(previous)
 
@@ -82,7 +90,10 @@ def _layer() -> tuple[torch.nn.Module, dict[str, Any]]:
 def eager() -> Traffic:
     with FakeTensorMode():
         layer, inputs = _layer()
-        wanted, grad = [inputs["hidden_states"], *layer.parameters()], torch.empty_like(inputs["hidden_states"])
+        wanted, grad = (
+            [inputs["hidden_states"], *layer.parameters()],
+            torch.empty_like(inputs["hidden_states"]),
+        )
         return _counted(lambda: torch.autograd.grad(layer(**inputs), wanted, grad))
 
 

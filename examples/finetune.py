@@ -34,7 +34,11 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def local_folder(model: str) -> str:
-    return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"])
+    return (
+        model
+        if Path(model).is_dir()
+        else snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"])
+    )
 
 
 def batches(tokenizer: Any, steps: int) -> torch.Tensor:

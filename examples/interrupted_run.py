@@ -51,7 +51,10 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(source)
     eager = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).train()
     training = finetune.optimizer_for(eager, options.steps)
-    expected = [finetune.train_step(eager, *training, ids).item() for ids in finetune.batches(tokenizer, options.steps)]
+    expected = [
+        finetune.train_step(eager, *training, ids).item()
+        for ids in finetune.batches(tokenizer, options.steps)
+    ]
     worst = 0.0
     for name, log in (("2 x 2", first), ("resumed on 2", second)):
         for words in (line.split() for line in log.read_text().splitlines() if line.startswith("step ")):

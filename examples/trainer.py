@@ -8,12 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import shardwright as sw
 import torch
 import torch.distributed as dist
 from accelerate.data_loader import prepare_data_loader
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+import shardwright as sw
 
 
 class ShardedTrainer(Trainer):

@@ -95,7 +95,9 @@ class _Capturer:
         is_parameter = isinstance(tensor, nn.Parameter)
         geometry = list(tensor.shape), list(tensor.stride())
         if not is_parameter:
-            geometry = self.symbols.geometry(tensor, place.path, place.source, place.is_argument, place.is_held)
+            geometry = self.symbols.geometry(
+                tensor, place.path, place.source, place.is_argument, place.is_held
+            )
         guards = self.state.guards
         if is_parameter and layout is not None:
             guards.require_distributed_parameter(place.source, tensor)

@@ -13,12 +13,20 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .. import torch_internals as internals
-from ..errors import UnsupportedError
 from ..sharding.placement import Part, Placement
 from ..sharding.tensor_type import Layout
 from .dtensors import blocks_of, in_layout, like, type_with, whole_of, with_shard, wrapper
 from .scaler import UNSCALE, unscale
-from .subclasses import Excerpt, HeldDTensor, as_class, beside_plain_tensors, mapped, mesh_in, plain, selects_locally
+from .subclasses import (
+    Excerpt,
+    HeldDTensor,
+    as_class,
+    beside_plain_tensors,
+    mapped,
+    mesh_in,
+    plain,
+    selects_locally,
+)
 
 aten: Any = torch.ops.aten
 

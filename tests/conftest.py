@@ -3,9 +3,10 @@
 import os
 
 import pytest
-import shardwright.api.entry  # noqa: F401
 import torch
 import torch._dynamo
+
+import shardwright.api.entry  # noqa: F401
 
 os.environ["SHARDWRIGHT_CACHE"] = "off"
 # A thread pool does not survive a fork.

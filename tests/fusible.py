@@ -6,15 +6,16 @@ import random
 from unittest import mock
 
 import numpy as np
-import shardwright as sw
 import torch
 import torch.nn.functional as F
 from reference import TOLERANCE, assert_close
+from triton.runtime.interpreter import InterpreterBuilder
+
+import shardwright as sw
 from shardwright.codegen.triton import body, pointwise, reductions
 from shardwright.dialects import kernel
 from shardwright.passes.fuse import members, prepare
 from shardwright.runtime import kernel_launch, kernel_tiles
-from triton.runtime.interpreter import InterpreterBuilder
 
 FLOATS = [torch.float32, torch.float32, torch.bfloat16, torch.float16, torch.float64]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]

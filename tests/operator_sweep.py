@@ -11,13 +11,14 @@ import traceback
 import warnings
 from collections import Counter
 
-import shardwright as sw
 import torch
 from ranks import on_ranks
 from reference import assert_close, random_layouts, tensors_in, whole
 from torch import nn
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_unflatten
+
+import shardwright as sw
 
 OPERATORS = {
     f"{op.name}.{op.variant_test_name}".rstrip("."): op

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
+
 import shardwright as sw
 from shardwright.sharding.costs import Link, Network
 from shardwright.sharding.hardware import PROFILES

@@ -4,9 +4,10 @@ import copy
 import dataclasses
 import random
 
-import shardwright as sw
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
+
+import shardwright as sw
 
 # Sums are taken in another order. For bf16 that is a few units in the last place of the largest term.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}

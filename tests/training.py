@@ -3,6 +3,7 @@
 import gc
 
 from models import text_batch
+
 from shardwright.dialects.sw import functions, parse_module
 from shardwright.passes.lower.traffic import collective_of
 

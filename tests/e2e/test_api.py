@@ -3,7 +3,6 @@
 import copy
 
 import pytest
-import shardwright as sw
 import torch
 import torch.distributed as dist
 from cases import Program
@@ -12,6 +11,8 @@ from ranks import on_ranks
 from reference import assert_close, assert_same_gradients, assert_same_step, compiled_beside_eager, plan_for
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
+
+import shardwright as sw
 
 
 def mlp():

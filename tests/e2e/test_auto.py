@@ -5,18 +5,19 @@ import sys
 
 import models
 import pytest
-import shardwright as sw
 import torch
 import torch.distributed as dist
 from cases import CASES, mlp
 from planning import SLOW, smallest_peak
 from ranks import on_ranks
 from reference import TOLERANCE, assert_close, assert_same_gradients, assert_same_step
+from torch.distributed.tensor import Replicate, Shard
+
+import shardwright as sw
 from shardwright.api import planning
 from shardwright.api.plans import PlannedAxis
 from shardwright.passes.plan import auto_search
 from shardwright.passes.plan.auto_recipe import AxisPass
-from torch.distributed.tensor import Replicate, Shard
 
 
 def check_cases(mesh, plan, stride=1):

@@ -6,16 +6,17 @@ import os
 import stat
 
 import pytest
-import shardwright as sw
 import torch
 from models import llama
 from ranks import on_ranks
 from reference import assert_close, assert_same_step
-from shardwright.api import cache
-from shardwright.api.compilation import Compilation
 from torch import nn
 from torch.distributed.tensor import Shard
 from training import batch_at, own_loss
+
+import shardwright as sw
+from shardwright.api import cache
+from shardwright.api.compilation import Compilation
 
 
 @pytest.fixture

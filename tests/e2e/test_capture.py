@@ -8,12 +8,13 @@ import random
 import types
 
 import pytest
-import shardwright as sw
 import torch
 from cases import Program
 from reference import assert_close, assert_same_gradients, assert_same_step, compiled_beside_eager
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import shardwright as sw
 
 SCALE = 2.0
 SETTINGS = types.SimpleNamespace(shift=1.0, table=torch.ones(3))

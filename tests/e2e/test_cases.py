@@ -3,12 +3,13 @@
 import copy
 
 import pytest
-import shardwright as sw
 import torch
 from cases import CASES
 from ranks import on_ranks
 from reference import TOLERANCE, assert_same_step, plan_for, random_layouts
 from torch.distributed.tensor import Shard
+
+import shardwright as sw
 
 MESHES = [{"dp": 2}, {"dp": 4}, {"tp": 2}, {"tp": 4}, {"dp": 2, "tp": 2}]
 

@@ -7,7 +7,6 @@ import random
 import signal
 
 import pytest
-import shardwright as sw
 import torch
 import torch.distributed.checkpoint as dcp
 from models import gpt2, llama
@@ -17,6 +16,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from training import ADAM, batch_at, train
+
+import shardwright as sw
 
 
 def noisy():

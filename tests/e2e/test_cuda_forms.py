@@ -3,13 +3,14 @@
 import copy
 
 import pytest
-import shardwright as sw
 import torch
 import torch.nn.functional as F
 from cases import Program, heads, randomized
 from ranks import on_ranks
 from reference import assert_close, assert_same_step, loss_of, plan_for
 from torch import nn
+
+import shardwright as sw
 
 aten = torch.ops.aten
 

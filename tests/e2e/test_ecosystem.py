@@ -11,15 +11,16 @@ import sys
 from pathlib import Path
 
 import pytest
-import shardwright as sw
 import torch
 import transformers as hf
 from models import build, llama, text_batch
 from ranks import on_ranks
 from reference import assert_close, assert_same_state, assert_same_step, plan_for
-from shardwright.dialects.sw import parse_module
 from torch import nn
 from training import batch_at, own_loss
+
+import shardwright as sw
+from shardwright.dialects.sw import parse_module
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -83,7 +84,9 @@ def fit(make_trainer, model, folder, rows, resume=None):
 
 def fit_on_ranks(mesh, recipe, model, folder, resume=None):
     rank, ranks = str(mesh.get_rank()), str(mesh.size())
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks, MASTER_ADDR="127.0.0.1")
+    os.environ.update(
+        RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks, MASTER_ADDR="127.0.0.1"
+    )
     sw.compile(model, mesh, plan_for(mesh), outputs="loss")
     return fit(lambda *a, **k: recipe(*a, **k, mesh=mesh), model, folder, 4 // mesh["dp"].size(), resume)
 
@@ -96,7 +99,9 @@ def test_hugging_faces_trainer(tmp_path):
     halfway = str(tmp_path / "first/checkpoint-2")
     resumed = on_ranks({"dp": 1, "tp": 2}, fit_on_ranks, recipe, model, tmp_path / "second", halfway)[0]
     assert first == pytest.approx(expected, rel=1e-4) and resumed == pytest.approx(expected, rel=1e-4)
-    ours, theirs = (hf.LlamaForCausalLM.from_pretrained(tmp_path / f"{x}/checkpoint-4") for x in ("second", "eager"))
+    ours, theirs = (
+        hf.LlamaForCausalLM.from_pretrained(tmp_path / f"{x}/checkpoint-4") for x in ("second", "eager")
+    )
     assert_same_state(ours, theirs, 1e-4)
 
 
@@ -138,7 +143,9 @@ def profile_a_step(mesh):
 def test_the_profiler_names_modules_on_collectives_and_kernels():
     nested = on_ranks({"tp": 2}, profile_a_step)[0]
     assert {("backward: down", "aten::mm"), ("forward: it's # \\xe9", "aten::gelu")} <= nested
-    assert any(outer == "forward: all_reduce('tp') down" and "c10d" in inner for outer, inner in nested), nested
+    assert any(outer == "forward: all_reduce('tp') down" and "c10d" in inner for outer, inner in nested), (
+        nested
+    )
 
 
 def test_one_switch_dumps_every_stage_and_the_code(tmp_path, monkeypatch, capsys):
@@ -149,7 +156,9 @@ def test_one_switch_dumps_every_stage_and_the_code(tmp_path, monkeypatch, capsys
     assert [path.stem[3:] for path in stages] == list(sw.explain(model, example_inputs=x).stages)
     for path in stages:
         parse_module(path.read_text()).verify()
-    assert {"forward", "backward"} <= {getattr(node, "name", "") for node in ast.parse(program.read_text()).body}
+    assert {"forward", "backward"} <= {
+        getattr(node, "name", "") for node in ast.parse(program.read_text()).body
+    }
     assert capsys.readouterr() == ("", "")
     monkeypatch.setenv("SHARDWRIGHT_DUMP", str(program))
     with pytest.raises(sw.ShardwrightError, match="cannot dump"):

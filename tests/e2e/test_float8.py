@@ -3,15 +3,16 @@
 import copy
 
 import pytest
-import shardwright as sw
 import torch
 from models import gpt2, llama
 from ranks import on_ranks
 from reference import assert_close, assert_same_gradients, plan_for
-from shardwright.runtime.float8 import emulated, native
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import batch_at, sent_types, train
+
+import shardwright as sw
+from shardwright.runtime.float8 import emulated, native
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 

@@ -3,11 +3,12 @@
 import copy
 
 import pytest
-import shardwright as sw
 import torch
 import transformers as hf
 from models import build
 from ranks import on_ranks
+
+import shardwright as sw
 
 
 def generate(model, batch, tokens, **options):

@@ -4,11 +4,12 @@ import copy
 
 import models
 import pytest
-import shardwright as sw
 import torch
 from cases import CASES
 from ranks import on_ranks
 from reference import TOLERANCE, assert_same_step, compiled_beside_eager, plan_for
+
+import shardwright as sw
 
 
 def check_case(mesh, name):

@@ -4,7 +4,6 @@ import copy
 import pickle
 
 import pytest
-import shardwright as sw
 import torch
 import torch.distributed as dist
 from models import llama, text_batch
@@ -19,6 +18,8 @@ from reference import (
     whole,
 )
 from torch import nn
+
+import shardwright as sw
 
 
 class Net(nn.Module):

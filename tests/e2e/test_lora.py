@@ -4,12 +4,13 @@ import copy
 
 import peft
 import pytest
-import shardwright as sw
 import torch
 from models import MODELS, build
 from ranks import on_ranks
 from reference import assert_close, assert_same_gradients, assert_same_state, plan_for
 from training import ADAM, batch_at, train
+
+import shardwright as sw
 
 
 def with_adapters(model):

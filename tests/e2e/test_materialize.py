@@ -3,7 +3,6 @@
 import copy
 
 import pytest
-import shardwright as sw
 import torch
 import transformers as hf
 from models import MODELS, build, gpt2, llama
@@ -12,6 +11,8 @@ from reference import assert_close, assert_same_state, assert_same_step, plan_fo
 from safetensors.torch import load_file, save_file
 from torch import nn
 from training import batch_at, own_loss, resident_growth
+
+import shardwright as sw
 
 
 def on_meta(make, mesh=None):

@@ -5,16 +5,17 @@ import io
 import pickle
 
 import pytest
-import shardwright as sw
 import torch
 import torch.distributed.checkpoint as dcp
 from models import build
 from ranks import on_ranks
 from reference import assert_close, assert_same_state, assert_same_step, plan_for
-from shardwright.runtime.piecewise import PiecewiseDTensor
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+import shardwright as sw
+from shardwright.runtime.piecewise import PiecewiseDTensor
 
 MESHES = [{"tp": 2}, {"dp": 2, "tp": 2}]
 AWKWARD = {"gpt2": "c_attn.weight", "nine heads": "q_proj.weight", "nine fused heads": "c_attn.weight"}

@@ -3,7 +3,6 @@
 import copy
 
 import pytest
-import shardwright as sw
 import torch
 from models import build, llama, text_batch
 from ranks import on_ranks
@@ -11,6 +10,8 @@ from reference import TOLERANCE, assert_close, assert_same_gradients, assert_sam
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from training import batch_at, sent_types
+
+import shardwright as sw
 
 BF16 = torch.bfloat16
 

@@ -3,15 +3,16 @@
 import copy
 
 import pytest
-import shardwright as sw
 import torch
 from models import gpt2, llama, text_batch
 from ranks import on_ranks
 from reference import assert_same_gradients, assert_same_step, plan_for
-from shardwright.tools.measure import peak_bytes
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import own_loss
+
+import shardwright as sw
+from shardwright.tools.measure import peak_bytes
 
 LONG = text_batch(rows=8, length=64) | {"use_cache": False}
 

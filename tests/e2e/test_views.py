@@ -3,7 +3,6 @@
 import warnings
 
 import pytest
-import shardwright as sw
 import torch
 import torch.nn.functional as F
 from cases import Program, randomized
@@ -17,6 +16,8 @@ from reference import (
     random_layouts,
 )
 from torch import nn
+
+import shardwright as sw
 
 DTYPES = [torch.float32, torch.float8_e4m3fn]
 

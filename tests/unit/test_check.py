@@ -3,13 +3,14 @@
 import random
 
 import pytest
-import shardwright as sw
 import torch
 import torch.nn.functional as F
 from cases import Program
 from reference import random_layouts
 from torch import nn
 from torch.distributed.tensor import Shard
+
+import shardwright as sw
 
 MESHES = [dict(zip("abc", sizes)) for sizes in [(2,), (3,), (2, 2), (3, 2), (2, 1, 3), (2, 2, 2)]]
 

@@ -6,12 +6,13 @@ import subprocess
 import sys
 
 import pytest
-import shardwright as sw
 import torch
 from models import build
+from torch import nn
+
+import shardwright as sw
 from shardwright.dialects.sw import parse_module, print_module
 from shardwright.tools.opt import main
-from torch import nn
 
 PLAN = [sw.FSDP("dp"), sw.TensorParallel("tp")]
 RESULT = re.compile(r"= (sw\.\w+) .* : !sw\.tensor<(\w+)\[([^>]*)>")

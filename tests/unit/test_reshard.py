@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 from ranks import on_ranks
+
 from shardwright.api.simulation import local_value
 from shardwright.codegen.host import write_host_program
 from shardwright.dialects.builder import Builder

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from cases import CASES, Program
 from models import build
+from torch import nn
+
 from shardwright.api.check import difference
 from shardwright.api.explain import dry_compilation
 from shardwright.api.simulation import run_primitive, run_whole
@@ -21,7 +23,6 @@ from shardwright.dialects.primitives.boundary import Boundary
 from shardwright.errors import IRError
 from shardwright.sharding.mesh import Mesh
 from shardwright.sharding.placement import SUM, WHOLE, Part, split
-from torch import nn
 
 MESHES = [Mesh(("a",), (2,)), Mesh(("a",), (3,)), Mesh(("a", "b"), (2, 2))]
 EXAMPLES_PER_OP = 2

@@ -3,12 +3,13 @@
 from collections import Counter
 
 import pytest
-import shardwright as sw
 import torch
 from cases import Program
 from models import gpt2, llama, text_batch
 from torch import nn
 from torch.distributed.tensor import Shard
+
+import shardwright as sw
 
 ROWS, LENGTH, WIDTH = 4, 12, 64
 ACTIVATION_BYTES = ROWS * LENGTH * WIDTH * 4
