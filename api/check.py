@@ -171,7 +171,8 @@ class _Run:
                 name = getattr(primitive, "target", op.name)
                 return (
                     f"The first op that differs is {name} on ({', '.join(map(str, types))}): {found}.\n"
-                    f"  At {op.origin}\n  If its rule comes from sw.register_rule, correct that. Otherwise this is a bug."
+                    f"  At {op.origin}\n  If its rule comes from sw.register_rule, correct that. "
+                    "Otherwise this is a bug."
                 )
         return "No op differs when it is split on its own, so the cause is in the import or in a kernel."
 

@@ -113,7 +113,7 @@ def load_checkpoint(
         refuse(folder, problems, _REMEDY)
     files.read(folder, small, team)
     with team.together(f"read {folder}"):
-        own = pickle.loads(small[own_key]) if ranks else defaultdict(dict)
+        own = pickle.loads(small[own_key] or b"") if ranks else defaultdict(dict)
         problems = [f"it has no state for {name!r}." for name in objects if name not in own["objects"]]
         refuse(folder, problems + (stored.problems(small) if stored else []), _REMEDY)
     values = computed_values(module, set(map(id, tensors.values())), team)

@@ -98,7 +98,8 @@ class Compiled(Transparent):
         )
         if self.compiles == MAX_PROGRAMS:
             logger.warning(
-                "%s has compiled %d times. Something that it reads, such as a float or a growing list, changes on "
+                "%s has compiled %d times. Something that it reads, such as a float or a growing "
+                "list, changes on "
                 "each call. Pass such values as tensors.",
                 self.path or "the module",
                 MAX_PROGRAMS,

@@ -63,7 +63,7 @@ def _attach(
         vars(module)["forward"] = Compiled(
             owner, module, own.wrapped if isinstance(own, Compiled) else own, path
         )
-    return subject
+    return cast(_Subject, subject)
 
 
 def compile(

@@ -157,9 +157,8 @@ def time_llama(sizes: decoder.Sizes, batch: int, length: int) -> float:
         peak = f", peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB" if DEVICE == "cuda" else ""
         print(f"    {name:<22}{times[name] * 1e3:9.2f} ms, first step {first:.0f} s{peak}", flush=True)
     if DEVICE == "cuda":
-        print(
-            f"    {'ours, as a CUDA graph':<22}{seconds(graphed(partial(step, model)), 10, False) * 1e3:9.2f} ms"
-        )
+        replayed = seconds(graphed(partial(step, model)), 10, False)
+        print(f"    {'ours, as a CUDA graph':<22}{replayed * 1e3:9.2f} ms")
     return times["ours"] / times["torch.compile"]
 
 

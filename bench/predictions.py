@@ -64,13 +64,15 @@ def work(sizes: list[str], plans: list[str]) -> None:
     if dist.get_rank() == 0:
         print(hardware, file=sys.stderr)
         print(
-            "| model | plan | peak predicted, MiB | measured | ratio | step predicted, ms | measured | ratio |"
+            "| model | plan | peak predicted, MiB | measured | ratio | step predicted, ms | measured "
+            "| ratio |"
         )
         print("| --- " * 8 + "|")
     held = [compare(size, name, mesh, hardware) for size in sizes for name in plans]
     if dist.get_rank() == 0:
         print(
-            f"{sum(held)} of {len(held)} are within {PEAK_BAR:.0%} on the peak and {TIME_BAR:.0%} on the time."
+            f"{sum(held)} of {len(held)} are within {PEAK_BAR:.0%} on the peak and {TIME_BAR:.0%} on "
+            "the time."
         )
 
 

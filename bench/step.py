@@ -119,7 +119,8 @@ def compare(size: str, kind: str, mesh: DeviceMesh, options: argparse.Namespace)
     peaks = {name: peak_bytes(contender.model, contender.step) for name, contender in contenders.items()}
     if dist.get_rank() == 0:
         print(
-            f"\n{size} {kind}: {len(calls)} collectives, {sum(c.bytes for c in calls) / 2**20:.1f} MiB sent a rank"
+            f"\n{size} {kind}: {len(calls)} collectives, {sum(c.bytes for c in calls) / 2**20:.1f} "
+            "MiB sent a rank"
         )
         report(contenders, peaks, compute.times[1:], messages.times[1:])
 

@@ -146,10 +146,10 @@ def _pointwise(w: "HostWriter", op: Op, p: Pointwise) -> str:
         literal(w, constant.value) if port == inlined and isinstance(constant, Constant) else w.name(value)
         for port, value in enumerate(operands)
     ]
-    forms, result = _POINTWISE[p.kind], type_of(op.results[0])
+    forms, result = list(_POINTWISE[p.kind]), type_of(op.results[0])
     for port in ((0, 1) if p.kind in _COMMUTE else (0,)) if len(forms) > 1 else ():
         if port != inlined and type_of(operands[port]).whole == result.whole and w.take(operands[port], op):
-            return forms[1].format(*(texts[::-1] if port else texts))
+            return forms[-1].format(*(texts[::-1] if port else texts))
     return forms[0].format(*texts)
 
 
@@ -250,7 +250,8 @@ def _helper(name: str, *parameters: str) -> Callable[["HostWriter", Op, Any], st
 
 
 def _softmax_backward(w: "HostWriter", op: Op, p: SoftmaxBackward) -> str:
-    return f"aten._{p.kind}_data.default({w.names(op.operands)}, {p.dim}, {torch_dtype(type_of(op.results[0]).dtype)})"
+    dtype = torch_dtype(type_of(op.results[0]).dtype)
+    return f"aten._{p.kind}_data.default({w.names(op.operands)}, {p.dim}, {dtype})"
 
 
 def _layer_norm_backward(w: "HostWriter", op: Op, p: LayerNormBackward) -> str:
@@ -274,7 +275,8 @@ def _first(w: "HostWriter", op: Op) -> str:
 CALLS: dict[type, Callable[["HostWriter", Op, Any], str]] = {
     Pointwise: _pointwise,
     Cast: lambda w, op, p: (
-        f"{_first(w, op)}.to({torch_dtype(p.dtype)}{', copy=True' * (type_of(op.operands[0]).dtype == p.dtype)})"
+        f"{_first(w, op)}.to({torch_dtype(p.dtype)}"
+        f"{', copy=True' * (type_of(op.operands[0]).dtype == p.dtype)})"
     ),
     Random: _helper("uniform", "stream"),
     Constant: lambda w, op, p: w.filled(p.type.shape, p.type.dtype, literal(w, p.value)),
@@ -292,7 +294,8 @@ CALLS: dict[type, Callable[["HostWriter", Op, Any], str]] = {
     ScaledMatmul: lambda w, op, p: f"ops.scaled_matmul({w.names(op.operands)}, {torch_dtype(p.dtype)})",
     Reduce: _reduce,
     Softmax: lambda w, op, p: (
-        f"{'aten._safe_softmax.default' if p.kind == 'safe_softmax' else 'torch.' + p.kind}({_first(w, op)}, {p.dim})"
+        f"{'aten._safe_softmax.default' if p.kind == 'safe_softmax' else 'torch.' + p.kind}"
+        f"({_first(w, op)}, {p.dim})"
     ),
     SoftmaxBackward: _softmax_backward,
     LayerNorm: lambda w, op, p: (

@@ -149,7 +149,8 @@ class FuncOp(LocatedOp):
                 if op.results and type_of(op.results[0]).pending:
                     in_flight[tuple(op.results)] = op
                 elif isinstance(op, Op) and isinstance(op.primitive, Wait):
-                    if in_flight.pop(tuple(op.operands), None) is None:
+                    start = in_flight.pop(tuple(op.operands), None)
+                    if start is None:
                         op.fail("its operands must be the results of one start that has no other wait")
             for op in in_flight.values():
                 op.fail("it is started and never waited for.\n  Add sw.wait before the phase ends.")

@@ -122,7 +122,7 @@ def parse_result_types(parser: Parser) -> list[Attribute]:
     types = [parser.parse_type()] if parser.parse_optional_punctuation(":") else []
     while types and parser.parse_optional_punctuation(","):
         types.append(parser.parse_type())
-    return types
+    return [*types]
 
 
 def print_operands(printer: Printer, operands: Sequence[Value]) -> None:

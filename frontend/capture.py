@@ -19,7 +19,7 @@ from .origins import current_origin, origin_of_error
 from .state import Place, State
 from .symbolic import History, Symbols
 from .trace import CAPTURE_SEED, Trace
-from .tracer import CAPTURE_SEED, Tracer
+from .tracer import Tracer
 from .watch import watching
 
 
@@ -115,10 +115,11 @@ class _Capturer:
     def _require_supported(self, tensor: torch.Tensor, path: str, layout: object) -> None:
         if nn.parameter.is_lazy(tensor):
             raise CaptureError(f"{path!r} has no shape yet.\n  Call the module once before compiling it.")
-        has_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        has_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # pyright: ignore
         if layout is None and (has_dispatch or tensor.layout != torch.strided or tensor.is_nested):
             raise CaptureError(
-                f"{path!r} is a {type(tensor).__name__} with layout {tensor.layout}, which cannot be compiled.\n"
+                f"{path!r} is a {type(tensor).__name__} with layout {tensor.layout}, which cannot be "
+                "compiled.\n"
                 "  Pass a dense torch.Tensor or a DTensor."
             )
 

@@ -118,7 +118,7 @@ class EffectWriter(FunctionWriter):
         if has_state and not is_code and (holds_tensors or not is_library(type(value).__module__)):
             return self._new_object(value, use if self.mode == "loss" and use == "returned" else "held")
         if holds_tensors or isinstance(value, Iterator):
-            cause = f"a {type(value).__name__} that was made during forward outlives it, and cannot be made again."
+            cause = f"a {type(value).__name__} made during forward outlives it, and cannot be made again."
             raise refusal(cause, self.where, "Return tensors in tuples, lists, dicts or plain objects.")
         return self.constant(value)
 

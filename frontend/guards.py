@@ -92,7 +92,8 @@ class GuardWriter(FunctionWriter):
         """Its layout may still be inferred, so whoever changes layouts watches those."""
         self.require(
             f"{source} is {self.constant(parameter)} and {source}.dtype is {self.constant(parameter.dtype)}"
-            f" and {source}.requires_grad is {parameter.requires_grad} and {source}.is_meta is {parameter.is_meta}"
+            f" and {source}.requires_grad is {parameter.requires_grad} and {source}.is_meta is "
+            f"{parameter.is_meta}"
         )
 
     def object(self, source: str) -> str:

@@ -104,7 +104,7 @@ class Entries:
 def refill(target: Any, items: Any) -> None:
     base: Any = next(kind for kind in (list, deque, set) if isinstance(target, kind))
     base.clear(target)
-    (base.update if base is set else base.extend)(target, items)
+    getattr(base, "update" if base is set else "extend")(target, items)
 
 
 class Items:

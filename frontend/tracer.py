@@ -256,7 +256,7 @@ class Tracer(internals.TorchDispatchMode):
         return argument
 
     def _randomness(self, func: Any, given: list[Any]) -> dict[str, Any]:
-        """Streams come from torch's generator, which checkpointing rewinds: a recomputed op repeats its mask."""
+        """Streams come from torch's generator, which checkpointing rewinds, so a mask repeats."""
         if not schemas.draws_random_numbers(func, given):
             return {}
         with internals.real_tensors():

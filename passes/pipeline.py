@@ -48,5 +48,8 @@ def all_passes() -> dict[str, type[FuncPass]]:
         importlib.import_module(m.name) for m in pkgutil.walk_packages(package.__path__, f"{__package__}.")
     ]
     classes = [item for module in modules for item in vars(module).values() if isinstance(item, type)]
-    passes = {item.name: item for item in classes if issubclass(item, FuncPass) and "name" in vars(item)}
+    named = [
+        item for item in classes if issubclass(item, FuncPass) and isinstance(vars(item).get("name"), str)
+    ]
+    passes = {item.name: item for item in named}
     return dict(sorted(passes.items()))

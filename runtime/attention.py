@@ -13,7 +13,7 @@ from .attention_vendors import Attended, CpuFlash, Cudnn, Efficient, Flash, Plai
 aten: Any = torch.ops.aten
 
 CPU, FLASH, CUDNN, EFFICIENT, PLAIN = CpuFlash(), Flash(), Cudnn(), Efficient(), Plain()
-_PREFERRED = {int(SDPBackend.FLASH_ATTENTION): FLASH, int(SDPBackend.CUDNN_ATTENTION): CUDNN}
+_PREFERRED = {SDPBackend.FLASH_ATTENTION.value: FLASH, SDPBackend.CUDNN_ATTENTION.value: CUDNN}
 _HALVES = (torch.float16, torch.bfloat16)
 _MAX_REMEMBERED = 1024
 _chosen: dict[object, Vendor] = {}

@@ -165,7 +165,7 @@ def whole_of(tensor: Tensor) -> Tensor:
     if tensor.is_meta:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     if any(placement.is_partial() for placement in tensor.placements):
-        return tensor.detach().full_tensor()
+        return cast(DTensor, tensor.detach()).full_tensor()
     local = internals.local_of(tensor).detach()
     return gather(local, type_with(tensor, layout_of(tensor) or ()), Communicator.on(tensor.device_mesh))
 

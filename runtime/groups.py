@@ -244,9 +244,8 @@ class ProcessGroup(Group):
         starts = [0, *itertools.accumulate(-(-message.nbytes // _ALIGN) * _ALIGN for message in own)]
         buffer = self.scratch.take(starts[-1], own[0])
         theirs = [buffer[at : at + m.nbytes].view(m.dtype).view(m.shape) for at, m in zip(starts, own)]
-        wait = self.transfer(
-            *([(self.peers[0], m) for m in side if m.numel()] for side in (own, theirs)), tag
-        )
+        sends, receives = ([(self.peers[0], m) for m in side if m.numel()] for side in (own, theirs))
+        wait = self.transfer(sends, receives, tag)
 
         def finish() -> list[Tensor]:
             wait()

@@ -49,7 +49,7 @@ def copy(x: Tensor) -> Tensor:
 
 def dense(x: Tensor, order: Sequence[int]) -> Tensor:
     """`x` with no gaps, and with its dimensions in this order in memory."""
-    return x.permute(order).contiguous().permute(sorted(range(len(order)), key=order.__getitem__))
+    return x.permute(list(order)).contiguous().permute(sorted(range(len(order)), key=order.__getitem__))
 
 
 def pad(x: Tensor, dim: int, before: int, after: int) -> Tensor:

@@ -208,7 +208,7 @@ def _largest(tensors):
 
 
 def compare(program, compiled, inputs, device="cpu"):
-    """Exact outputs must be equal. Others may be off by rounding, relative to the largest value on the way."""
+    """Exact outputs must be equal. Others may be off by the rounding of the largest value on the way."""
     values = program.values(*inputs)
     tolerance = max(TOLERANCE.get(value.dtype, 0) for value in values)
     if any(value.dtype == torch.float32 for value in values) or tolerance < 1e-6:

@@ -122,7 +122,8 @@ def main():
             print(f"{outcome}: {name}: {detail}")
     counts = Counter(outcome for outcome, _ in verdicts.values())
     print(
-        f"{len(verdicts)} operators: {counts['right']} right, {counts['refused']} refused, {counts['wrong']} wrong"
+        f"{len(verdicts)} operators: {counts['right']} right, {counts['refused']} refused, "
+        f"{counts['wrong']} wrong"
     )
     return int(counts["wrong"] > 0 or counts["right"] < 0.95 * len(verdicts))
 

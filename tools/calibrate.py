@@ -1,9 +1,10 @@
-"""`shardwright calibrate`: measures the figures of a hardware profile, on all ranks at once as in training."""
+"""`shardwright calibrate`: measures a hardware profile, on all ranks at once as in training."""
 
 import os
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 import torch.distributed as dist
@@ -63,9 +64,9 @@ def _attention_flops(dtype: torch.dtype, length: int, device: torch.device) -> f
 
 
 def _bandwidth(count: int, copies: int, device: torch.device) -> float:
-    """Products of tensors of `count` bytes. With many copies, each has left the cache before its next turn."""
+    """Products of tensors of `count` bytes. With many copies, each leaves the cache between turns."""
     tensors = [torch.ones(count // 4, device=device) for _ in range(copies)]
-    return 3 * count * (copies - 1) / _time(lambda: [a * b for a, b in zip(tensors, tensors[1:])])
+    return 3 * count * (copies - 1) / _time(lambda: [a * b for a, b in pairwise(tensors)])
 
 
 def _link(rt: Communicator, axis: str, work: Callable[[], object]) -> tuple[Link, float]:
@@ -158,7 +159,8 @@ def _measure_and_save(path: str, node_ranks: int) -> None:
         link = hardware.network.within_node
         print(
             f"{hardware.name}, {dist.get_world_size()} ranks\n"
-            f"  matmul  {hardware.flops_16 / 1e9:,.0f} GFLOP/s in bf16, {hardware.flops_32 / 1e9:,.0f} in fp32\n"
+            f"  matmul  {hardware.flops_16 / 1e9:,.0f} GFLOP/s in bf16, "
+            f"{hardware.flops_32 / 1e9:,.0f} in fp32\n"
             f"  memory  {format_bytes(hardware.bandwidth)}/s, {format_bytes(hardware.memory_bytes)} a rank\n"
             f"  link    {format_bytes(link.bandwidth)}/s after {format_seconds(link.latency)}, "
             f"{hardware.overlap:.0%} of it beside compute\n"

@@ -37,7 +37,8 @@ def _from_factory(name: str) -> tuple[Any, Any]:
         found = runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place))
     except (ImportError, OSError, ValueError) as error:
         raise ShardwrightError(
-            f"cannot import {place!r}: {_first_line(error)}.\n  Write package.module:factory or file.py:factory."
+            f"cannot import {place!r}: {_first_line(error)}.\n"
+            "  Write package.module:factory or file.py:factory."
         ) from None
     if not callable(factory := found.get(attribute)):
         raise ShardwrightError(f"{place!r} has no function {attribute!r}.\n  Name one that builds the model.")

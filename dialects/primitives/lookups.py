@@ -4,6 +4,7 @@ Each works on entries `start` onward of a vocabulary, and an index outside them 
 vocabulary then counts as a reduced factor.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ...sharding.dtypes import is_float
@@ -16,7 +17,7 @@ from .factories import Declaring
 _FLOPS_PER_EXP = 8
 
 
-def _vocabulary_rule(operands: Types, results: Types, *labels: list[str | int]) -> Rule:
+def _vocabulary_rule(operands: Types, results: Types, *labels: Sequence[str | int]) -> Rule:
     return FactorRule(shapes(operands), shapes(results), labels, contiguous=["vocabulary"])
 
 

@@ -18,7 +18,7 @@ def _as(b: Context, dtype: str, operand: Any) -> Value:
         not isinstance(operand, complex) and DTYPES[dtype].bytes * is_float(dtype) != 1,
         "no such pointwise op",
     )
-    return b.cast(operand, dtype) if isinstance(operand, Value) else b.constant(operand, dtype)
+    return b.cast(operand, dtype) if isinstance(operand, Value) else b.constant(operand, dtype)  # pyright: ignore
 
 
 def promoted(kind: str, b: Context, *operands: Any) -> Value:

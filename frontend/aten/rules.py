@@ -67,7 +67,8 @@ def _all_but(site: Site, dims: Collection[int]) -> Labels:
 
 @_rule(
     "elu_backward hardtanh_backward hardswish hardswish_backward hardsigmoid_backward leaky_relu_backward "
-    "mish_backward softplus_backward softshrink_backward hardshrink_backward log_sigmoid_backward floor_divide "
+    "mish_backward softplus_backward softshrink_backward hardshrink_backward log_sigmoid_backward "
+    "floor_divide "
     "_prelu_kernel _prelu_kernel_backward complex polar _conj _conj_physical _neg_view"
 )
 def _pointwise(site: Site) -> Labels | None:
@@ -84,7 +85,8 @@ def _pointwise(site: Site) -> Labels | None:
 
 
 @_rule(
-    "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits "
+    "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy "
+    "binary_cross_entropy_with_logits "
     "mse_loss_backward smooth_l1_loss_backward huber_loss_backward soft_margin_loss_backward "
     "binary_cross_entropy_backward"
 )
@@ -117,7 +119,8 @@ def _matrices(site: Site) -> Labels | None:
 
 
 @_rule(
-    "argmax argmin max min any all prod logsumexp amax amin sum nansum mean var std kthvalue median mode aminmax"
+    "argmax argmin max min any all prod logsumexp amax amin sum nansum mean var std kthvalue median "
+    "mode aminmax"
 )
 def _reduction(site: Site) -> Labels | None:
     if len(site.operands) > 1:
@@ -177,9 +180,12 @@ def _spatial_rank(site: Site) -> int:
 
 
 _WINDOWS = (
-    "max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d "
-    "adaptive_max_pool2d adaptive_max_pool3d reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d "
-    "replication_pad2d replication_pad3d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d "
+    "max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d "
+    "_adaptive_avg_pool3d "
+    "adaptive_max_pool2d adaptive_max_pool3d reflection_pad1d reflection_pad2d reflection_pad3d "
+    "replication_pad1d "
+    "replication_pad2d replication_pad3d upsample_nearest1d upsample_nearest2d upsample_nearest3d "
+    "upsample_linear1d "
     "upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d"
 )
 

@@ -69,7 +69,7 @@ class _Chooser:
     def drop_inner_values(self, segments: Sequence[Sequence[Op]]) -> None:
         """A segment keeps what other parts of forward read, and nothing else."""
         segment_of = {op: index for index, segment in enumerate(segments) for op in segment}
-        inner = {
+        inner: dict[Value, int] = {
             r: index for op, index in segment_of.items() if _can_repeat(self.func, op) for r in op.results
         }
         for op in self.forward:

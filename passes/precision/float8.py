@@ -4,6 +4,7 @@ It runs once every value has a layout. A tensor's largest magnitude is then a re
 all shards get one scale, and a weight is quantized where it rests and gathered afterwards.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -73,7 +74,7 @@ def _is_linear(op: Op) -> bool:
 
 
 class _Quantizer(Rewriter):
-    def __init__(self, func: FuncOp, weights: list[Value]) -> None:
+    def __init__(self, func: FuncOp, weights: Sequence[Value]) -> None:
         super().__init__(func)
         self.low: dict[Value, tuple[Value, _Scale]] = {}
         # All at the start, where their reductions over ranks merge into one.

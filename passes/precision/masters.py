@@ -32,7 +32,7 @@ class _Masters(Rewriter):
     def __init__(self, func: FuncOp, dtypes: Sequence[str], reduce: str) -> None:
         types = [tensor._replace(dtype=dtype) for tensor, dtype in zip(types_of(func.block.args), dtypes)]
         super().__init__(func, types)
-        self.reduce = reduce
+        self.reduce_dtype = reduce
         self.resting = {argument.name: dtype for argument, dtype in zip(func.info.arguments, dtypes)}
         changed = [new for new, old in zip(dtypes, types_of(func.block.args)) if new != old.dtype]
         self.widest = reduce or max(changed, key=lambda dtype: DTYPES[dtype].bytes, default="f16")
@@ -50,7 +50,9 @@ class _Masters(Rewriter):
     def deliver(self, tail: Sequence[Op], grad: Grad) -> None:
         (value,), resting = self.operands(tail[0]), self.resting[grad.of]
         dtype = (
-            self.reduce if self.reduce and is_float(resting) and any(map(collective_of, tail)) else resting
+            self.reduce_dtype
+            if self.reduce_dtype and is_float(resting) and any(map(collective_of, tail))
+            else resting
         )
         for op in tail[:-1]:
             self.location = op.location

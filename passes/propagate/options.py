@@ -135,7 +135,9 @@ class AxisGraph:
         self._add_linear_options()
 
     def _add_linear_options(self) -> None:
-        pending = {value for value in self.func.block.args if type_of(value).placement(self.axis) == SUM}
+        pending: set[Value] = {
+            value for value in self.func.block.args if type_of(value).placement(self.axis) == SUM
+        }
         for node in self.nodes:
             count = len(node.op.operands)
             for group in node.local.rule.linear if node.local else ():

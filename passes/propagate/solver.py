@@ -125,4 +125,5 @@ def solve(problem: Problem) -> list[int]:
         values = program.solve(integers=count)
     if values is None:
         return [0] * len(options)
-    return [max(range(len(variables)), key=lambda index: values[variables[index]]) for variables in options]
+    shares = [[values[variable] for variable in variables] for variables in options]
+    return [share.index(max(share)) for share in shares]

@@ -255,7 +255,7 @@ def test_backward_refuses_what_it_cannot_do():
     loss = module(X).sum()
     with torch.no_grad():
         module[2].weight.mul_(1)
-    with pytest.raises(sw.ShardwrightError, match="'2.weight' was modified"):
+    with pytest.raises(sw.ShardwrightError, match=r"'2\.weight' was modified"):
         loss.backward()
     for model in (module, eager):
         (loss := model(X).sum()).backward()
