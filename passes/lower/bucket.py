@@ -34,6 +34,15 @@ def _filled(items: Iterable[_Item], size: Callable[[_Item], int], limit: int) ->
     return buckets
 
 
+def _buckets(items: Sequence[_Item], size: Callable[[_Item], int], limit: int) -> list[list[_Item]]:
+    """In the order in which they fill. Tiny items keep together, or each would be a message of its own."""
+    sizes = list(map(size, items))
+    tiny = limit * SMALL_BYTES // DEFAULT_BUCKET_BYTES if sum(sizes) > limit else 0
+    sides = ([i for i, count in enumerate(sizes) if (count < tiny) == side] for side in (False, True))
+    buckets = [bucket for side in sides for bucket in _filled(side, sizes.__getitem__, limit)]
+    return [[items[index] for index in bucket] for bucket in sorted(buckets, key=max)]
+
+
 def _kind(op: Op) -> object:
     """Ops of one kind can merge."""
     collective = collective_of(op)
@@ -94,8 +103,8 @@ class _Bucketer(Rewriter):
         def chain_size(chain: Sequence[Op]) -> int:
             return max(map(self.size, chain))
 
-        gathers = _filled(self.gather_chains(ops), chain_size, self.limit)
-        gradients = _filled(tails, chain_size, self.limit)
+        gathers = _buckets(self.gather_chains(ops), chain_size, self.limit)
+        gradients = _buckets(tails, chain_size, self.limit)
         gather_bucket = {op: bucket for bucket in gathers for chain in bucket for op in chain}
         in_tail = {op for tail in tails for op in tail}
         small = [op for op in ops if op not in gather_bucket and op not in in_tail and self._is_small(op)]

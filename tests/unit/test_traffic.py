@@ -141,3 +141,13 @@ def test_factories_make_only_their_shard(name):
     results = [line.rpartition(" : ")[2] for line in report.ir("partition").splitlines()]
     assert not any("[24" in types or "[120" in types for types in results)
     assert max(call.tensor_bytes for call in report.collectives) == 4
+
+
+def test_norm_weights_between_large_matrices_travel_together():
+    def tiny_collectives(layers):
+        with torch.device("meta"):
+            model = llama(hidden_size=4096, intermediate_size=8192, num_hidden_layers=layers)
+        report = report_of(model, [sw.FSDP("dp", keep_gathered=False)])
+        return Counter(call.kind for call in report.collectives if call.tensor_bytes < 1 << 20)
+
+    assert tiny_collectives(1) == tiny_collectives(3) == {"all_gather": 2, "reduce_scatter": 1}
