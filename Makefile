@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 # The GPU targets use the Python at hand when there is no .venv, as on a GPU image.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test lint test-ops bench test-gpu bench-gpu
+.PHONY: demo test lint test-ops bench test-gpu bench-gpu test-kernels
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -28,12 +28,17 @@ lint: .venv/installed
 test-ops: .venv/installed
 	$(BIN)/python tests/operator_sweep.py
 
+test-kernels: .venv/installed
+	$(BIN)/python tests/kernel_targets.py
+	$(BIN)/python tests/kernel_sweep.py 1000 400 sm_90
+
 bench: .venv/installed
 	$(BIN)/python bench/step.py
 	$(BIN)/python bench/host.py
+	$(BIN)/python bench/traffic.py
 
 test-gpu:
-	$(GPU_PYTHON) tests/gpu/run.py
+	$(GPU_PYTHON) tests/gpu/run.py $(ARGS)
 
 bench-gpu:
-	$(GPU_PYTHON) bench/gpu.py
+	$(GPU_PYTHON) bench/gpu.py $(ARGS)

@@ -7,12 +7,13 @@ import logging
 import os
 import pickle
 import sys
-import tempfile
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from ..runtime.cache_folder import private_folder, write_entry
 
 logger = logging.getLogger("shardwright")
 
@@ -49,32 +50,9 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(repr((_SOURCE, _versions(), parts)).encode()).hexdigest()
 
 
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning("the compile cache is not used: %s", message)
-
-
-def _folder() -> Path | None:
-    """Entries are code that will run, so the folder must be this user's and closed to all others."""
-    if (chosen := os.environ.get("SHARDWRIGHT_CACHE")) == "off" or not hasattr(os, "getuid"):
-        return None
-    try:
-        base = Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwright"))
-        folder = base / f"programs-{os.getuid()}"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.lstat()
-    except (OSError, RuntimeError) as error:
-        _warn_once(str(error))
-        return None
-    if status.st_uid != os.getuid() or status.st_mode & 0o077:
-        _warn_once(f"{folder} must belong to this user and have mode 700")
-        return None
-    return folder
-
-
 def read(key: str) -> Any:
     """None if there is no such entry, or if it is damaged."""
-    if (folder := _folder()) is None:
+    if (folder := private_folder("programs")) is None:
         return None
     path = folder / (key + _SUFFIX)
     try:
@@ -90,17 +68,10 @@ def read(key: str) -> Any:
 
 
 def write(key: str, value: object) -> None:
-    """By a rename, so that ranks that write at once each leave a whole entry."""
-    if (folder := _folder()) is None:
+    if (folder := private_folder("programs")) is None:
         return
     data = pickle.dumps(value)
-    try:
-        descriptor, unfinished = tempfile.mkstemp(dir=folder)
-        with open(descriptor, "wb") as file:
-            file.write(hashlib.sha256(key.encode() + data).digest() + data)
-        os.replace(unfinished, folder / (key + _SUFFIX))
-    except OSError as error:
-        _warn_once(str(error))
+    write_entry(folder / (key + _SUFFIX), hashlib.sha256(key.encode() + data).digest() + data)
     # Another rank may be removing the same files.
     with contextlib.suppress(OSError):
         _drop_least_used(folder)

@@ -36,16 +36,22 @@ class Kernel:
 
     def compile(self, target: str = "sm_90") -> Any:
         """Triton's compiled kernel for a GPU such as "sm_80", "sm_90" or "gfx942". None need be present."""
-        written = self._written
-        tensors = [
-            torch.empty(shape, dtype=getattr(torch, DTYPES[dtype].torch_name), device="meta")
-            for dtype, shape in written.tensors
-        ]
-        kernel = load_source(self.source)[self.name]
-        return kernel.compile(target, kernel.call(tensors, written.spaces, written.sizes, written.streams))
+        kernel, call = typical_launch(self)
+        return kernel.compile(target, call)
 
     def __repr__(self) -> str:
         return f"<{self.schedule} kernel {self.name}>"
+
+
+def typical_launch(kernel: Kernel) -> tuple[Any, Any]:
+    """The runtime's kernel, and a call of it on dense meta tensors of typical sizes."""
+    written = kernel._written
+    tensors = [
+        torch.empty(shape, dtype=getattr(torch, DTYPES[dtype].torch_name), device="meta")
+        for dtype, shape in written.tensors
+    ]
+    loaded = load_source(kernel.source)[kernel.name]
+    return loaded, loaded.call(tensors, written.spaces, written.sizes, written.streams)
 
 
 def kernels_of(program: HostProgram) -> list[Kernel]:

@@ -3,6 +3,7 @@
 Eager and the generated program both run, on fake tensors, under one counter. No GPU is needed.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 import shardwright as sw
 from shardwright.dialects.ops import types_of
 from shardwright.dialects.sw import functions, parse_module
+from shardwright.runtime import allocation
 from shardwright.runtime.communicator import Communicator
 from shardwright.runtime.kernel_launch import Kernel
 from shardwright.runtime.loading import load_source
@@ -25,6 +27,8 @@ from shardwright.torch_internals import FakeTensorMode, TorchDispatchMode
 
 HIDDEN, INNER, HEADS, KEY_HEADS, BATCH, LENGTH = 4096, 14336, 32, 8, 2, 4096
 HIDDEN_STATE_BYTES = 2 * BATCH * LENGTH * HIDDEN
+# The matmuls, and what launches nothing.
+_NOT_COUNTED = ("mm", "bmm", "empty", "new_empty", "_unsafe_view")
 
 
 class Traffic(NamedTuple):
@@ -58,9 +62,7 @@ class Counter(TorchDispatchMode):
         if name.startswith("addmm"):
             # What a matmul adds to is read for no product's sake.
             self.bytes += _bytes(args[0])
-        elif written and not (
-            func.is_view or name in ("mm", "bmm", "empty", "_unsafe_view") or "attention" in name
-        ):
+        elif written and not (func.is_view or name in _NOT_COUNTED or "attention" in name):
             self.count([*{id(x): x for x in read}.values(), *written])
         return result
 
@@ -103,7 +105,8 @@ def ours() -> Traffic:
     report = sw.explain(layer, example_inputs=inputs, kernels="triton")
     program, rt = load_source(report.source), Communicator.alone(torch.device("cpu"))
     shapes = [tensor.shape for tensor in types_of(functions(parse_module(report.ir()))[0].block.args)]
-    with FakeTensorMode():
+    # Fake tensors have no pages to ask for.
+    with FakeTensorMode(), mock.patch.object(allocation, "LARGE_BYTES", math.inf):
         arguments = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
         grad = torch.empty(BATCH, LENGTH, HIDDEN, dtype=torch.bfloat16)
         return _counted(lambda: program["backward"](rt, (), program["forward"](rt, (), arguments)[1], [grad]))

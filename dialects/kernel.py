@@ -36,6 +36,12 @@ from .primitives import Cast, Pick, Reduce, Reshape, Slice, Split, Transpose, Yi
 
 # A row up to this long stays in registers, so that it is read once however many reductions it takes.
 MAX_HELD_COLUMNS = 8192
+MIN_SKEWED_COLUMNS = 1024
+
+
+def is_odd_row(columns: int, step: int = 8) -> bool:
+    """Long rows, such as GPT-2's logits, that start between the addresses which a 128-bit load needs."""
+    return columns >= MIN_SKEWED_COLUMNS and columns % step != 0
 
 
 class Space(NamedTuple):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from ..errors import UnsupportedError
 from .attention_vendors import Attended, CpuFlash, Cudnn, Efficient, Flash, Plain, Problem, Vendor
+from .seeding import seeded_generator
 
 aten: Any = torch.ops.aten
 
@@ -80,20 +80,8 @@ def _problem(inputs: Sequence[Tensor], scale: float, causal: bool, dropout: floa
 
 def _with_dropout(vendor: Vendor, p: Problem, seeds: Tensor) -> Attended:
     """The kernels draw from torch's generator, so it is given the shard's first seed for the call."""
-    if seeds.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise UnsupportedError(
-            "a CUDA graph cannot capture dropout inside attention, whose seed the host must read.\n"
-            "  Set the attention's dropout to 0, or run the step without a graph."
-        )
-    generator = (
-        torch.cuda.default_generators[seeds.get_device()] if seeds.is_cuda else torch.default_generator
-    )
-    state = generator.get_state()
-    generator.manual_seed(int(seeds[0, 0]) % (1 << 63))
-    try:
+    with seeded_generator(seeds[0, 0], 0, "dropout inside attention"):
         return vendor.forward(p)
-    finally:
-        generator.set_state(state)
 
 
 def attention(*inputs: Tensor, scale: float, causal: bool, dropout: float | None = None) -> Sequence[Tensor]:

@@ -15,6 +15,7 @@ import torch
 import triton.language as tl
 from triton.language import core
 from triton.language.extra import libdevice
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter as _interpreter
 from triton.runtime.jit import JITFunction
 
@@ -76,6 +77,8 @@ def _additions() -> list[_Patch]:
     return [
         (builder, "cast_impl", cast_rounding),
         (builder, "binary_op", binary_typed),
+        # Its checks take half of the time, and report nothing outside Triton's debug mode.
+        (TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
         (reducer, "apply_impl", reduce_at_once),
         (JITFunction, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs)),
         (tl.tensor, "__index__", lambda self: self.handle.data.item()),

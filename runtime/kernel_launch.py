@@ -46,9 +46,9 @@ def _span(tensor: Tensor) -> int:
     return max(tensor.numel(), sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride())))
 
 
-def _options(tile: Tile) -> dict[str, Any]:
+def _options(tile: Tile, target: Any) -> dict[str, Any]:
     """Fused multiply-adds round otherwise than eager does, and where they fall could depend on the tile."""
-    return {"num_warps": tile.warps, "enable_fp_fusion": False}
+    return {"num_warps": max(1, tile.warps * 32 // target.warp_size), "enable_fp_fusion": False}
 
 
 def _target(name: str) -> GPUTarget:
@@ -123,8 +123,9 @@ class Kernel:
 
     def _run(self, call: Call, tile: Tile) -> Any:
         launch = self.function[kernel_tiles.grid(self.schedule, call.spaces, tile)]
+        options = _options(tile, triton.runtime.driver.active.get_current_target())
         with LANGUAGE_LOCK:
-            return launch(*call.tensors, *call.numbers, *call.constants(tile), **_options(tile))
+            return launch(*call.tensors, *call.numbers, *call.constants(tile), **options)
 
     def _tile(self, call: Call) -> Tile:
         tiles, size = self.tiles(call), call.largest.numel() * call.largest.element_size()
@@ -157,9 +158,9 @@ class Kernel:
         with torch.profiler.record_function(self.function.__name__):
             interpret(self.function, grid, (*call.tensors, *call.numbers), call.constants(tile))
 
-    def compile(self, target: str, call: Call) -> Any:
+    def compile(self, target: str, call: Call, tile: Tile | None = None) -> Any:
         """Without a GPU, but specialized as this launch would be if its tensors are aligned."""
-        tile, names = self.tiles(call)[0], self.function.arg_names
+        tile, names = tile or self.tiles(call)[0], self.function.arg_names
         values = (*call.tensors, *call.numbers)
         constants = dict(zip(names[len(values) :], call.constants(tile)))
         constants |= {name: 1 for name, value in zip(names, values) if isinstance(value, int) and value == 1}
@@ -168,8 +169,9 @@ class Kernel:
         source = ASTSource(
             self.function, signature, constants, {(i,): [["tt.divisibility", 16]] for i in aligned}
         )
+        gpu = _target(target)
         with LANGUAGE_LOCK:
-            return triton.compile(source, target=_target(target), options=_options(tile))
+            return triton.compile(source, target=gpu, options=_options(tile, gpu))
 
 
 def kernel(schedule: str, strided: tuple[int, ...] = ()) -> Callable[[Any], Kernel]:

@@ -13,6 +13,8 @@ INTERPRETED_ELEMENTS = 1 << 15
 
 
 class Tile(NamedTuple):
+    """`warps` counts those of 32 threads."""
+
     rows: int
     columns: int
     warps: int = 4

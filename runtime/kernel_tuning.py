@@ -1,16 +1,14 @@
 """Chooses among a kernel's tiles by timing them, and remembers the choice on disk."""
 
-import contextlib
 import hashlib
 import json
-import os
-import tempfile
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
 import torch
 
+from .cache_folder import private_folder, write_entry
 from .kernel_tiles import Tile
 
 _REPEATS = 5
@@ -18,10 +16,8 @@ _chosen: dict[str, Tile] = {}
 
 
 def _path(key: object) -> Path | None:
-    if (chosen := os.environ.get("SHARDWRIGHT_CACHE")) == "off":
-        return None
-    base = chosen or Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "shardwright")
-    return Path(base, "tiles", f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json")
+    folder = private_folder("tiles")
+    return folder and folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
 
 
 def _remembered(path: Path, tiles: Sequence[Tile]) -> Tile | None:
@@ -30,15 +26,6 @@ def _remembered(path: Path, tiles: Sequence[Tile]) -> Tile | None:
     except (OSError, ValueError):
         return None
     return next((tile for tile in tiles if list(tile) == written), None)
-
-
-def _remember(path: Path, tile: Tile) -> None:
-    """Ranks may write at once, and the folder may be read-only: neither matters to the result."""
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(tile, file)
-        os.replace(file.name, path)
 
 
 def device_seconds(launch: Callable[[], object]) -> float:
@@ -62,5 +49,5 @@ def best_tile(key: object, tiles: Sequence[Tile], seconds: Callable[[Tile], floa
     if tile is None and seconds is not None:
         tile = _chosen[repr(key)] = min(tiles, key=seconds)
         if path is not None:
-            _remember(path, tile)
+            write_entry(path, json.dumps(tile).encode())
     return tile or tiles[0]

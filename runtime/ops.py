@@ -11,6 +11,7 @@ from torch.nn.functional import gelu, linear, silu
 from .allocation import empty
 from .attention import attention, attention_backward
 from .float8 import scaled_matmul
+from .seeding import seeded_generator
 from .vocabulary import check_labels, cross_entropy_grad, embedding, embedding_backward, pick, sum_exp
 
 __all__ = [
@@ -133,14 +134,7 @@ def seeded(op: Callable[..., Any], seed: Tensor, stream: int) -> Callable[..., A
     """`op`, drawing the same numbers on every rank that has the same seed."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        generator = (
-            torch.cuda.default_generators[seed.get_device()] if seed.is_cuda else torch.default_generator
-        )
-        state = generator.get_state()
-        generator.manual_seed(int(seed) ^ stream)
-        try:
+        with seeded_generator(seed, stream, f"the random op {op}"):
             return op(*args, **kwargs)
-        finally:
-            generator.set_state(state)
 
     return run

@@ -12,7 +12,7 @@ from reference import TOLERANCE, assert_close
 from triton.runtime.interpreter import InterpreterBuilder
 
 import shardwright as sw
-from shardwright.codegen.triton import body, pointwise, reductions
+from shardwright.codegen.triton import pointwise, reductions
 from shardwright.dialects import kernel
 from shardwright.passes.fuse import members, prepare
 from shardwright.runtime import kernel_launch, kernel_tiles
@@ -171,21 +171,23 @@ class Program:
         return draw.choice(EXACT_BINARY if both_exact else EXACT_BINARY[:3]), [index, other], True
 
     def values(self, *inputs):
-        values = list(inputs)
-        for function, operands in self.steps:
-            values.append(function(*(values[index] for index in operands)))
-        return values
+        return _values(self.steps, inputs)
 
     def function(self):
         steps, outputs = self.steps, self.outputs
 
         def run(*inputs):
-            values = list(inputs)
-            for function, operands in steps:
-                values.append(function(*(values[index] for index in operands)))
+            values = _values(steps, inputs)
             return [values[index] for index in outputs]
 
         return run
+
+
+def _values(steps, inputs):
+    values = list(inputs)
+    for function, operands in steps:
+        values.append(function(*(values[index] for index in operands)))
+    return values
 
 
 def _broadcast(x, y):
@@ -244,7 +246,7 @@ def small_limits(wide=False):
         (reductions, "_FEW_ROWS", 4),
         (prepare, "LONG_REDUCTION", 64),
         (members, "LONG_REDUCTION", 64),
-        (body, "MIN_SKEWED_COLUMNS", 9),
+        (kernel, "MIN_SKEWED_COLUMNS", 9),
         (pointwise, "_MIN_TILED_COLUMNS", 2),
         *[(kernel_launch, "NARROW_LIMIT", 0)] * wide,
     ]
@@ -280,7 +282,13 @@ def watched_launches():
             if addresses.size:
                 low, high = addresses.min(), addresses.max()
                 assert any(first <= low and high <= last for first, last in spans), "out of bounds"
-            return access(self, *arguments, **options)
+            result = access(self, *arguments, **options)
+            if result is not None and arguments[mask_at + 1] is None:
+                # On a GPU, what a mask leaves out is undefined.
+                junk = np.full(result.data.nbytes, 0x7F + 0x80 * (len(launches) % 2), np.uint8)
+                junk = junk.view(result.data.dtype).reshape(result.data.shape)
+                result.data = np.where(arguments[mask_at].data, result.data, junk)
+            return result
 
         return mock.patch.object(InterpreterBuilder, name, run)
 

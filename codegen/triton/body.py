@@ -8,7 +8,7 @@ from xdsl.ir import BlockArgument
 
 from ...dialects.access import Bound, Read, reads
 from ...dialects.indexing import Digit, Index, Position, flatten, variable
-from ...dialects.kernel import KernelOp, Space
+from ...dialects.kernel import KernelOp, Space, is_odd_row
 from ...dialects.literals import Scalar
 from ...dialects.ops import Op, Value, primitive_of, producer, type_of
 from ...dialects.primitives import Cast, Concat, Constant, Iota, Pick, Pointwise, Random
@@ -18,9 +18,7 @@ from ..naming import Namer, comment
 from . import expressions
 from .expressions import TYPES, Term, held_as
 
-# Rows of an odd length, such as GPT-2's logits, start between the addresses that a 128-bit load needs.
-# If they are at least this long, their tiles start at the multiple of `ALIGNMENT` elements before them.
-MIN_SKEWED_COLUMNS = 1024
+# Tiles of odd rows start at the multiple of this many elements before them.
 ALIGNMENT = 16
 
 Bounds = tuple[Bound, ...]
@@ -108,8 +106,8 @@ class Body:
 
     def should_skew(self, space: Space) -> bool:
         typical = self._costs.estimate(space.columns)
-        is_odd = typical % (8 if isinstance(space.columns, int) else ALIGNMENT) != 0
-        return is_odd and typical >= MIN_SKEWED_COLUMNS and space.rows != 1
+        step = 8 if isinstance(space.columns, int) else ALIGNMENT
+        return is_odd_row(typical, step) and space.rows != 1
 
     def skewed_columns(self, space: Space, start: str) -> None:
         """Loads take whole aligned vectors, even where those reach into the next row."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import LocationAttr
 
 from ...dialects.builder import Builder, Rewriter
-from ...dialects.kernel import KernelInfo, KernelOp
+from ...dialects.kernel import KernelInfo, KernelOp, is_odd_row
 from ...dialects.ops import Op, Value, primitive_of, producer, type_of
 from ...dialects.primitives import Embedding, Matmul, Reduce, Yield
 from .graph import Graph, is_view, users
@@ -88,6 +88,10 @@ class Outliner(Rewriter):
         return list(ops), list(dict.fromkeys(x for op in ops for x in op.operands if x.owner not in ops))
 
     def _is_row_major(self, source: Value) -> bool:
+        """Odd rows are made so if they are not, since only then can they be loaded as vectors."""
+        *rows, columns = type_of(source).shape
+        if rows and isinstance(columns, int) and is_odd_row(columns):
+            return True
         ends_matmul = isinstance(source.owner, Op) and self.graph.ends_matmul(source.owner)
         return source in self._written or ends_matmul or isinstance(primitive_of(source), Matmul | Embedding)
 

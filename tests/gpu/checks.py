@@ -45,7 +45,7 @@ def case(device, mesh, name, kernels):
 
 
 def llama(device, mesh, dtype):
-    model = decoder.Llama(decoder.TOY).to(device, dtype)
+    model = decoder.Llama(decoder.TOY._replace(layers=2 if device == "cuda" else 1)).to(device, dtype)
     eager = copy.deepcopy(model)
     _compiled(model, mesh)
     for length in (16, 16, 23) if device == "cuda" else (16,):

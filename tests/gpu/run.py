@@ -68,12 +68,17 @@ def main():
     if DEVICE == "cpu" and not toy:
         sys.exit("There is no CUDA device. With --toy a few of each test run on a CPU.")
     os.environ["SHARDWRIGHT_CACHE"] = "off"
+    # A thread pool does not survive a fork.
+    torch.set_num_threads(1)
     checks.use_full_precision()
     failed = run_alone(toy)
     ranks = torch.cuda.device_count() or 2
     with tempfile.TemporaryDirectory() as folder:
         try:
-            torch.multiprocessing.spawn(run_rank, (ranks, f"{folder}/store", toy), ranks)
+            # CUDA does not survive a fork.
+            method = "spawn" if DEVICE == "cuda" else "fork"
+            arguments = (ranks, f"{folder}/store", toy)
+            torch.multiprocessing.start_processes(run_rank, arguments, ranks, start_method=method)
         except Exception as error:
             failed.append("the meshes")
             print(f"FAILED  on a mesh of {ranks}\n{error}")

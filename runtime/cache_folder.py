@@ -1,0 +1,43 @@
+"""Where Shardwright keeps what it has compiled and tuned."""
+
+import logging
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+
+logger = logging.getLogger("shardwright")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("the compile cache is not used: %s", message)
+
+
+def private_folder(kind: str) -> Path | None:
+    """Entries may be code that will run, so the folder must be this user's and closed to all others."""
+    if (chosen := os.environ.get("SHARDWRIGHT_CACHE")) == "off" or not hasattr(os, "getuid"):
+        return None
+    try:
+        base = Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwright"))
+        folder = base / f"{kind}-{os.getuid()}"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.lstat()
+    except (OSError, RuntimeError) as error:
+        _warn_once(str(error))
+        return None
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        _warn_once(f"{folder} must belong to this user and have mode 700")
+        return None
+    return folder
+
+
+def write_entry(path: Path, data: bytes) -> None:
+    """By a rename, so that ranks that write at once each leave a whole entry."""
+    try:
+        descriptor, unfinished = tempfile.mkstemp(dir=path.parent)
+        with open(descriptor, "wb") as file:
+            file.write(data)
+        os.replace(unfinished, path)
+    except OSError as error:
+        _warn_once(str(error))

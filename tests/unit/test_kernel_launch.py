@@ -1,0 +1,134 @@
+"""The GPU's launch path and its tuning, on a stand-in for Triton's driver.
+
+Triton dispatches and compiles for sm_90 as usual. The stand-in then holds each launch to what its kernel
+was specialized on, and runs it in the interpreter with the GPU's own tile and grid.
+"""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from ranks import on_ranks
+from triton.backends.compiler import GPUTarget
+
+import shardwright as sw
+from shardwright.runtime import kernel_interpreter, kernel_launch, kernel_tiles, kernel_tuning
+from shardwright.runtime.kernel_launch import Kernel
+
+
+class Driver:
+    def __init__(self):
+        self.tiles, self.dispatches, self.timings, self.capturing = [], 0, 0, False
+        # Tuning finds the tile at this index the fastest.
+        self.fastest = 1
+        self.utils = SimpleNamespace(
+            load_binary=lambda *_: (None, None, 32, 0, 1024),
+            get_device_properties=lambda _: {"max_shared_mem": 227 << 10},
+        )
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def launcher_cls(self, source, metadata):
+        def launch(*arguments):
+            grid, values = arguments[:3], arguments[9:]
+            assert len(values) == len(source.signature)
+            assert all(values[index] == constant for (index,), constant in source.constants.items())
+            for (index,), promises in source.attrs.items():
+                number = values[index].data_ptr() if torch.is_tensor(values[index]) else values[index]
+                assert not promises or number % 16 == 0
+            self.tiles.append((*values[-3:-1], metadata.num_warps))
+            kernel_interpreter.interpret(source.fn, grid, values[:-3], values[-3:])
+
+        return launch
+
+    def seconds(self, launch):
+        launch()
+        self.timings += 1
+        return float((self.timings - 1) % 3 != self.fastest)
+
+
+@pytest.fixture
+def gpu(monkeypatch, tmp_path):
+    driver, run = Driver(), Kernel._run
+
+    def counted(*arguments):
+        driver.dispatches += 1
+        return run(*arguments)
+
+    def on_the_gpu(kernel, tensors, spaces, sizes=(), streams=()):
+        kernel.launch(0, tensors, spaces, sizes, streams)
+
+    monkeypatch.setenv("SHARDWRIGHT_CACHE", str(tmp_path))
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "stand-in")
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: driver.capturing)
+    monkeypatch.setattr(Kernel, "__call__", on_the_gpu)
+    monkeypatch.setattr(Kernel, "_run", counted)
+    monkeypatch.setattr(kernel_launch, "TUNED_BYTES", 1 << 14)
+    monkeypatch.setattr(kernel_tuning, "device_seconds", driver.seconds)
+    monkeypatch.setattr(kernel_tuning, "_chosen", {})
+    return driver
+
+
+def scaled(x):
+    return x * 3 + 1
+
+
+def run_anew(x):
+    """As a new process would."""
+    kernel_tuning._chosen.clear()
+    assert torch.equal(sw.compile(scaled, kernels="triton")(x), scaled(x))
+
+
+def test_a_repeated_launch_skips_dispatch_unless_it_is_aligned_otherwise(gpu):
+    compiled, memory = sw.compile(scaled, kernels="triton"), torch.randn(100)
+    for start, dispatches in ((0, 1), (4, 1), (1, 2), (5, 2), (0, 2)):
+        x = memory[start : start + 64]
+        assert torch.equal(compiled(x), scaled(x)) and gpu.dispatches == dispatches
+    assert len(gpu.tiles) == 5 and not gpu.timings
+
+
+def test_the_fastest_tile_is_kept_on_disk(gpu, tmp_path):
+    x, tiles = torch.randn(5000), kernel_tiles.candidates("flat", [(1, 5000)], 4)
+    run_anew(x)
+    assert gpu.tiles == [*tiles, tiles[1]]
+    run_anew(x)
+    assert gpu.timings == 3 and gpu.tiles[-1] == tiles[1]
+    (entry,) = tmp_path.glob("tiles-*/*")
+    assert entry.parent.stat().st_mode & 0o777 == 0o700
+    for damage in ("", "[1, 3, 4]", "{"):
+        entry.write_text(damage)
+        gpu.fastest = 2
+        run_anew(x)
+        assert gpu.tiles[-1] == tiles[2] and json.loads(entry.read_text()) == list(tiles[2])
+
+
+def test_nothing_is_timed_while_a_graph_is_captured(gpu, tmp_path):
+    gpu.capturing = True
+    run_anew(torch.randn(5000))
+    assert not gpu.timings and not list(tmp_path.glob("tiles-*/*"))
+
+
+def test_ranks_whose_timings_differ_get_the_same_bits(gpu, monkeypatch):
+    monkeypatch.setenv("SHARDWRIGHT_CACHE", "off")
+    x, y = torch.randn(5000), torch.randn(130, 72)
+
+    def work(mesh):
+        gpu.fastest = 2 * mesh.get_rank()
+        results = sw.compile(lambda x, y: (scaled(x), y.sum(1), y.sum(0)), kernels="triton")(x, y)
+        for ours, exact in zip(results, (scaled(x), y.double().sum(1), y.double().sum(0))):
+            torch.testing.assert_close(ours, exact.float())
+        return [result.tolist() for result in results], gpu.timings, set(enumerate(gpu.tiles))
+
+    (first, timings, tiles), (second, _, other_tiles) = on_ranks({"dp": 2}, work)
+    # Only the pointwise kernel is tuned.
+    assert first == second and timings == 3 and len(tiles - other_tiles) == 1
