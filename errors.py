@@ -31,3 +31,19 @@ class BackwardError(UnsupportedError, RuntimeError):
 
 class MismatchError(ShardwrightError):
     """What `check` raises when a plan does not give eager's answer."""
+
+
+class RankError(ShardwrightError):
+    """Another rank has failed, or the ranks disagree."""
+
+
+class CommunicationError(ShardwrightError, RuntimeError):
+    """A collective that could not finish. Torch raises RuntimeError in the same cases."""
+
+    @staticmethod
+    def of(what: str, cause: BaseException, news: str = "") -> "CommunicationError":
+        reason = str(cause).partition("\n")[0].partition(". This is typically")[0]
+        return CommunicationError(
+            f"{what} failed.\n  The backend says: {reason}{news}\n  Another rank has died, stalled or "
+            "taken another path. Read its log, and start the job again from a checkpoint."
+        )

@@ -1,6 +1,7 @@
 """Every private torch API that Shardwright relies on, so that a new release is checked in one place."""
 
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -48,6 +49,20 @@ def last_autograd_node() -> int:
 def running_autograd_node() -> int | None:
     node = _C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write."""
+    return tensor._version
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def timeout_of(group: Any, device: torch.device) -> timedelta | None:
+    options = getattr(group._get_backend(device), "options", None)
+    return getattr(options, "_timeout", None)
 
 
 def global_module_hooks() -> list[dict[int, Any]]:

@@ -16,6 +16,7 @@ from ..runtime.communicator import mesh_of
 from ..runtime.dtensors import layout_of
 from ..runtime.parameters import Changes
 from . import cache
+from .agreement import graph_facts
 from .compilation import Compilation
 from .dump import dump_folder
 from .pins import Choice
@@ -77,6 +78,10 @@ class CachedCompilation(Compilation):
 
     def _plan(self, choices: Mapping[int, Choice]) -> None:
         self._key, self._choices = self._imported_key(choices), choices
+        mesh, local = self.settings.mesh, self.settings.info.local_axes
+        shares_batches = any(mesh.size(axis) > 1 for axis in mesh.axes if axis not in local)
+        # Ranks that share a batch must have imported the same graph.
+        self.graph, self.origins = graph_facts(self.func) if shares_batches else ({}, {})
         has_auto = any(isinstance(entry, Auto) for entry in self.settings.plan)
         self.argument_types, self.output_types = self._remembered("plan", self._planned, has_auto)
 

@@ -1,5 +1,6 @@
 """What stands in for a module's `forward`, or for a function: it finds or compiles the program for a call."""
 
+import copy
 import functools
 import inspect
 import logging
@@ -10,13 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import ShardingError, ShardwrightError
+from ..errors import CommunicationError, RankError, ShardingError, ShardwrightError
 from ..frontend.capture import Capture, Target, capture
+from ..frontend.guards import Match
 from ..frontend.state import Transparent
 from ..frontend.symbolic import History
 from ..frontend.watch import is_capturing
 from ..runtime.dtensors import layout_of
 from ..runtime.parameters import Changes
+from .agreement import Facts, argument_facts, first_difference, mode_facts, require_same, value_facts
 from .compilation import without_collection
 from .owner import Owner
 from .program import Program
@@ -25,6 +28,15 @@ from .settings import Settings
 logger = logging.getLogger("shardwright")
 
 MAX_PROGRAMS = 32
+
+_UNSPLIT = ("input", "buffer", "constant")
+_OTHER_CHANGE = "an attribute, a hook, a global or something inside an argument has changed"
+_SAME_MODE = "Call train, eval, no_grad, autocast and requires_grad_ alike on all ranks."
+_SAME_PATH = "Use the same parameters on all ranks, with the same values."
+_SAME_BATCH = (
+    'These ranks must run the same code on the same batch. Only along a data axis with batch="local" may '
+    "they differ."
+)
 
 
 def original_forward(module: nn.Module) -> Callable[..., Any]:
@@ -50,13 +62,16 @@ class Compiled(Transparent):
         self._programs: list[Program] = []
         self._history = History()
         self._habits: dict[object, tuple[int, ...]] = {}
+        self._last_compiled_for: Facts = {}
+        # Whether the next call begins with the ranks comparing theirs.
+        self._compares = owner is not None and owner.device_mesh is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy compiles again: programs are tied to the objects that they were captured from."""
         return (
             Compiled,
             (None, None, None, self.path),
-            {k: vars(self)[k] for k in ("owner", "module", "wrapped")},
+            {k: vars(self)[k] for k in ("owner", "module", "wrapped", "_compares")},
         )
 
     @property
@@ -76,6 +91,13 @@ class Compiled(Transparent):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_capturing():
             return self.__wrapped__(*args, **kwargs)
+        if self._compares:
+            program, match = self._find_together(args, kwargs)
+        else:
+            program, match = self._find(args, kwargs)
+        return program(match)
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match]:
         programs = self._programs
         for program in programs:
             if (match := program.guard(args, kwargs)) is not None:
@@ -85,31 +107,69 @@ class Compiled(Transparent):
                 if program is not programs[0]:
                     programs.remove(program)
                     programs.insert(0, program)
-                return program(match)
-        return self._compile_and_run(args, kwargs)
+                return program, match
+        return self._add_program(args, kwargs)
 
-    def _compile_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _may_run_alone(self) -> bool:
+        """Whether this is a submodule that sends nothing, so that one rank alone may call it."""
+        info = self.owner.settings.info
+        is_replicated = set(info.mesh.axes) == set(info.local_axes) & set(info.axes("data"))
+        if self.module is None or self.module is self.owner.root:
+            return False
+        return is_replicated or next(self.module.parameters(), None) is None
+
+    def _find_together(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match]:
+        """The first call, and with `debug` every one: no rank runs unless all can, and all agree."""
+        if self._may_run_alone():
+            self._compares = False
+            return self._find(args, kwargs)
+        team, settings = self.owner.team, self.owner.settings
+        # Ranks with the same place along the data axes share a batch.
+        place = dict(zip(settings.mesh.axes, self.owner.communicator().coordinate))
+        batch = [place[axis] for axis in settings.info.local_axes]
+        before = copy.deepcopy(self._history), list(self._programs)
+        try:
+            with team.sharing_errors(f"compile {self.path or 'the module'}"):
+                require_same(team, mode_facts(self.module, self.path), _SAME_MODE)
+                program, match = self._find(args, kwargs)
+                plain = value_facts(program.capture, match[0], ("param",))
+                require_same(team, plain | program.traffic, _SAME_PATH)
+                shares = bool(program.graph)
+                inputs = value_facts(program.capture, match[0], _UNSPLIT) if shares else {}
+                inputs |= program.graph | {"the sizes": str(match[1] * shares)}
+                causes, origins = argument_facts(args, kwargs), program.origins
+                require_same(team, inputs, _SAME_BATCH, among=tuple(batch), causes=causes, origins=origins)
+        except Exception:
+            # Otherwise a rank that saw another shape would go on to compile another program.
+            self._history, self._programs[:] = before
+            raise
+        self._compares = settings.debug
+        return program, match
+
+    def _add_program(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match]:
         self.owner.adopt_new_parameters()
         with without_collection():
             program = self._compile(args, kwargs)
-        self.compiles += 1
-        logger.info(
-            "compiled %s (%d so far)", self.path or type(self.module or self.wrapped).__name__, self.compiles
-        )
+        facts = mode_facts(self.module, self.path) | argument_facts(args, kwargs)
+        if self._last_compiled_for:
+            difference = first_difference(facts, self._last_compiled_for)
+            program.change = "{} is {}, and was {}".format(*difference) if difference else _OTHER_CHANGE
+        self.compiles, self._last_compiled_for = self.compiles + 1, facts
+        name = self.path or type(self.module if self.module is not None else self.wrapped).__name__
+        logger.info("compiled %s (%d so far): %s", name, self.compiles, program.change)
         if self.compiles == MAX_PROGRAMS:
             logger.warning(
-                "%s has compiled %d times. Something that it reads, such as a float or a growing "
-                "list, changes on "
-                "each call. Pass such values as tensors.",
-                self.path or "the module",
+                "%s has compiled %d times, the last because %s. Pass values that change as tensors.",
+                name,
                 MAX_PROGRAMS,
+                program.change,
             )
         if (match := program.guard(args, kwargs)) is None:
             raise ShardwrightError(
                 "the program's state changed while it was compiled.\n  Call it from one thread."
             )
         self._programs[:] = [program, *self._programs[: MAX_PROGRAMS - 1]]
-        return program(match)
+        return program, match
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
         """Sizes become symbols once any has changed. Where that fails, fewer do."""
@@ -126,6 +186,8 @@ class Compiled(Transparent):
                 program = self._program(attempt(reach))
                 if program.guard(args, kwargs) is not None:
                     return program
+            except (RankError, CommunicationError):
+                raise
             except Exception as error:  # Whatever is wrong with the program itself shows again below.
                 logger.debug("cannot compile for all sizes (%s): %s", reach, error, exc_info=True)
         return self._program(static or attempt("none"))

@@ -1,8 +1,7 @@
 """`compile`, `shard` and `no_sync`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from torch import nn
@@ -11,16 +10,19 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..errors import ShardingError
 from ..frontend.capture import capture
 from ..frontend.symbolic import History
+from ..runtime.team import Team
+from .agreement import require_same, setup_facts
 from .compilation import assumed_slots, without_collection
 from .compiled import Compiled, target_of
 from .owner import Owner
-from .pins import initial_choices
+from .pins import Choice, initial_choices
 from .planning import RECIPE
 from .plans import AxisRole, checked_plan
 from .precision import require_matching_patterns
-from .settings import Settings, live_mesh, split_inputs
+from .settings import OPTIONS, Settings, live_mesh, split_inputs
 
 _Subject = TypeVar("_Subject", bound=Callable[..., Any])
+_SAME_SETUP = "Build the same module on all ranks, and pass the same mesh, plan and options."
 
 
 def owner_of(subject: object) -> Owner | None:
@@ -35,15 +37,17 @@ def require_callable(subject: object) -> None:
         raise ShardingError(f"cannot compile {subject!r}.\n  Pass an nn.Module or a function.")
 
 
-def _attach(
-    subject: _Subject, device_mesh: DeviceMesh | None, settings: Settings, example_inputs: Any
-) -> _Subject:
-    """All that can fail comes before the module is touched."""
+def _prepared(
+    subject: Callable[..., Any], device_mesh: DeviceMesh | None, settings: Settings, example_inputs: Any
+) -> tuple[Owner, dict[int, Choice]]:
+    """All that can fail, before the module is touched."""
     require_callable(subject)
     root = subject if isinstance(subject, nn.Module) else None
     require_matching_patterns(root, settings)
     owner, previous = Owner(root, device_mesh, settings), owner_of(subject)
     choices = initial_choices(root, settings.mesh, settings.plan) if device_mesh is not None else {}
+    if device_mesh is not None:
+        require_same(owner.team, setup_facts(root, settings, example_inputs is not None), _SAME_SETUP)
     if previous and previous.device_mesh is device_mesh and previous.settings.plan == settings.plan:
         choices |= {key: choice for key, choice in previous.choices.items() if key in choices}
         # The layouts stand. What was settled for a memory budget depends on the other options too.
@@ -55,15 +59,29 @@ def _attach(
             captured = capture(target_of(subject, settings), *split_inputs(example_inputs), History(), "none")
             choices |= owner.infer(captured, assumed_slots(captured), choices)
         owner.is_inferred = True
+    return owner, choices
+
+
+def _attach(
+    subject: _Subject,
+    device_mesh: DeviceMesh | None,
+    plan: AxisRole | Iterable[AxisRole],
+    options: Mapping[str, Any],
+    example_inputs: Any,
+) -> _Subject:
+    mesh = live_mesh(device_mesh)
+    with Team.on(device_mesh).sharing_errors("shard the module"):
+        settings = Settings(mesh, checked_plan(plan, mesh), **options)
+        owner, choices = _prepared(subject, device_mesh, settings, example_inputs)
     owner.distribute(choices)
-    if root is None:
+    if owner.root is None:
         return cast(_Subject, Compiled(owner, None, target_of(subject, settings).function, ""))
-    for path, module in root.named_modules():
+    for path, module in owner.root.named_modules():
         own = vars(module).get("forward")
         vars(module)["forward"] = Compiled(
             owner, module, own.wrapped if isinstance(own, Compiled) else own, path
         )
-    return cast(_Subject, subject)
+    return subject
 
 
 def compile(
@@ -77,6 +95,7 @@ def compile(
     outputs: str = "whole",
     float8: bool | Sequence[str] = False,
     memory: float | None = None,
+    debug: bool = False,
 ) -> _Subject:
     """Compile a module in place and return it, or return a compiled form of a function.
 
@@ -93,34 +112,33 @@ def compile(
         float8: Whether linear layers multiply in float8, or patterns for the weights of those that do.
         memory: The bytes that a rank may hold in a step, Adam's state included. Backward recomputes
             as little as is needed to stay within them.
+        debug: Whether the ranks compare their modes and inputs on every call, and not just the first.
     """
     previous = owner_of(module)
     if mesh is None and previous is not None:
         mesh, plan = previous.device_mesh, plan or previous.settings.plan
-    described = live_mesh(mesh)
-    settings = Settings(described, checked_plan(plan, described), batch, kernels, outputs, float8, memory)
-    return _attach(module, mesh, settings, example_inputs)
+    options: dict[str, Any] = {"batch": batch, "kernels": kernels, "outputs": outputs}
+    options |= {"float8": float8, "memory": memory, "debug": debug}
+    return _attach(module, mesh, plan, options, example_inputs)
 
 
 def shard(module: _Subject, mesh: DeviceMesh, plan: AxisRole | Iterable[AxisRole]) -> _Subject:
     """Attach a plan, before or after `compile`. A module that is only sharded compiles with the defaults."""
-    previous, described = owner_of(module), live_mesh(mesh)
     if mesh is None:
         raise ShardingError(
             "shard needs a mesh.\n  Pass init_device_mesh(device_type, shape, mesh_dim_names=names)."
         )
-    settings = replace(
-        previous.settings if previous else Settings(), mesh=described, plan=checked_plan(plan, described)
-    )
-    return _attach(module, mesh, settings, None)
+    previous = owner_of(module)
+    options = {name: getattr(previous.settings, name) for name in OPTIONS} if previous else {}
+    return _attach(module, mesh, plan, options, None)
 
 
 @contextmanager
 def no_sync(module: Callable[..., Any]) -> Iterator[None]:
     """Backward passes inside it send no gradients. The next one outside sends what has accumulated.
 
-    Until then each rank holds whole gradients, and `.grad` is not updated. With `batch="global"`
-    it changes nothing.
+    Until then each rank holds whole gradients apart from `.grad`, and `zero_grad` clears them too.
+    With `batch="global"` it changes nothing.
     """
     owner = owner_of(module)
     if owner is None:

@@ -4,19 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ..errors import ShardingError
+from ..errors import RankError
 from ..frontend.capture import Capture
 from ..runtime.communicator import Communicator
 from ..runtime.dtensors import layout_of, type_with
 from ..runtime.parameters import Changes, distribute_parameters, relayout, share_buffers
+from ..runtime.team import Team
 from ..sharding.tensor_type import Layout
 from .cached_compilation import CachedCompilation
-from .compilation import Compilation
 from .decisions import Decisions
 from .pins import Choice, initial_choices
 from .planning import inferred_choices, resolved, with_layouts_by_name
@@ -43,6 +42,10 @@ class Owner:
     def planned(self) -> Settings:
         """The settings with the planner's answer in place of `Auto`, once there is one."""
         return resolved(self.settings, self.decisions)
+
+    @property
+    def team(self) -> Team:
+        return Team.on(self.device_mesh)
 
     @property
     def choices(self) -> dict[int, Choice]:
@@ -111,10 +114,10 @@ class Owner:
 
     def _agreed(
         self, capture: Capture, slots: Sequence[int], choices: Mapping[int, Choice]
-    ) -> tuple[Compilation, dict[int, Choice]]:
+    ) -> tuple[CachedCompilation, dict[int, Choice]]:
         """Plan, and settle the open layouts as the first rank does, whose batch may have another size."""
 
-        def plan(known: Mapping[int, Choice]) -> Compilation:
+        def plan(known: Mapping[int, Choice]) -> CachedCompilation:
             return CachedCompilation(
                 capture, slots, *with_layouts_by_name(self.planned, known, capture), self.decisions
             )
@@ -124,16 +127,14 @@ class Owner:
         inferred = {key: choice for key, choice in settled.items() if choice != choices[key]}
         if not inferred or self.device_mesh is None:
             return compilation, inferred
-        firsts = [list(inferred.values())]
-        for axis in self.settings.info.local_axes:
-            dist.broadcast_object_list(firsts, group=self.device_mesh.get_group(axis), group_src=0)
-        if len(firsts[0]) != len(inferred):
-            raise ShardingError(
+        offers = self.team.gather(list(inferred.values()), "infer the parameters' layouts")
+        if any(len(offer) != len(inferred) for offer in offers):
+            raise RankError(
                 "the ranks use different parameters in their first call.\n  Take one path on all ranks."
             )
-        if firsts[0] == list(inferred.values()):
+        if offers[0] == list(inferred.values()):
             return compilation, inferred
-        inferred = dict(zip(inferred, firsts[0]))
+        inferred = dict(zip(inferred, offers[0]))
         return plan({**choices, **inferred}), inferred
 
     def infer(
@@ -142,7 +143,7 @@ class Owner:
         """The choices that a graph settles, before the parameters are distributed."""
         return self._agreed(capture, slots, choices)[1]
 
-    def plan(self, capture: Capture, slots: Sequence[int]) -> Compilation:
+    def plan(self, capture: Capture, slots: Sequence[int]) -> CachedCompilation:
         before = self.planned
         compilation, inferred = self._agreed(capture, slots, self.choices)
         # The planner's answer says where every parameter rests, even one that this graph does not use.

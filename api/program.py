@@ -17,12 +17,13 @@ from ..runtime.autograd import Executable, Sizes, apply_step
 from ..runtime.dtensors import in_layout, layout_of, like, wrapper
 from ..runtime.loading import load_source
 from ..runtime.parameters import Changes
-from ..runtime.profiling import profiled
 from ..runtime.subclasses import HeldDTensor
 from ..sharding.ownership import with_sizes
 from ..sharding.sizes import Expr
 from ..sharding.tensor_type import TensorType
+from .agreement import Facts
 from .compilation import assumed_slots, without_collection
+from .meetings import PHASES, data_traffic, phase_of
 
 if TYPE_CHECKING:
     from .owner import Owner
@@ -53,6 +54,12 @@ class Program:
             (slot, out.input) for slot, out in enumerate(capture.outputs) if out.input is not None
         ]
         self._is_differentiable = any(output.differentiable for output in capture.outputs)
+        # For comparing with other ranks: how the call that compiled it differs from the one before,
+        # its ops with their origins, and its collectives along the data axes.
+        self.change = "it is the first"
+        self.graph: Facts = {}
+        self.origins: Facts = {}
+        self.traffic: Facts = {}
         self._current()
         self._layouts = self._parameter_layouts()
         self.changes_seen = Changes.count
@@ -102,9 +109,19 @@ class Program:
                 wrap_gradient[index] = self._wrapping(tensor, example.device_mesh, host.symbols)
             elif example is not None and example.device != rt.device:
                 wrap_gradient[index] = _moving(example.device)
+        phases, graph, is_variant = {}, compilation.graph, bool(self._executables)
+
+        def change() -> str:
+            return "other outputs got gradients than before" if is_variant else self.change
+
+        for name in filter(namespace.__contains__, PHASES):
+            phases[name] = phase_of(host, namespace[name], rt, self._local_axes, graph, change)
+            self.traffic |= {} if is_variant else data_traffic(host, name, self._local_axes)
+        if not is_variant:
+            self.graph, self.origins = graph, compilation.origins
         self._executables[slots] = Executable(
-            forward=profiled(host.source, namespace["forward"]),
-            backward=profiled(host.source, namespace["backward"]) if "backward" in namespace else None,
+            forward=phases["forward"],
+            backward=phases.get("backward"),
             rt=rt,
             names=[argument.name for argument in compilation.func.info.arguments],
             slots=slots,
@@ -160,6 +177,7 @@ class Program:
             given = [tensor.clone() if index in written else tensor for index, tensor in enumerate(tensors)]
         arguments = [given[index] for index in self._inputs]
         if self._takes_seed:
+            step.forward.prepare()
             arguments.append(step.rt.seed(self._local_axes))
         if self._is_differentiable:
             has_effects = self.capture.backward_effects is not None

@@ -18,6 +18,7 @@ _CHOICES = {
     "batch": ("local", "global"),
     "kernels": ("auto", "aten", "triton"),
     "outputs": ("whole", "sharded", "loss"),
+    "debug": (False, True),
 }
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _START = "Start the ranks with torchrun, and pass init_device_mesh(device_type, shape, mesh_dim_names=names)."
@@ -32,6 +33,7 @@ class Settings:
     outputs: str = "whole"
     float8: bool | Sequence[str] = False
     memory: float | None = None
+    debug: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

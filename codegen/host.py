@@ -8,6 +8,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from xdsl.ir import BlockArgument, Operation
 
@@ -34,6 +35,8 @@ from shardwright.sharding.sizes import chunk, chunk_start
 aten = torch.ops.aten
 """
 
+Traffic: TypeAlias = tuple[tuple[str, ...], str, tuple[str, ...]]
+
 
 @dataclass(frozen=True)
 class HostProgram:
@@ -49,6 +52,8 @@ class HostProgram:
     overwritten: tuple[int, ...]
     saved_arguments: tuple[int, ...]
     saved_slots: tuple[int, ...]
+    # For forward and for backward, each collective's axes, kind and the parameters that it carries.
+    collectives: tuple[tuple[Traffic, ...], tuple[Traffic, ...]]
     # The Triton functions, whose text is in `source` too.
     kernels: tuple[KernelSource, ...] = ()
 
@@ -75,6 +80,7 @@ class HostWriter:
         self._outputs: dict[int, str] = {}
         self._output_buffers: dict[int, frozenset[Value]] = {}
         self._gradients: dict[int, str] = {}
+        self._collectives: list[Traffic] = []
         self._arguments = {argument.name: index for index, argument in enumerate(func.info.arguments)}
         for value, argument in func.arguments:
             stem, _, last = argument.name.rpartition(".")
@@ -188,7 +194,9 @@ class HostWriter:
         if primitive.kind == "shard":
             self.assign(op, shard_call(self, op, primitive))
             return
-        call = start_call(self, op, primitive, list(filter(None, map(self._parameter_at, op.operands))))
+        parameters = list(filter(None, map(self._parameter_at, op.operands)))
+        self._collectives.append((primitive.axes, primitive.kind, tuple(parameters)))
+        call = start_call(self, op, primitive, parameters)
         if not primitive.start:
             self.assign(op, f"{call}.wait()", unpack=True)
             return
@@ -253,6 +261,7 @@ class HostWriter:
         first = self._body(forward, saved)
         first.append(f"return [{', '.join(self._outputs.values())}], [{self.names(saved)}]")
         forward_slots, self._overwritten = tuple(self._outputs), set()
+        in_forward = len(self._collectives)
         incoming = list(marker.results) if marker else []
         self._names.update({value: self.namer.fresh("grad_output") for value in incoming})
         second = self._body(backward, ())
@@ -278,6 +287,7 @@ class HostWriter:
         return HostProgram(
             source="\n\n".join([header, *(kernel.definition for kernel in kernels), *functions]),
             kernels=kernels,
+            collectives=(tuple(self._collectives[:in_forward]), tuple(self._collectives[in_forward:])),
             symbols=symbols,
             forward_slots=forward_slots,
             backward_slots=tuple(self._outputs),

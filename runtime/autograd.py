@@ -9,7 +9,9 @@ from torch import Tensor
 
 from .. import torch_internals as internals
 from ..errors import BackwardError
+from .accumulation import drop_cleared, watch_held
 from .communicator import Communicator
+from .phase import Phase
 
 Sizes: TypeAlias = tuple[int, ...]
 
@@ -22,8 +24,8 @@ class Executable:
     another choice, which has the same arguments and outputs.
     """
 
-    forward: Callable[..., tuple[list[Tensor], list[Tensor]]]
-    backward: Callable[..., tuple[list[Tensor], list[Any]]] | None
+    forward: Phase
+    backward: Phase | None
     rt: Communicator
     names: Sequence[str]
     slots: tuple[int, ...]
@@ -115,18 +117,26 @@ class _Step(torch.autograd.Function):
         gradients: list[Any] = [None] * (3 + len(ctx.arguments))
         if not slots:
             return tuple(gradients)
+        arguments = ctx.arguments if ctx.step.rt.watches or not ctx.step.rt.syncing else None
         step, saved = _saved_for(ctx, slots)
+        if step.rt.watches:
+            drop_cleared(step.rt)
         grads, sizes = [incoming[slot] for slot in slots], ctx.sizes
         if step.unwrap_incoming:
             grads = [
                 step.unwrap_incoming[s](g, sizes) if s in step.unwrap_incoming else g
                 for s, g in zip(slots, grads)
             ]
-        if internals.any_autocast_enabled():
-            with internals.without_autocast():
-                outputs, made = step.backward(step.rt, sizes, saved, grads)  # pyright: ignore[reportOptionalCall]
-        else:
-            outputs, made = step.backward(step.rt, sizes, saved, grads)  # pyright: ignore[reportOptionalCall]
+        assert step.backward is not None
+        try:
+            if internals.any_autocast_enabled():
+                with internals.without_autocast():
+                    outputs, made = step.backward(step.rt, sizes, saved, grads)
+            else:
+                outputs, made = step.backward(step.rt, sizes, saved, grads)
+        finally:
+            if arguments is not None:
+                watch_held(step.rt, step.names, arguments)
         for index, gradient in zip(step.gradients, made):
             wrap = step.wrap_gradient.get(index)
             gradients[3 + index] = gradient if wrap is None or gradient is None else wrap(gradient, sizes)

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
-from ..errors import ShardwrightError
+from ..errors import CommunicationError, ShardwrightError
 from .team import Team
 
 _METADATA = ".metadata"
@@ -32,6 +32,9 @@ def _run(action: Callable[..., object], what: str, team: Team, state: dict[str, 
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise ShardwrightError(f"cannot {what}: {cause!r} on rank {rank}.") from error
+    except RuntimeError as error:
+        # What fails within a rank comes as the exception above, so this is from between the ranks.
+        raise CommunicationError.of(f"the gather in which the ranks {what}", error) from error
 
 
 def _sync(folder: Path) -> None:
@@ -70,7 +73,8 @@ def _files(metadata: Any) -> set[str]:
 
 def write(folder: Path, state: dict[str, Any], team: Team, from_first: bool) -> None:
     """With `from_first`, the first rank writes what several hold. Otherwise they share that work."""
-    shards, what = team.gather(f"shards-{uuid.uuid4().hex}")[0], f"save to {folder}"
+    what = f"save to {folder}"
+    shards = team.gather(f"shards-{uuid.uuid4().hex}", what)[0]
     with team.together(what):
         (folder / shards).mkdir(parents=True, exist_ok=True)
     planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=from_first)

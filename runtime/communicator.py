@@ -1,6 +1,8 @@
 """One rank's view of the mesh. Generated code knows it as `rt`."""
 
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from .. import torch_internals as internals
+from ..errors import CommunicationError
 from ..sharding.mesh import Mesh
 from .cuts import Cut, geometry
-from .groups import Arrival, Finish, Group, ProcessGroup
+from .groups import Arrival, Finish, Group, ProcessGroup, waiting
 from .native_group import NativeGroup
+from .noticeboard import Noticeboard
 
 _SEED_STEP = 0x2545F4914F6CDD1D
 
@@ -34,9 +39,17 @@ def device_of(device_mesh: DeviceMesh) -> torch.device:
     )
 
 
+def _timeout(group: Any, device: torch.device) -> timedelta:
+    """Torch gives a mesh's groups its default, and not what the user gave `init_process_group`."""
+    own, worlds = (
+        internals.timeout_of(g, device) or dist.default_pg_timeout for g in (group, dist.group.WORLD)
+    )
+    return worlds if own == dist.default_pg_timeout else own
+
+
 def _group(group: Any, device: torch.device) -> Group:
     is_gloo_on_cpu = device.type == "cpu" and "gloo" in dist.get_backend_config(group)
-    return ProcessGroup(group) if is_gloo_on_cpu else NativeGroup(group)
+    return ProcessGroup(group, _timeout(group, device)) if is_gloo_on_cpu else NativeGroup(group)
 
 
 class Communicator:
@@ -56,6 +69,9 @@ class Communicator:
         # While it is off, gradients are `held` on each rank, whole and not yet averaged.
         self.syncing = True
         self.held: dict[str, Tensor] = {}
+        self.watches: dict[str, Any] = {}
+        # By axis, what the running program mixes into its messages' tags.
+        self.salts: Mapping[str, int] = {}
 
     @staticmethod
     def alone(device: torch.device) -> "Communicator":
@@ -67,6 +83,21 @@ class Communicator:
         groups = {axis: _group(device_mesh.get_group(dim), device) for dim, axis in enumerate(mesh.axes)}
         coordinate, ranks = tuple(device_mesh.get_coordinate() or ()), device_mesh.mesh.flatten().tolist()
         return Communicator(mesh, coordinate, device, groups, _group(dist.group.WORLD, device), ranks)
+
+    @cached_property
+    def board(self) -> Noticeboard | None:
+        """None unless there are other processes."""
+        if not isinstance(self._world, ProcessGroup) or self.mesh.ranks == 1 or "fake" in dist.get_backend():
+            return None
+        return Noticeboard(self._ranks, _timeout(self._world.group, self.device).total_seconds())
+
+    def news(self) -> str:
+        return self.board.news() if self.board else ""
+
+    def ranks_beside(self, fixed: Sequence[str]) -> list[int]:
+        """Those whose coordinates along the `fixed` axes are this one's."""
+        dims, places = [*map(self.mesh.index, fixed)], zip(self._ranks, self.mesh.coordinates())
+        return [rank for rank, place in places if all(place[dim] == self.coordinate[dim] for dim in dims)]
 
     def shard(self, axis: str, tensor: Tensor | None, cut: Cut) -> Tensor | None:
         group = self.groups[axis]
@@ -88,6 +119,7 @@ class Communicator:
     def _start(
         self, kind: str, axis: str, tensors: list[Any], details: list[Any], tag: int, *more: Any
     ) -> Handle:
+        tag ^= self.salts.get(axis, 0)
         if self.syncing or all(tensor is not None for tensor in tensors):
             return Handle(getattr(self.groups[axis], kind)(tensors, details, tag, *more))
         present = [index for index, tensor in enumerate(tensors) if tensor is not None]
@@ -135,18 +167,24 @@ class Communicator:
         receive = self._world.exchange({peer: tensors}, {peer: [*map(Arrival, shapes, tensors)]}, tag)
         return Handle(lambda: receive()[peer])
 
-    def from_first(self, tensor: Tensor, axes: Sequence[str]) -> Tensor:
+    def from_first(self, tensor: Tensor, axes: Sequence[str], what: str) -> Tensor:
         """Overwrite a dense tensor with the first rank's along each of `axes`."""
         for axis in axes:
             group = self.groups[axis]
             if isinstance(group, ProcessGroup) and group.size > 1 and tensor.numel():
-                dist.broadcast(tensor.view(-1).view(torch.uint8), group=group.group, group_src=0)
+                data = tensor.view(-1).view(torch.uint8)
+                work = dist.broadcast(data, group=group.group, group_src=0, async_op=True)
+                try:
+                    waiting([work], timeout=group.timeout)()
+                except CommunicationError as error:
+                    label, cause = f"the broadcast of {what} over {axis!r}", error.__cause__ or error
+                    raise CommunicationError.of(label, cause, self.news()) from cause
         return tensor
 
     def seed(self, local_axes: Sequence[str]) -> Tensor:
         """A step's seed, from torch's generator. Only ranks with their own batches have their own."""
         seed = torch.randint(1 << 62, (), device=self.device)
-        self.from_first(seed, [axis for axis in self.mesh.axes if axis not in local_axes])
+        self.from_first(seed, [axis for axis in self.mesh.axes if axis not in local_axes], "the random seed")
         position = 0
         for axis in local_axes:
             position = position * self.mesh.size(axis) + self.groups[axis].index

@@ -7,12 +7,14 @@ into where they belong, and small ones share a message.
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..errors import CommunicationError
 from .allocation import Scratch, empty
 from .cuts import Cut, geometry
 
@@ -220,18 +222,24 @@ class Group:
 
 
 class ProcessGroup(Group):
-    """For gloo, and any other backend whose own collectives are not known to be good."""
+    """For gloo, and any other backend whose own collectives are not known to be good.
 
-    def __init__(self, group: Any) -> None:
+    With a `timeout`, waiting blocks the host for at most that long.
+    """
+
+    def __init__(self, group: Any, timeout: timedelta | None = None) -> None:
         super().__init__(dist.get_world_size(group), dist.get_rank(group))
-        self.group = group
+        self.group, self.timeout = group, timeout
         self.scratch = Scratch()
 
     def transfer(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Callable[[], None]:
-        # Receives go first: gloo sends nothing until the receiver says that it is ready.
-        works: list[Any] = [dist.irecv(t, group=self.group, tag=tag, group_src=peer) for peer, t in receives]
-        works += [dist.isend(t, group=self.group, tag=tag, group_dst=peer) for peer, t in sends]
-        return waiting(works, sends)
+        try:
+            # Receives go first: gloo sends nothing until the receiver says that it is ready.
+            works = [dist.irecv(t, group=self.group, tag=tag, group_src=peer) for peer, t in receives]
+            works += [dist.isend(t, group=self.group, tag=tag, group_dst=peer) for peer, t in sends]
+        except RuntimeError as error:
+            raise CommunicationError.of("a message", error) from error
+        return waiting(works, sends, self.timeout)
 
     def all_reduce(
         self, tensors: Sequence[Tensor], reductions: Sequence[str], tag: int, spent: Sequence[int]
@@ -282,17 +290,24 @@ class ProcessGroup(Group):
         ]
 
         def finish() -> list[Tensor]:
-            waiting(works)()
+            waiting(works, timeout=self.timeout)()
             return _in_order(plan, [*map(self.averaged, messages, kinds)], tensors)
 
         return finish
 
 
-def waiting(works: Sequence[Any], keep_alive: object = None) -> Callable[[], None]:
+def waiting(
+    works: Sequence[Any], keep_alive: object = None, timeout: timedelta | None = None
+) -> Callable[[], None]:
     """On CUDA, waiting only orders the current stream after the collective, so buffers may then be freed."""
+    limit, unfinished = () if timeout is None else (timeout,), list(works)
 
     def wait(_: object = keep_alive) -> None:
-        for work in works:
-            work.wait()
+        try:
+            # Waiting twice for one of gloo's messages would wait for the next.
+            while unfinished:
+                unfinished.pop().wait(*limit)
+        except RuntimeError as error:
+            raise CommunicationError.of("a collective", error) from error
 
     return wait

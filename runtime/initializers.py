@@ -136,7 +136,7 @@ def _first_ranks_generator(team: Team, advance: bool) -> Iterator[None]:
     device = team.device
     modules = [torch.random] + [torch.get_device_module(device)] * (device.type != "cpu")
     own = [module.get_rng_state() for module in modules]
-    first = team.gather(own)[0]
+    first = team.gather(own, "share a seed")[0]
     for module, state in zip(modules, first):
         module.set_rng_state(state)
     try:

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import torch_internals as internals
 from ..errors import UnsupportedError
 from ..sharding.tensor_type import Layout
+from .accumulation import drop_cleared
 from .communicator import Communicator
 from .dtensors import distribute, in_layout, layout_of, like, whole_of
 
@@ -41,6 +42,7 @@ class Changes:
             cls._seen_by[optimizer] = state
             rebind(optimizer)
         for rt in cls.holding:
+            drop_cleared(rt)
             if rt.held and rt.syncing:
                 name = next(iter(rt.held))
                 rt.held.clear()
@@ -77,7 +79,7 @@ def _from_first_rank(tensor: Tensor, rt: Communicator) -> Tensor:
     if whole.is_meta or isinstance(tensor, DTensor):
         return whole
     copy = whole.to(rt.device, memory_format=torch.contiguous_format, copy=True)
-    return rt.from_first(copy, rt.mesh.axes)
+    return rt.from_first(copy, rt.mesh.axes, "the initial weights")
 
 
 def _replacement(

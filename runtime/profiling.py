@@ -1,4 +1,4 @@
-"""Under `torch.profiler`, a step runs a second copy of its code, in which each line is a named range."""
+"""Names the lines of generated code, as ranges for `torch.profiler` and for errors."""
 
 import ast
 import itertools
@@ -8,11 +8,23 @@ from typing import Any
 
 from torch.profiler import record_function
 
-from .. import torch_internals as internals
-
 # Generated code ends an op's line with its module, file and line.
 _COMMENT = re.compile(r"  # (?P<module>.*?) ?(?P<place>\S+:\d+)?$")
 _COLLECTIVE = re.compile(r"rt\.(all_gather|reduce_scatter|all_reduce|all_to_all|permute)\((\(.*?\)|.*?), \[")
+
+
+def collective_at(source: str, number: int, phase: str) -> str | None:
+    """The collective that a line starts or waits for, and where in the user's code it comes from."""
+    lines = source.split("\n")
+    line = lines[number - 1]
+    if handle := re.search(r"= (\w+)\.wait\(\)", line):
+        line = next((other for other in lines if other.startswith(f"    {handle[1]} = ")), line)
+    if not (collective := _COLLECTIVE.search(line)):
+        return None
+    comment = _COMMENT.search(line, collective.end())
+    module, place = (comment["module"], comment["place"]) if comment else ("", "")
+    owner = f"the module '{module}'" if module else "the outermost module"
+    return f"the {collective[1]} over {collective[2]} in the {phase} of {owner}" + f" ({place})" * bool(place)
 
 
 def _label(line: str, statement: ast.stmt) -> str:
@@ -23,7 +35,8 @@ def _label(line: str, statement: ast.stmt) -> str:
     return f"wait {where}" if code.endswith(".wait()") else where
 
 
-def _with_ranges(source: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def with_ranges(source: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A second copy of `function`, which `source` defines, in which each line is a named range."""
     lines, name = source.split("\n"), function.__name__
     tree = next(node for node in ast.parse(source).body if getattr(node, "name", None) == name)
     assert isinstance(tree, ast.FunctionDef)
@@ -42,17 +55,3 @@ def _with_ranges(source: str, function: Callable[..., Any]) -> Callable[..., Any
     module = ast.fix_missing_locations(ast.Module([tree], []))
     exec(compile(module, function.__code__.co_filename, "exec"), namespace)
     return namespace[name]
-
-
-def profiled(source: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which `source` defines. Without a profiler it costs one check a call."""
-    ranged: list[Callable[..., Any]] = []
-
-    def run(*arguments: Any) -> Any:
-        if not internals.is_profiling():
-            return function(*arguments)
-        if not ranged:
-            ranged.append(_with_ranges(source, function))
-        return ranged[0](*arguments)
-
-    return run

@@ -1,12 +1,13 @@
 """Imports the slow modules once, so that forked ranks have them already."""
 
+import gc
 import os
 
 import pytest
 import torch
 import torch._dynamo
 
-import shardwright.api.entry  # noqa: F401
+import shardwright as sw
 
 os.environ["SHARDWRIGHT_CACHE"] = "off"
 # A thread pool does not survive a fork.
@@ -16,3 +17,14 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _warm():
+    """A first compile imports much, and a forked rank's garbage collector would copy all that it scans."""
+    module = sw.compile(torch.nn.Linear(2, 2))
+    for rows in (2, 3):
+        module(torch.ones(rows, 2)).sum().backward()
+    gc.freeze()
+    yield
+    gc.unfreeze()

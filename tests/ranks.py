@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 TIMEOUT_SECONDS = 240
 
 
-def _main(rank, axes, store, work, arguments, pipe):
+def _main(rank, axes, store, work, arguments, pipe, timeout):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     # Scanning the parent's objects would copy all of its pages.
@@ -27,32 +27,39 @@ def _main(rank, axes, store, work, arguments, pipe):
             init_method=f"file://{store}",
             rank=rank,
             world_size=torch.Size(axes.values()).numel(),
-            timeout=datetime.timedelta(seconds=TIMEOUT_SECONDS),
+            timeout=datetime.timedelta(seconds=timeout or TIMEOUT_SECONDS),
         )
         mesh = init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes))
         result = work(mesh, *arguments)
-        dist.barrier()
         pipe.send((True, result))
+        # Its peers may still be reading from it. The parent ends it.
+        time.sleep(TIMEOUT_SECONDS)
     except BaseException:
         pipe.send((False, f"rank {rank}:\n{traceback.format_exc()}"))
     os._exit(0)
 
 
-def on_ranks(axes, work, *arguments):
-    """What `work(mesh, *arguments)` returns on each rank of a mesh such as `{"dp": 2}`."""
+def on_ranks(axes, work, *arguments, timeout=None, dying=()):
+    """What `work(mesh, *arguments)` returns on each rank of a mesh such as `{"dp": 2}`.
+
+    `timeout` is the process group's, in seconds. The ranks in `dying` give None.
+    """
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
         pipes, processes = [], []
         for rank in range(torch.Size(axes.values()).numel()):
             receiver, sender = context.Pipe(duplex=False)
             processes.append(
-                context.Process(target=_main, args=(rank, axes, f"{folder}/store", work, arguments, sender))
+                context.Process(
+                    target=_main, args=(rank, axes, f"{folder}/store", work, arguments, sender, timeout)
+                )
             )
             processes[-1].start()
             sender.close()
             pipes.append(receiver)
         try:
-            return _results(pipes)
+            results = iter(_results([pipe for rank, pipe in enumerate(pipes) if rank not in dying]))
+            return [None if rank in dying else next(results) for rank in range(len(pipes))]
         finally:
             for process in processes:
                 process.kill()

@@ -1,5 +1,6 @@
 """Training loops as people write them, against one process."""
 
+import contextlib
 import copy
 import pickle
 
@@ -280,7 +281,7 @@ def test_no_sync_accumulates_without_sending(axes):
         with sw.no_sync(net):
             for seed in range(2):
                 net(batch(3 + seed, seed=seed + 10 * me))[0].backward()
-        assert all(parameter.grad is None for parameter in net.parameters())
+        assert not any(p.grad is not None and p.grad.full_tensor().any() for p in net.parameters())
         net(batch(5, seed=2 + 10 * me))[0].backward()
         (
             sum(eager(batch(3 + s, seed=s + 10 * rank))[0] for s in range(3) for rank in range(2)) / 2
@@ -288,6 +289,29 @@ def test_no_sync_accumulates_without_sending(axes):
         assert_same_gradients(net, eager)
 
     on_ranks(axes, work)
+
+
+def test_zero_grad_clears_what_no_sync_holds():
+    def work(mesh):
+        torch.manual_seed(0)
+        net, eager = compiled_beside_eager(Net(), mesh, batch="local")
+        for to_none in (True, False, None):
+            for model, holding in ((net, sw.no_sync(net)), (eager, contextlib.nullcontext())):
+                with holding:
+                    model(batch(seed=1))[0].backward()
+                # The bias is zero, so this adds zeros to its gradient, which is not the same as clearing it.
+                model.norm.bias.square().sum().backward()
+                if to_none is not None:
+                    model.zero_grad(to_none)
+                model(batch(seed=2))[0].backward()
+            assert_same_gradients(net, eager)
+        with sw.no_sync(net):
+            net(batch())[0].backward()
+        net.up.weight.grad.mul_(0.5)
+        with pytest.raises(sw.ShardwrightError, match=r"'up\.weight' was edited while no_sync"):
+            net(batch())[0].backward()
+
+    on_ranks({"dp": 2}, work)
 
 
 @pytest.mark.parametrize("axes", [{"dp": 2}, {"tp": 2}], ids=str)

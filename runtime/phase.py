@@ -1,0 +1,66 @@
+"""Runs a generated forward or backward, and deals with whatever goes wrong in it."""
+
+import traceback
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+
+from .. import torch_internals as internals
+from ..errors import CommunicationError
+from .communicator import Communicator, Handle
+from .profiling import collective_at, with_ranges
+
+
+class Phase:
+    """`function`, which `source` defines.
+
+    `meet` is called once, before the first run. `salts` go into the tags of each axis's messages,
+    so that ranks that run different programs never take each other's.
+    """
+
+    def __init__(
+        self, source: str, function: Callable[..., Any], meet: Callable[[], None], salts: Mapping[str, int]
+    ) -> None:
+        self._source, self._function, self._salts = source, function, salts
+        self._meet: Callable[[], None] | None = meet
+        self._profiled: Callable[..., Any] | None = None
+
+    def prepare(self) -> None:
+        if self._meet is not None:
+            self._meet()
+            self._meet = None
+
+    def __call__(self, rt: Communicator, *arguments: Any) -> Any:
+        if self._meet is not None:
+            self.prepare()
+        rt.salts, function = self._salts, self._function
+        if internals.is_profiling():
+            function = self._profiled = self._profiled or with_ranges(self._source, function)
+        try:
+            return function(rt, *arguments)
+        except (CommunicationError, dist.DistError) as error:
+            name = function.__name__
+            what = collective_at(self._source, self._position(error)[1], name) or f"a collective in {name}"
+            cause = error.__cause__ if isinstance(error, CommunicationError) else error
+            raise CommunicationError.of(what, cause or error, rt.news()) from cause
+        except Exception as error:
+            if rt.board is not None:
+                rt.board.tell(f"raised {type(error).__name__} in {function.__name__}: {error}"[:400])
+                self._finish_collectives(self._position(error)[0])
+            raise
+
+    def _position(self, error: Exception) -> tuple[FrameType | None, int]:
+        name = self._function.__code__.co_filename
+        frames = traceback.walk_tb(error.__traceback__)
+        return next(((frame, line) for frame, line in frames if frame.f_code.co_filename == name), (None, 0))
+
+    def _finish_collectives(self, frame: FrameType | None) -> None:
+        """Left in flight, they would swallow the next step's messages."""
+        for value in list(frame.f_locals.values()) if frame else ():
+            if isinstance(value, Handle):
+                try:
+                    value.wait()
+                except (CommunicationError, dist.DistError):
+                    return

@@ -1,0 +1,278 @@
+"""Ranks that disagree, fail, die or stall: every rank gets an error, and none hangs."""
+
+import contextlib
+import gc
+import os
+import signal
+import time
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from reference import assert_same_step, compiled_beside_eager, plan_for
+from torch import nn
+from torch.distributed.tensor import Shard
+
+import shardwright as sw
+from shardwright.runtime.groups import ProcessGroup
+
+
+class Net(nn.Module):
+    def __init__(self, width=16, activation=nn.GELU):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = nn.Embedding(10, 8)
+        self.up, self.activation, self.down = nn.Linear(8, width), activation(), nn.Linear(width, 8)
+        self.gain, self.is_broken = 1.0, False
+
+    def forward(self, ids, power=2):
+        if self.is_broken:
+            raise ValueError("this rank's data is bad")
+        hidden = self.table(ids)
+        return (self.down(self.activation(self.up(hidden))) * self.gain + hidden).pow(power).mean()
+
+
+IDS = torch.arange(12).view(4, 3) % 10
+
+
+def is_last():
+    return dist.get_rank() == dist.get_world_size() - 1
+
+
+def raises(message):
+    return pytest.raises(sw.ShardwrightError, match=f"(?s){message}")
+
+
+@contextlib.contextmanager
+def no_training_collective():
+    with mock.patch.object(ProcessGroup, "transfer", side_effect=AssertionError("a collective started")):
+        yield
+
+
+def test_ranks_that_set_up_differently():
+    def work(mesh):
+        plan, other = plan_for(mesh), [sw.DataParallel("dp"), sw.TensorParallel("tp")]
+        with torch.device("meta"):
+            on_meta = Net()
+        mistakes = {
+            r"the plan: it is \[FSDP.* on rank 0, and \[DataParallel.* on rank 3": (Net(), other, {}),
+            r"the plan.*Shard\(dim=1\).* on rank 3": (Net(), plan_for(mesh, {"up.weight": Shard(1)}), {}),
+            "the option batch: it is 'local' on rank 0, and 'global'": (Net(), plan, {"batch": "global"}),
+            r"'up.weight': it is float32\[16, 8\] on rank 0, and float32\[20, 8\]": (Net(20), plan, {}),
+            "'table.weight'.*float64": (Net().double(), plan, {}),
+            "'table.weight'.*on the meta device on rank 3": (on_meta, plan, {}),
+            "the module 'activation': it is GELU.*ReLU": (Net(activation=nn.ReLU), plan, {}),
+            "example_inputs: it is not given": (Net(), plan, {"example_inputs": (IDS,)}),
+            "no axis 'pt'": (Net(), [sw.FSDP("pt")], {}),
+        }
+        net = Net()
+        for message, odd in mistakes.items():
+            module, entries, options = odd if is_last() else (net, plan, {})
+            with raises(message), no_training_collective():
+                sw.compile(module, mesh, entries, **options)
+        assert_same_step(*compiled_beside_eager(net, mesh), IDS)
+
+    on_ranks({"dp": 2, "tp": 2}, work)
+
+
+@contextlib.contextmanager
+def changed(owner, name, value):
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def check_first_calls(mesh, batch, shares):
+    net, eager = compiled_beside_eager(Net(), mesh, batch=batch, example_inputs=(IDS,))
+    unchanged = contextlib.nullcontext()
+    mistakes = {
+        "the mode of the module 'up': it is training .*eval": (changed(net.up, "training", False), [IDS]),
+        "grad mode: it is enabled on rank 0, and disabled": (torch.no_grad(), [IDS]),
+        "autocast: it is off .*bfloat16": (torch.autocast("cpu"), [IDS]),
+        "requires_grad of 'up.bias'": (changed(net.up.bias, "requires_grad", False), [IDS]),
+    }
+    if shares:
+        mistakes |= {
+            r"the input args\[0\].*checksum.*test_faults.py": (unchanged, [IDS.flip(0)]),
+            r"the input args\[0\]: it is int64\[4, 3\] on rank ., and int64\[2, 3\]": (unchanged, [IDS[:2]]),
+            r"the input args\[1\]: it is absent on rank ., and 4": (unchanged, [IDS, 4]),
+            r"op \d+ of the graph.*3\.0.*test_faults.py": (changed(net, "gain", 3.0), [IDS]),
+        }
+    for message, (change, arguments) in mistakes.items():
+        with raises(message), no_training_collective(), change if is_last() else unchanged:
+            net(*arguments if is_last() else [IDS])
+    expected = pytest.raises(ValueError) if is_last() else raises("ValueError: this rank's data.*on rank")
+    with expected, no_training_collective(), changed(net, "is_broken", is_last()):
+        net(IDS)
+    assert_same_step(net, eager, IDS)
+    assert_same_step(net, eager, IDS[:2])
+
+
+@pytest.mark.parametrize(
+    ("axes", "batch", "shares"),
+    [({"dp": 2}, "local", False), ({"dp": 2}, "global", True), ({"dp": 2, "tp": 2}, "local", True)],
+    ids=str,
+)
+def test_first_calls_that_differ_or_fail(axes, batch, shares):
+    on_ranks(axes, check_first_calls, batch, shares)
+
+
+def test_a_failure_reaches_ranks_that_wait_for_the_planner():
+    def work(mesh):
+        net, eager = compiled_beside_eager(Net(), mesh, [sw.Auto("tp")])
+        with pytest.raises(Exception, match="this rank's data"), changed(net, "is_broken", is_last()):
+            net(IDS)
+        assert_same_step(net, eager, IDS)
+
+    on_ranks({"tp": 2}, work)
+
+
+def test_debug_compares_every_call_and_otherwise_nothing_does():
+    def work(mesh):
+        net, eager = compiled_beside_eager(Net(), mesh, debug=True)
+        assert_same_step(net, eager, IDS)
+        with raises(r"the input args\[0\]"), no_training_collective():
+            net(IDS.flip(0) if is_last() else IDS)
+        with raises("the mode of the module: it is training"):
+            net.train(not is_last())(IDS)
+        assert_same_step(sw.compile(net.train(), batch="global"), eager, IDS)
+        with mock.patch.object(dist, "all_gather_object", side_effect=AssertionError("they compared")):
+            assert_same_step(net, eager, IDS)
+            assert_same_step(net, eager, IDS[:2])
+
+    on_ranks({"tp": 2}, work)
+
+
+def test_one_rank_alone_may_evaluate_a_replicated_module():
+    def work(mesh):
+        net, eager = compiled_beside_eager(Net(), mesh, batch="local")
+        assert_same_step(net, eager, IDS)
+        if is_last():
+            assert torch.allclose(net.eval()(IDS[:1]), eager(IDS[:1]))
+            assert torch.allclose(net.table(IDS), eager.table(IDS))
+        assert_same_step(net.train(), eager, IDS)
+
+    on_ranks({"ddp": 2}, work)
+
+
+@pytest.mark.parametrize("axis", ["dp", "tp"])
+def test_a_later_change_on_one_rank_is_named_on_all(axis):
+    def work(mesh):
+        net, _ = compiled_beside_eager(Net(), mesh, batch="local")
+        net(IDS).backward()
+        net.up.bias.requires_grad_(not is_last())
+        with raises("compiled a program that rank 0 has not: requires_grad of 'up.bias' is False"):
+            net(IDS).backward()
+
+    on_ranks({axis: 2}, work, timeout=6)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("axes", "when", "message"),
+    [
+        ({"dp": 2}, "forward", r"all_gather over 'dp' in the forward of the module 'table' \(test_faults"),
+        ({"dp": 2}, "backward", r"reduce_scatter over 'dp' in the backward of the module '\w+'"),
+        ({"tp": 2}, "forward", r"all_\w+ over 'tp' in the forward of the module '\w+'"),
+        ({"dp": 2}, "save", "gather in which the ranks save to"),
+    ],
+    ids=["gather", "reduce", "tensor", "save"],
+)
+def test_a_rank_dies(axes, when, message, tmp_path):
+    def work(mesh):
+        net, _ = compiled_beside_eager(Net(), mesh, batch="local")
+        net(IDS).backward()
+        dist.barrier()
+        with raises(message):
+            if is_last() and when == "forward":
+                die()
+            loss = net(IDS)
+            if is_last() and when == "backward":
+                die()
+            loss.backward()
+            with mock.patch("os.fsync", lambda _: is_last() and die()):
+                sw.save_checkpoint(tmp_path, net)
+
+    on_ranks(axes, work, dying=[1])
+
+
+def test_a_rank_stalls():
+    """The mesh's own groups have torch's default of half an hour, which must not count."""
+
+    def work(mesh):
+        net, _ = compiled_beside_eager(Net(), mesh, batch="local")
+        net(IDS).backward()
+        if is_last():
+            time.sleep(1000)
+        with raises(r"(all|reduce)_\w+ over '[dt]p' in the \w+ward of the module '\w+'"):
+            net(IDS).backward()
+
+    on_ranks({"dp": 2, "tp": 2}, work, timeout=10, dying=[3])
+
+
+@pytest.mark.parametrize("axes", [{"dp": 2}, {"tp": 2}], ids=str)
+def test_the_step_after_an_error_is_right(axes):
+    """The error comes while the next parameters are on their way."""
+
+    def work(mesh):
+        plan = [sw.FSDP("dp", bucket_bytes=0)] if "dp" in axes else plan_for(mesh, {"table": Shard(0)})
+        net, eager = compiled_beside_eager(Net(), mesh, plan, batch="local")
+        for _ in range(3):
+            with pytest.raises(IndexError):
+                net(IDS + 5)
+            with torch.no_grad():
+                for parameter in (*net.parameters(), *eager.parameters()):
+                    parameter.mul_(1.5)
+            assert_same_step(net, eager, IDS)
+
+    on_ranks(axes, work)
+
+
+def live_tensors():
+    return [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+
+
+def test_nothing_piles_up_over_two_thousand_steps_of_varying_shapes():
+    def work(mesh):
+        net, _ = compiled_beside_eager(Net(), mesh, batch="local")
+        counts, generator = [], torch.Generator().manual_seed(mesh.get_coordinate()[0])
+        for step in range(2000):
+            net.zero_grad()
+            loss = net(
+                torch.zeros(torch.randint(2, 30, (2,), generator=generator).tolist(), dtype=torch.long)
+            )
+            if step % 5:
+                loss.backward()
+            if step in (199, 1999):
+                gc.collect()
+                counts.append((len(live_tensors()), len(gc.get_objects())))
+        assert net.forward.compiles == 2
+        assert counts[1][0] == counts[0][0] and counts[1][1] < counts[0][1] + 100, counts
+
+    on_ranks({"dp": 2}, work)
+
+
+def test_a_forward_without_backward_frees_what_it_saved():
+    net, saved = sw.compile(Net()), []
+    net(IDS)
+    gc.disable()
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: saved.append(weakref.ref(t)) or t, lambda t: t
+        ):
+            loss = net(IDS)
+        before = sum(tensor() is not None for tensor in saved)
+        del loss
+        left = [tensor() for tensor in saved if tensor() is not None]
+    finally:
+        gc.enable()
+    assert before > len(left) and all(any(t is own for own in (IDS, *net.parameters())) for t in left)
