@@ -108,7 +108,8 @@ class Geometry(NamedTuple):
 
     def from_blocks(self, blocks: Tensor, like: Tensor) -> Tensor:
         if self.is_even_rows:
-            return blocks.reshape(self.shape(like))
+            # A strided view would keep the whole message alive, with the other tensors in it.
+            return blocks.reshape(self.shape(like)).contiguous()
         whole = blocks.new_empty(self.shape(like))
         for target, source in zip(self._factored(whole, None), self._as_ranks(blocks, like)):
             joined = source.flatten(self.dim + 1, self.dim + 2)

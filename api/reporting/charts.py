@@ -31,10 +31,14 @@ def _legend(names: Sequence[str]) -> str:
     return f'<ul class="legend">{"".join(items)}</ul>'
 
 
-def _backward_line(facts: Facts) -> str:
+def _phase_starts(facts: Facts) -> dict[str, float]:
     forward, marker, _ = facts.func.phases()
-    x = _x(facts, facts.timeline.ends[len(forward)]) if marker is not None else None
-    return "" if x is None else f'<path class="rule" d="M{x} 0V{HEIGHT}" data-tip="backward starts"/>'
+    return {} if marker is None else {"forward": 0.0, "backward": facts.timeline.ends[len(forward)]}
+
+
+def _backward_line(facts: Facts) -> str:
+    start = _phase_starts(facts).get("backward")
+    return "" if start is None else f'<path class="rule" d="M{_x(facts, start)} 0V{HEIGHT}"/>'
 
 
 def memory_chart(facts: Facts) -> str:
@@ -57,7 +61,12 @@ def memory_chart(facts: Facts) -> str:
         for share in (0, 0.5, 1)
     )
     svg = _svg("Memory over the step", [*areas, peak, _backward_line(facts)])
-    return f'{_legend(STACK)}<div class="lane" id="memory"><div class="scale">{ticks}</div>{svg}</div>'
+    phases = "".join(
+        f'<span class="phase" data-at="{start / (facts.timeline.seconds or 1):.5f}">{name}</span>'
+        for name, start in _phase_starts(facts).items()
+    )
+    plot = f'<div class="scale">{ticks}</div><div class="plot">{svg}{phases}</div>'
+    return f'{_legend(STACK)}<div class="lane" id="memory">{plot}</div>'
 
 
 def _category(span: Span) -> str:

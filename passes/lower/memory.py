@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -38,8 +39,9 @@ KINDS = ("parameters", "gradients", "optimizer state", "activations", "communica
 PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, COMMUNICATION = KINDS
 # Adam keeps two tensors like each parameter that it trains.
 OPTIMIZER_STATES = 2
-# A piece below this size is copied into a message that it shares with others.
-_PACKED_BYTES = 256 << 10
+# Below these sizes a tensor is copied into a message that it shares with others: a piece that two ranks
+# trade, and a whole tensor in a backend's own collective.
+_PACKED_PIECE_BYTES, _PACKED_BYTES = 256 << 10, 4 << 20
 _BISECTIONS = 3
 
 
@@ -103,6 +105,9 @@ class _Liveness:
         self.in_flight: dict[Value, list[Buffer]] = {}
         # Results, each with the buffers that it overwrites if one of them ends where it begins.
         self.reuses: list[tuple[Buffer, list[Buffer]]] = []
+        # For each axis of two ranks, the buffers in which the other's terms of an all-reduce arrive. They
+        # outlive the step, and each is listed with the result that last used it.
+        self.scratch: dict[str, dict[Buffer, Value]] = defaultdict(dict)
         for value, argument in func.arguments:
             kind = PARAMETERS if argument.role in ("param", "shared", "buffer") else ACTIVATIONS
             self.of[value] = self.hold(func.info.costs.local_bytes(type_of(value)), kind, 0, self.end, value)
@@ -151,19 +156,40 @@ class _Liveness:
     ) -> None:
         ways = self.func.mesh.size(primitive.axes[0])
         staged = 0
-        for before, after, source, target in zip(
-            footprint.operands, footprint.results, primitive.source, primitive.to
+        for index, (before, after, source, target) in enumerate(
+            zip(footprint.operands, footprint.results, primitive.source, primitive.to)
         ):
             cuts = [p for tensor in (source, target) if (p := tensor.placement(primitive.axes[0])).is_split]
             is_rows = before.is_dense() and all(p.dim == 0 and p.is_contiguous for p in cuts)
             whole = max(before.bytes, after.bytes)
             piece = whole // ways if cuts else whole
-            if not is_rows or (len(read) > 1 and piece < _PACKED_BYTES):
-                staged += whole - piece if primitive.kind == "reduce_scatter" else whole
+            is_small = piece < _PACKED_PIECE_BYTES if ways == 2 else whole < _PACKED_BYTES
+            is_copied = not is_rows or (len(read) > 1 and is_small)
+            if primitive.kind != "all_reduce":
+                staged += is_copied * (whole - piece if primitive.kind == "reduce_scatter" else whole)
+            elif not is_copied and self._is_spent(op.operands[index], whole):
+                self.of[op.results[index]].bytes, self.of[op.results[index]] = 0, read[index]
+        if primitive.kind == "all_reduce" and ways == 2:
+            self._receive(primitive.axes[0], sum(item.bytes for item in footprint.operands), op.results[0])
         held = [*read, self.hold(staged, COMMUNICATION, position, position, op.results[0])]
         self.in_flight[op.results[0]] = held
         for value in op.results if is_parameter_gather(self.func, op) else ():
             self.of[value].kind = COMMUNICATION
+
+    def _is_spent(self, value: Value, count: int) -> bool:
+        """Whether an all-reduce adds in place: nothing else reads the memory, through any view."""
+        buffer = self.of[value]
+        while value.has_one_use() and value is not buffer.value:
+            op = cast(Operation, value.owner)
+            value = op.operands[min(op.results.index(value), len(op.operands) - 1)]
+        return value.has_one_use() and buffer.bytes == count and buffer.last < self.end
+
+    def _receive(self, axis: str, count: int, result: Value) -> None:
+        users = self.scratch[axis]
+        free = sorted((b for b, user in users.items() if user not in self.in_flight), key=lambda b: b.bytes)
+        free = [buffer for buffer in free if buffer.bytes >= count] or free[-1:]
+        buffer = free[0] if free else self.hold(0, COMMUNICATION, 0, self.end, result)
+        buffer.bytes, users[buffer] = max(buffer.bytes, count), result
 
     def _hand_over(self, position: int, value: Value, primitive: Output | Grad, footprint: Footprint) -> None:
         buffer, count = self.of[value], footprint.operands[0].bytes
