@@ -4,14 +4,13 @@ import dataclasses
 import logging
 import pickle
 from collections.abc import Callable, Mapping
-from io import StringIO
 from typing import Any, TypeVar
 
 import torch
 from torch.distributed.tensor import DTensor
-from xdsl.printer import Printer
 
 from ..codegen.host import HostProgram
+from ..dialects.ops import types_of
 from ..runtime.communicator import mesh_of
 from ..runtime.dtensors import layout_of
 from ..runtime.parameters import Changes
@@ -43,8 +42,7 @@ class CachedCompilation(Compilation):
     """Its `func` and `stages` are of no use: they stop at wherever the cache took over."""
 
     def _imported_key(self, choices: Mapping[int, Choice]) -> str:
-        text = StringIO()
-        Printer(text).print_op(self.func)
+        graph = self.func.info, types_of(self.func.block.args), self.graph, self.origins
         arguments = [
             (choices.get(id(tensor)), str(tensor.dtype), tensor in Changes.successors)
             + ((layout_of(tensor), mesh_of(tensor.device_mesh)) if isinstance(tensor, DTensor) else ())
@@ -52,9 +50,7 @@ class CachedCompilation(Compilation):
             if tensor is not None
         ]
         device = self.device.type, torch.cuda.is_initialized() and torch.cuda.get_device_name()
-        return cache.key_of(
-            text.getvalue(), _spelled([self.settings, arguments, self.capture.outputs]), device
-        )
+        return cache.key_of(graph, _spelled([self.settings, arguments, self.capture.outputs]), device)
 
     def _decided(self) -> dict[str, Any]:
         return {
@@ -77,11 +73,8 @@ class CachedCompilation(Compilation):
         return result
 
     def _plan(self, choices: Mapping[int, Choice]) -> None:
+        self.graph, self.origins = graph_facts(self.func)
         self._key, self._choices = self._imported_key(choices), choices
-        mesh, local = self.settings.mesh, self.settings.info.local_axes
-        shares_batches = any(mesh.size(axis) > 1 for axis in mesh.axes if axis not in local)
-        # Ranks that share a batch must have imported the same graph.
-        self.graph, self.origins = graph_facts(self.func) if shares_batches else ({}, {})
         has_auto = any(isinstance(entry, Auto) for entry in self.settings.plan)
         self.argument_types, self.output_types = self._remembered("plan", self._planned, has_auto)
 

@@ -134,9 +134,9 @@ class Compiled(Transparent):
                 program, match = self._find(args, kwargs)
                 plain = value_facts(program.capture, match[0], ("param",))
                 require_same(team, plain | program.traffic, _SAME_PATH)
-                shares = bool(program.graph)
-                inputs = value_facts(program.capture, match[0], _UNSPLIT) if shares else {}
-                inputs |= program.graph | {"the sizes": str(match[1] * shares)}
+                shares = len(self.owner.communicator().ranks_beside(settings.info.local_axes)) > 1
+                inputs = value_facts(program.capture, match[0], _UNSPLIT) | program.graph if shares else {}
+                inputs["the sizes"] = str(match[1] * shares)
                 causes, origins = argument_facts(args, kwargs), program.origins
                 require_same(team, inputs, _SAME_BATCH, among=tuple(batch), causes=causes, origins=origins)
         except Exception:

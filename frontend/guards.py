@@ -28,7 +28,7 @@ def same_value(left: object, right: object) -> bool:
     return repr(left) == repr(right) if isinstance(left, float | complex) else left == right
 
 
-def autocast_state() -> tuple[object, ...]:
+def autocast_state() -> tuple[tuple[bool, torch.dtype], ...]:
     if not internals.any_autocast_enabled():
         return ()
     return tuple(

@@ -1,11 +1,11 @@
 """`sw-tensor-parallel`: the axis splits the work inside layers, along the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from ...dialects.func import FuncOp
 from ...dialects.ops import Value, type_of
-from ...dialects.primitives import Embedding, Pointwise
+from ...dialects.primitives import Embedding, Output, Pointwise
 from ...dialects.program_info import Argument, AxisPlan, Pin, ProgramInfo
 from ...sharding.placement import WHOLE, Placement, split
 from ...sharding.tensor_type import TensorType
@@ -13,10 +13,12 @@ from ..func_pass import FuncPass
 from ..propagate.assign import assign
 from ..propagate.options import Node, fits
 from ..propagate.policy import LOCAL_COPY, WORK, Policy
-from ..propagate.relayout import Option, require_plannable
+from ..propagate.relayout import Option, require_plannable, underlying
 
 # Moving a weight to its activations is FSDP's job. Here it happens only if no op can use it in place.
 MOVING_A_WEIGHT = 50.0
+# What inference leaves in an object, such as a KV cache, grows, and each later call reads all of it.
+LATER_CALLS = 100.0
 
 
 class TensorParallelPolicy(Policy):
@@ -37,6 +39,25 @@ class TensorParallelPolicy(Policy):
         tables = [v for v, users in self._users.items() if any(n not in self.heavy for n, _ in users)]
         rows = {table: info.costs.estimate(type_of(table).shape[0]) for table in tables}
         self._vocabularies = {table for table in tables if rows[table] == max(rows.values())}
+        self._cached = self._cached_values()
+
+    def _cached_values(self) -> set[Value]:
+        """The outputs of an inference graph that stay split, and their views."""
+        if self.func.phases()[1] is not None:
+            return set()
+        outputs = [op for op in self.func.ops() if isinstance(op.primitive, Output) and op.primitive.free]
+        cached = {underlying(op.operands[0]) for op in outputs}
+        for node in self.graph.nodes:
+            if node.op.primitive.is_view and node.ports[0] in cached:
+                cached.update(node.op.results)
+        return cached
+
+    def traits(self, value: Value) -> Hashable:
+        return value in self._cached
+
+    def output_cost(self, value: Value, tensor: TensorType, placement: Placement) -> float:
+        is_cached = value in self._cached
+        return LATER_CALLS * is_cached * self.units(tensor) * self.unshared(self.share(tensor, placement))
 
     def _weight_ports(self, node: Node) -> list[tuple[int, Value]]:
         operands = enumerate(node.ports[: len(node.op.operands)])
@@ -128,7 +149,7 @@ class TensorParallelPolicy(Policy):
         cost = super().move_cost(value, tensor, have, need, last)
         if cost and have != WHOLE and self.weights.get(value) in self._users:
             return cost + MOVING_A_WEIGHT * (1 + self.units(tensor))
-        return cost
+        return cost + LATER_CALLS * self.units(tensor) if cost and value in self._cached else cost
 
 
 @dataclass(frozen=True)

@@ -97,12 +97,13 @@ class Assignment:
                 case Output(slot, free):
                     value, tensor = underlying(op.operands[0]), type_of(op.operands[0])
                     states = [tensor.placement(self.graph.axis)]
+                    local, costs = tensor.local(self.func.mesh), [0.0]
                     if free and states == [WHOLE]:
-                        local = tensor.local(self.func.mesh)
                         states += [
                             placement for placement in self.graph.splits[value] if fits(placement, local)
                         ]
-                    outputs[slot] = End(self._choice("", None, [0.0] * len(states)), tuple(states))
+                        costs = [self.policy.output_cost(value, local, state) for state in states]
+                    outputs[slot] = End(self._choice("", None, costs), tuple(states))
                     self._options[op] = outputs[slot].choice, [Option((state,), ()) for state in states]
                     self._read[value][outputs[slot]] = None
                 case Backward(slots):

@@ -74,6 +74,9 @@ class Policy:
     def gradient_placement(self, value: Value, argument: Argument, placement: Placement) -> Placement:
         return placement
 
+    def output_cost(self, value: Value, tensor: TensorType, placement: Placement) -> float:
+        return 0.0
+
     def allows(self, node: Node, option: Option) -> bool:
         return True
 

@@ -15,6 +15,8 @@ from torch import nn
 
 from shardwright.api.check import difference
 from shardwright.api.explain import dry_compilation
+from shardwright.api.precision import float8_passes
+from shardwright.api.settings import Settings
 from shardwright.api.simulation import run_primitive, run_whole
 from shardwright.dialects.ops import types_of
 from shardwright.dialects.primitive import PRIMITIVES, Primitive, infer_types
@@ -46,10 +48,12 @@ def assorted_ops():
     return module, (torch.randn(5, 6, 4), torch.randint(6, (5, 6, 4)))
 
 
-def executed_ops(module, inputs):
+def executed_ops(module, inputs, passes=()):
     """Each op of the program, with operands that it really gets."""
     compilation = dry_compilation(module, None, (), inputs, {}, all_gradients=True)
-    block = compilation.stages["import"].block
+    for rewrite in passes:
+        rewrite.run(compilation.func)
+    block = compilation.func.block
     examples = [torch.tensor(5) if x is None else x.detach() for x in compilation.examples]
     values = dict(zip(block.args, examples))
     for op in block.ops:
@@ -66,6 +70,7 @@ def executed_ops(module, inputs):
 def corpus():
     torch.manual_seed(0)
     programs = [assorted_ops(), *(case() for case in CASES.values()), build("t5"), build("llama")]
+    programs.append((nn.Linear(32, 48), (torch.randn(6, 32),), float8_passes(Settings(float8=True))))
     found = {(item[0], item[1]): item for program in programs for item in executed_ops(*program)}
     counts, chosen = Counter(), []
     for item in random.Random(0).sample(list(found.values()), len(found)):
