@@ -1,17 +1,22 @@
 """Every private torch API that Shardwright relies on, so that a new release is checked in one place."""
 
+import threading
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from .versions import release
 
 __all__ = ["FakeTensor", "FakeTensorMode", "StridedShard", "TorchDispatchMode", "enable_python_dispatcher"]
 
@@ -20,6 +25,10 @@ _C: Any = torch._C
 VALUE_DEPENDENT = (fake_tensor.DataDependentOutputException,)
 SHAPE_DEPENDENT = (fake_tensor.DynamicOutputShapeException,)
 NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+OPERATORS = (OpOverload, OpOverloadPacket)
+# The code that runs a module's hooks and forward, and the attributes that hold its contents.
+CALL_MODULE = torch.nn.Module._call_impl.__code__
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 any_autocast_enabled = _C._is_any_autocast_enabled
 without_autocast = _C._DisableAutocast
@@ -70,10 +79,45 @@ def global_module_hooks() -> list[dict[int, Any]]:
     return [getattr(torch.nn.modules.module, f"_global_{kind}") for kind in kinds]
 
 
-def constant_source(name: str) -> Any:
-    from torch._dynamo.source import ConstantSource
+def schema(op: Any) -> Any:
+    return op._schema
 
-    return ConstantSource(name)
+
+def operator_of(op: Any) -> Any:
+    """What `torch.library.custom_op` wraps, and anything else as it is."""
+    return getattr(op, "_opoverload", op)
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """How often each has been written to."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def mark_parameter(fake: Any) -> None:
+    """So that `isinstance` takes it for an `nn.Parameter`."""
+    fake._is_param = True
+
+
+def shape_environment() -> Any:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+
+
+def new_symbol(environment: Any, value: int, name: str, is_size: bool) -> Any:
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    create = environment.create_symbol if is_size else environment.create_unspecified_symbol
+    return create(value, ConstantSource(name), DimDynamic.DYNAMIC)
+
+
+def expression_of(number: Any) -> Any:
+    """A symbolic number's sympy expression, before the replacements that guards have implied."""
+    return number.node._expr
 
 
 def python_text(expression: Any) -> str:
@@ -154,3 +198,64 @@ def move_into(tensor: Any, other: torch.Tensor) -> None:
 def override_dtensor_op(op: Any, handler: Any) -> None:
     """DTensor then calls `handler(op, args, kwargs)` in place of its own rule."""
     DTensor._op_dispatcher._custom_op_handlers[op] = handler
+
+
+def _every_operator() -> list[Any]:
+    found = []
+    for qualified in _C._dispatch_get_all_op_names():
+        namespace, _, name = qualified.partition("::")
+        name, _, overload = name.partition(".")
+        packet = getattr(getattr(torch.ops, namespace), name, None)
+        found.append(getattr(packet, overload or "default", None))
+    return [op for op in found if op is not None]
+
+
+def dispatch_to_subclasses(*classes: Any) -> None:
+    """Before 2.13, torch may treat a subclass of DTensor as a DTensor, and skip its `__torch_dispatch__`.
+
+    It looks up the dispatcher's table of custom handlers for each op, so it is shown one that takes all ops.
+    Without these classes among the operands the op is called again, and that once torch sees its own table.
+    """
+    if release(torch.__version__) >= (2, 13):
+        return
+    dispatcher, thread = DTensor._op_dispatcher, threading.local()
+    original = dispatcher._custom_op_handlers
+    own = original
+
+    def handle(op: Any, args: Any, kwargs: Any) -> Any:
+        for argument in (*args, *kwargs.values()):
+            for item in argument if isinstance(argument, list | tuple) else (argument,):
+                if type(item) in classes:
+                    return item.__torch_dispatch__(op, (type(item),), args, kwargs)
+        thread.is_plain = True
+        try:
+            return op(*args, **kwargs)
+        finally:
+            thread.is_plain = False
+
+    class Table(dict[Any, Any]):
+        """Others' changes, such as `loss_parallel`'s, go to torch's own table."""
+
+        def __setitem__(self, op: Any, handler: Any) -> None:
+            own[op] = handler
+            self.setdefault(op, handle)
+
+        def update(self, handlers: Any) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
+            for op, handler in handlers.items():
+                self[op] = handler
+
+        def pop(self, *arguments: Any) -> Any:
+            return own.pop(*arguments)
+
+    table = Table(dict.fromkeys([*_every_operator(), *own], handle))
+
+    def shown(_: object) -> dict[Any, Any]:
+        is_plain, thread.is_plain = getattr(thread, "is_plain", False), False
+        return own if is_plain else table
+
+    def replace(_: object, handlers: dict[Any, Any]) -> None:
+        nonlocal own
+        own = original | {op: handler for op, handler in handlers.items() if handler is not handle}
+
+    members = {"_custom_op_handlers": property(shown, replace)}
+    dispatcher.__class__ = type("Dispatcher", (type(dispatcher),), members)

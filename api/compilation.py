@@ -34,6 +34,7 @@ from ..runtime.dtensors import layout_of, type_with
 from ..runtime.parameters import Changes
 from ..sharding.placement import VARYING
 from ..sharding.tensor_type import TensorType
+from ..versions import triton_problem
 from .decisions import Decisions
 from .dump import Dump, dump_folder
 from .pins import Choice
@@ -206,7 +207,8 @@ class Compilation:
 
     def _lowering(self) -> LowerPass:
         plan, kernels = self.settings.plan, self.settings.kernels
-        lowering = LowerPass(fuse=kernels == "triton" or (kernels == "auto" and self.device.type == "cuda"))
+        is_wanted = kernels == "triton" or (kernels == "auto" and self.device.type == "cuda")
+        lowering = LowerPass(fuse=is_wanted and triton_problem() is None)
         if sizes := [size for entry in plan if (size := getattr(entry, "bucket_bytes", None)) is not None]:
             lowering = replace(lowering, bucket_bytes=int(min(*sizes, sys.maxsize)))
         return lowering

@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..dialects.program_info import ProgramInfo
-from ..errors import ShardingError
+from ..errors import ShardingError, UnsupportedError
 from ..runtime.communicator import mesh_of
 from ..sharding.mesh import Mesh
+from ..versions import triton_problem
 from .plans import FSDP, Plan
 
 _CHOICES = {
@@ -41,6 +42,11 @@ class Settings:
                 raise ShardingError(
                     f"{name}={value!r} is not an option.\n  Use one of {', '.join(map(repr, choices))}."
                 )
+        if self.kernels == "triton" and (problem := triton_problem()):
+            raise UnsupportedError(
+                f'cannot use kernels="triton": {problem}.\n'
+                '  Run pip install "triton>=3.6", or use kernels="aten".'
+            )
         float8, memory = self.float8, self.memory
         is_patterns = isinstance(float8, list | tuple) and all(isinstance(item, str) for item in float8)
         if not isinstance(float8, bool) and not is_patterns:

@@ -12,7 +12,6 @@ from unittest import mock
 import checkout  # noqa: F401
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
@@ -45,6 +44,12 @@ def _bytes(tensor: Tensor) -> int:
     )
 
 
+def _tensors(value: object) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
 class Counter(TorchDispatchMode):
     """An op reads each of its distinct operands once, and writes each result once."""
 
@@ -58,7 +63,7 @@ class Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
-        read, written = ([x for x in tree_leaves(side) if isinstance(x, Tensor)] for side in (args, result))
+        read, written = _tensors(args), _tensors(result)
         if name.startswith("addmm"):
             # What a matmul adds to is read for no product's sake.
             self.bytes += _bytes(args[0])

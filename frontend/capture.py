@@ -135,7 +135,7 @@ class _Capturer:
             if not real.is_leaf and 0 not in real.stride():
                 fake = torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(leaf)
             elif item.role == "param":
-                fake._is_param = True  # pyright: ignore[reportAttributeAccessIssue]
+                internals.mark_parameter(fake)
         taken = {other.name for other in self.inputs}
         names = (item.name + "'" * count for count in range(len(taken) + 1))
         self.inputs.append(item._replace(name=next(name for name in names if name not in taken)))

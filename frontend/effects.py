@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import nn
 
+from .. import torch_internals as internals
 from ..dialects.attributes import Origin
 from ..sharding.sizes import to_python
 from .errors import refusal
@@ -217,7 +218,7 @@ class EffectWriter(FunctionWriter):
         if alias.memory.root.requires_grad and not alias.tensor.requires_grad:
             base += ".detach()"
         for call, index in alias.views:
-            names = [argument.name for argument in call.op._schema.arguments[1:]]
+            names = [argument.name for argument in internals.schema(call.op).arguments[1:]]
             values = [tuple(item) if isinstance(item, list) else item for item in call.arguments[1:]]
             texts = [
                 tuple_text([self.expression(part, "state") for part in item])
@@ -230,7 +231,7 @@ class EffectWriter(FunctionWriter):
             base = (
                 f"{self.constant(call.op)}({base}{''.join(f', {n}={text}' for n, text in zip(names, texts))})"
             )
-            base += f"[{index}]" if "List" in str(call.op._schema.returns[0].type) else ""
+            base += f"[{index}]" if "List" in str(internals.schema(call.op).returns[0].type) else ""
         return base
 
     def finish(self, result: str, is_plain: Callable[[int], bool]) -> Effects:

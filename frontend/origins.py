@@ -5,12 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from types import FrameType, TracebackType
 
-from torch import nn
-
+from .. import torch_internals as internals
 from ..dialects.attributes import Origin
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "triton", __name__.partition(".")[0]}
-_CALL_MODULE = nn.Module._call_impl.__code__
 
 
 @cache
@@ -35,7 +33,7 @@ def current_origin(paths: Mapping[int, str], stop: FrameType | None = None) -> O
     for frame in _outward(sys._getframe(1), stop):
         if not file and not is_library_frame(frame):
             file, line = frame.f_code.co_filename, frame.f_lineno
-        if module is None and frame.f_code is _CALL_MODULE:
+        if module is None and frame.f_code is internals.CALL_MODULE:
             module = paths.get(id(frame.f_locals["self"]))
         if file and module is not None:
             break

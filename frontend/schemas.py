@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import torch_internals as internals
 from .trace import aten
 
 LITERAL_TYPES = (
@@ -40,7 +41,7 @@ def _signature(arguments: list[Any]) -> list[tuple[str, str, bool]]:
 
 def _functional_form(op: Any, written: list[Any]) -> Any:
     """The overload that returns what `op` writes, and takes the same arguments otherwise."""
-    schema = op._schema
+    schema = internals.schema(op)
     name = schema.name.partition("::")[2]
     if not all(argument.is_out for argument in written):
         if len(written) > 1 or written[0].name != schema.arguments[0].name:
@@ -49,17 +50,21 @@ def _functional_form(op: Any, written: list[Any]) -> Any:
     wanted = _signature([argument for argument in schema.arguments if not argument.is_out])
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
     for overload in [getattr(packet, key) for key in packet.overloads()] if packet else ():
-        fits = _signature(overload._schema.arguments) == wanted and len(overload._schema.returns) == len(
-            written
-        )
-        if fits and not overload._schema.is_mutable and "Tensor" in str(overload._schema.returns[0].type):
+        fits = _signature(internals.schema(overload).arguments) == wanted and len(
+            internals.schema(overload).returns
+        ) == len(written)
+        if (
+            fits
+            and not internals.schema(overload).is_mutable
+            and "Tensor" in str(internals.schema(overload).returns[0].type)
+        ):
             return overload
     return None
 
 
 @cache
 def facts(op: Any) -> Facts:
-    schema = op._schema
+    schema = internals.schema(op)
     indices = [i for i, arg in enumerate(schema.arguments) if arg.alias_info and arg.alias_info.is_write]
     written = [schema.arguments[index] for index in indices]
     returns_tensors = any("Tensor" in str(item.type) for item in schema.returns)
@@ -75,7 +80,7 @@ def facts(op: Any) -> Facts:
 
 def in_order(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Every argument of the schema, in its order."""
-    rest = op._schema.arguments[len(args) :]
+    rest = internals.schema(op).arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, _default(argument)) for argument in rest)]
 
 
@@ -120,5 +125,5 @@ def written_tensors(op: Any, arguments: list[Any]) -> list[torch.Tensor]:
 def draws_random_numbers(op: Any, arguments: list[Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    named = {argument.name: value for argument, value in zip(op._schema.arguments, arguments)}
+    named = {argument.name: value for argument, value in zip(internals.schema(op).arguments, arguments)}
     return named.get("dropout_p", named.get("dropout")) != 0

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .. import torch_internals as internals
 from .guards import BY_VALUE, UNIQUE, GuardWriter
 from .origins import is_library
 from .snapshots import CLASS_ATTRIBUTES, ITEMS, MISSING, SLOTS, Entries, Items, Store, slot_names
@@ -284,7 +285,7 @@ class State:
         )
         place = place._replace(is_argument=False, is_held=False)
         self.modules[id(module)], self.module_paths[id(module)] = (entries, place), place.path
-        for name in ("_parameters", "_buffers", "_modules"):
+        for name in internals.MODULE_TABLES:
             entries.watched.add(name)
             source = self.guards.variable(f"{entries.source}[{name!r}]")
             self.known[id(attributes[name])] = attributes[name], source

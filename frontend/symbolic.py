@@ -59,11 +59,7 @@ class Symbols:
         self.history, self.reach = history, reach
         self.env: Any = None
         if reach != "none":
-            from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-            self.env = ShapeEnv(
-                allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
-            )
+            self.env = internals.shape_environment()
         # Set when a capture without symbols meets something that should have had one.
         self.wanted = False
         self.sources: dict[Any, str] = {}
@@ -73,10 +69,7 @@ class Symbols:
         self._converted: dict[Any, Size] = {}
 
     def _new(self, value: int, source: str, is_size: bool) -> Any:
-        from torch.fx.experimental.symbolic_shapes import DimDynamic
-
-        create = self.env.create_symbol if is_size else self.env.create_unspecified_symbol
-        symbol = create(value, internals.constant_source(f"size{len(self.sources)}"), DimDynamic.DYNAMIC)
+        symbol = internals.new_symbol(self.env, value, f"size{len(self.sources)}", is_size)
         self.sources[symbol], self.hints[symbol] = source, value
         self._at_least_two += [symbol] * is_size
         return self.env.create_symintnode(symbol, hint=value)
@@ -130,7 +123,9 @@ class Symbols:
             return str(expression)
         import sympy
 
-        expression = expression.node._expr if isinstance(expression, torch.SymInt) else expression
+        expression = (
+            internals.expression_of(expression) if isinstance(expression, torch.SymInt) else expression
+        )
         renamed = {s: sympy.Symbol(self.name(s), **s.assumptions0) for s in expression.free_symbols}
         return internals.python_text(expression.xreplace(renamed))
 

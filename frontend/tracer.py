@@ -304,7 +304,7 @@ class Tracer(internals.TorchDispatchMode):
     ) -> Any:
         facts, olds = schemas.facts(func), list(map(self.read, written))
         # The two forms take the same arguments, but need not have the same defaults.
-        names = [argument.name for argument in facts.functional._schema.arguments[len(args) :]]
+        names = [argument.name for argument in internals.schema(facts.functional).arguments[len(args) :]]
         pure = {name: value for name, value in zip(names, given[len(args) :]) if value is not schemas.DEFAULT}
         results = [Traced.like(item) for item in schemas.flattened(self._run(facts.functional, args, pure))]
         returned = self._run(func, args, kwargs)

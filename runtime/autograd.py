@@ -65,15 +65,8 @@ class Executable:
         return outputs, saved
 
 
-def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    try:
-        return [tensor._version for tensor in tensors]
-    except RuntimeError:
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
-
-
 def _require_unchanged(ctx: Any, indices: Sequence[int]) -> None:
-    now = _versions(ctx.arguments)
+    now = internals.versions(ctx.arguments)
     for index in indices if now != ctx.versions else ():
         if now[index] != ctx.versions[index]:
             raise BackwardError(
@@ -95,10 +88,10 @@ class _Step(torch.autograd.Function):
             sizes,
             after,
             tensors,
-            _versions(tensors),
+            internals.versions(tensors),
         )
         ctx.shown = [outputs[slot].detach() for slot in step.saved_slots]
-        ctx.shown_versions = _versions(ctx.shown)
+        ctx.shown_versions = internals.versions(ctx.shown)
         return tuple(outputs)
 
     @staticmethod
@@ -154,7 +147,7 @@ class _Step(torch.autograd.Function):
 def _saved_for(ctx: Any, slots: tuple[int, ...]) -> tuple[Executable, list[Tensor]]:
     step: Executable = ctx.step
     keeps_graph = internals.backward_keeps_graph()
-    if slots == step.slots and (not ctx.shown or _versions(ctx.shown) == ctx.shown_versions):
+    if slots == step.slots and (not ctx.shown or internals.versions(ctx.shown) == ctx.shown_versions):
         _require_unchanged(ctx, step.saved_arguments)
         saved = list(ctx.saved_tensors)
         for index in step.overwritten if keeps_graph else ():

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,12 @@ def device_of(device_mesh: DeviceMesh) -> torch.device:
     )
 
 
+@cache
+def group_of(ranks: tuple[int, ...], world: Any) -> Any:
+    """Only these ranks need to call it."""
+    return dist.new_group(list(ranks), use_local_synchronization=True)
+
+
 def _timeout(group: Any, device: torch.device) -> timedelta:
     """Torch gives a mesh's groups its default, and not what the user gave `init_process_group`."""
     own, worlds = (
@@ -49,7 +55,7 @@ def _timeout(group: Any, device: torch.device) -> timedelta:
 
 def _group(group: Any, device: torch.device) -> Group:
     is_gloo_on_cpu = device.type == "cpu" and "gloo" in dist.get_backend_config(group)
-    return ProcessGroup(group, _timeout(group, device)) if is_gloo_on_cpu else NativeGroup(group)
+    return ProcessGroup(group, _timeout(group, device)) if is_gloo_on_cpu else NativeGroup(group, device)
 
 
 class Communicator:
@@ -90,6 +96,19 @@ class Communicator:
         if not isinstance(self._world, ProcessGroup) or self.mesh.ranks == 1 or "fake" in dist.get_backend():
             return None
         return Noticeboard(self._ranks, _timeout(self._world.group, self.device).total_seconds())
+
+    @cached_property
+    def _everyone(self) -> tuple[Group | None, Sequence[int]]:
+        """A group for messages between any two ranks of the mesh, and their numbers in it.
+
+        NCCL needs all of a group's ranks in its first call, so it must hold no others.
+        """
+        if not isinstance(self._world, NativeGroup) or self._world.size == len(self._ranks):
+            return self._world, self._ranks
+        members = tuple(sorted(self._ranks))
+        return NativeGroup(group_of(members, dist.group.WORLD), self.device), [
+            *map(members.index, self._ranks)
+        ]
 
     def news(self) -> str:
         return self.board.news() if self.board else ""
@@ -157,14 +176,17 @@ class Communicator:
         first, second = map(self.mesh.index, axes)
         other = list(self.coordinate)
         other[first], other[second] = other[second], other[first]
-        if tuple(other) == self.coordinate or self._world is None:
+        everyone, numbers = self._everyone
+        if tuple(other) == self.coordinate or everyone is None:
+            if everyone is not None:
+                everyone.exchange({}, {}, tag)()
             copies = [tensor.clone() for tensor in tensors]
             return Handle(lambda: copies)
         position = 0
         for index, size in zip(other, self.mesh.sizes):
             position = position * size + index
-        peer = self._ranks[position]
-        receive = self._world.exchange({peer: tensors}, {peer: [*map(Arrival, shapes, tensors)]}, tag)
+        peer = numbers[position]
+        receive = everyone.exchange({peer: tensors}, {peer: [*map(Arrival, shapes, tensors)]}, tag)
         return Handle(lambda: receive()[peer])
 
     def from_first(self, tensor: Tensor, axes: Sequence[str], what: str) -> Tensor:

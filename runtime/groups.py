@@ -53,6 +53,11 @@ def message_plan(
     return list(messages.values())
 
 
+def could_drop_nan(tensors: Sequence[Tensor], reductions: Sequence[str]) -> bool:
+    """Gloo's and NCCL's own maximum and minimum pass over a NaN, which eager's keep."""
+    return any(kind in ("max", "min") and x.is_floating_point() for x, kind in zip(tensors, reductions))
+
+
 def packed(tensors: Sequence[Tensor]) -> Tensor:
     if len(tensors) == 1:
         return tensors[0].resolve_conj().resolve_neg().contiguous()
@@ -244,6 +249,8 @@ class ProcessGroup(Group):
     def all_reduce(
         self, tensors: Sequence[Tensor], reductions: Sequence[str], tag: int, spent: Sequence[int]
     ) -> Finish:
+        if self.size > 2 and could_drop_nan(tensors, reductions):
+            return super().all_reduce(tensors, reductions, tag, spent)
         if self.size > 2:
             return self.native_all_reduce(tensors, reductions, spent, OWN_MESSAGE_BYTES)
         # Two ranks trade their terms in one round, and each adds them up.

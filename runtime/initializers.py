@@ -82,7 +82,7 @@ class _Pager(internals.TorchDispatchMode):
         self.resident = [page for page in self.resident if page in needed]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        schema = func._schema.arguments
+        schema = internals.schema(func).arguments
         named = dict(zip((argument.name for argument in schema), args)) | (kwargs or {})
         needed = self._pages_in(named.values())
         written = self._pages_in(

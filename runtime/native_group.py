@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .cuts import Cut, geometry
-from .groups import Finish, Message, ProcessGroup, message_plan, packed, waiting
+from .groups import Finish, Message, ProcessGroup, could_drop_nan, message_plan, packed, waiting
 
 # A tensor this large fills the links on its own, and then nothing is copied in or out.
 OWN_CALL_BYTES = 4 << 20
@@ -17,6 +17,13 @@ OWN_CALL_BYTES = 4 << 20
 _all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+_OVER_RANKS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sum": lambda terms: terms.sum(0, dtype=terms.dtype),
+    "avg": lambda terms: terms.mean(0),
+    "max": lambda terms: terms.amax(0),
+    "min": lambda terms: terms.amin(0),
+}
+
 
 def _bytes(dense: Tensor) -> Tensor:
     """Not every backend moves every element type."""
@@ -24,14 +31,19 @@ def _bytes(dense: Tensor) -> Tensor:
 
 
 class NativeGroup(ProcessGroup):
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, device: torch.device) -> None:
         super().__init__(group)
+        self._device, self._is_connected = device, False
         self._can_average = "nccl" in dist.get_backend(group)
 
     def reduce_op(self, reduction: str) -> Any:
         return dist.ReduceOp.AVG if reduction == "avg" and self._can_average else super().reduce_op(reduction)
 
     def transfer(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Callable[[], None]:
+        if not self._is_connected:
+            # NCCL needs all ranks in a group's first call, and here some may have nothing to send.
+            dist.all_reduce(torch.zeros(1, device=self._device), group=self.group)
+            self._is_connected = True
         ops = [
             dist.P2POp(call, _bytes(tensor), group=self.group, group_peer=peer)
             for call, messages in ((dist.irecv, receives), (dist.isend, sends))
@@ -63,9 +75,11 @@ class NativeGroup(ProcessGroup):
     def reduce_scatter(
         self, tensors: Sequence[Tensor], details: Sequence[tuple[str, Cut]], tag: int
     ) -> Finish:
+        kinds = [kind for kind, _ in details]
+        if could_drop_nan(tensors, kinds):
+            return super().reduce_scatter(tensors, details, tag)
         shapes = [geometry(cut, self.size) for _, cut in details]
         blocks = [shape.to_blocks(tensor) for tensor, shape in zip(tensors, shapes)]
-        kinds = [kind for kind, _ in details]
         plan = message_plan([(rows.numel(), rows.dtype) for rows in blocks], OWN_CALL_BYTES, kinds)
         sent = [
             torch.cat([blocks[i] for i in ids], 1) if len(ids) > 1 else packed([blocks[ids[0]]])
@@ -98,4 +112,7 @@ class NativeGroup(ProcessGroup):
     def all_reduce(
         self, tensors: Sequence[Tensor], reductions: Sequence[str], tag: int, spent: Sequence[int]
     ) -> Finish:
+        if could_drop_nan(tensors, reductions):
+            gathered = self.all_gather([x[None] for x in tensors], [(0, 1, self.size, 1)] * len(tensors), tag)
+            return lambda: [_OVER_RANKS[kind](terms) for kind, terms in zip(reductions, gathered())]
         return self.native_all_reduce(tensors, reductions, spent, OWN_CALL_BYTES)

@@ -66,7 +66,7 @@ def _elementwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
         results = func(*map(prepared, args), **{name: prepared(value) for name, value in kwargs.items()})
         return results and [*map(with_shard, results, target)]
-    writes = func._schema.is_mutable
+    writes = internals.schema(func).is_mutable
     model = (
         target if writes else next(x for x in (*args, *kwargs.values()) if isinstance(x, PiecewiseDTensor))
     )
@@ -87,7 +87,7 @@ def _is_elementwise(func: Any, args: Sequence[Any]) -> bool:
         if torch.Tag.pointwise in func.tags
         else False
     )
-    return is_largest and str(func._schema.returns[0].type) == "Tensor"
+    return is_largest and str(internals.schema(func).returns[0].type) == "Tensor"
 
 
 class _Relabel(torch.autograd.Function):
@@ -123,7 +123,7 @@ class PiecewiseDTensor(DTensor):
         usual_args, usual_kwargs = mapped(_in_usual_order, (args, kwargs))
         result = beside_plain_tensors(func, usual_args, usual_kwargs, mesh_in(args, kwargs))
         target, usual = kwargs.get("out", args[0]), usual_kwargs.get("out", usual_args[0])
-        if func._schema.is_mutable and isinstance(target, PiecewiseDTensor):
+        if internals.schema(func).is_mutable and isinstance(target, PiecewiseDTensor):
             internals.local_of(target).copy_(internals.local_of(like(usual, target)))
             return target
         return mapped(partial(as_class, Excerpt), result) if func.is_view else result
@@ -191,5 +191,6 @@ class PiecewiseDTensor(DTensor):
 
 
 internals.allow_foreach(PiecewiseDTensor)
+internals.dispatch_to_subclasses(PiecewiseDTensor, HeldDTensor, Excerpt)
 # So that `torch.load` opens a saved state dict without being told to trust it.
 torch.serialization.add_safe_globals([HeldDTensor, PiecewiseDTensor, Placement, Part])

@@ -41,7 +41,7 @@ class Excerpt(DTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func._schema.is_mutable and isinstance(kwargs.get("out", args[0]), Excerpt):
+        if internals.schema(func).is_mutable and isinstance(kwargs.get("out", args[0]), Excerpt):
             raise UnsupportedError(
                 "cannot write through a view of a parameter that is split by heads or by fused parts.\n"
                 "  Change its full_tensor(), and copy_ that back."
@@ -89,6 +89,6 @@ class HeldDTensor(DTensor):
             return selected
         usual_args, usual_kwargs = mapped(lambda x: plain(x) if type(x) is cls else x, (args, kwargs or {}))
         result = beside_plain_tensors(func, usual_args, usual_kwargs, mesh_in(args, kwargs))
-        if func._schema.is_mutable:
+        if internals.schema(func).is_mutable:
             return (kwargs or {}).get("out", args[0])
         return mapped(lambda x: as_class(cls, x) if type(x) is DTensor else x, result)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from ..errors import CommunicationError, RankError, ShardwrightError
-from .communicator import device_of
-
-
-@cache
-def _group_of(ranks: tuple[int, ...], world: Any) -> Any:
-    return dist.new_group(list(ranks), use_local_synchronization=True)
+from .communicator import device_of, group_of
 
 
 class _Letter(NamedTuple):
@@ -43,7 +37,7 @@ class Team(NamedTuple):
         elif len(ranks) == dist.get_world_size():
             group = dist.group.WORLD
         else:
-            group = device_mesh.get_group() if device_mesh.ndim == 1 else _group_of(ranks, dist.group.WORLD)
+            group = device_mesh.get_group() if device_mesh.ndim == 1 else group_of(ranks, dist.group.WORLD)
         return Team(group, device_of(device_mesh))
 
     @staticmethod

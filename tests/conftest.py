@@ -10,6 +10,10 @@ import torch._dynamo
 import shardwright as sw
 
 os.environ["SHARDWRIGHT_CACHE"] = "off"
+# Neither CUDA nor the threads that autograd starts for it survive a fork.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Autograd counts the devices once, and tracing makes a CUDA build of torch pretend to have one.
+torch.ones((), requires_grad=True).backward()
 # A thread pool does not survive a fork.
 torch.set_num_threads(1)
 

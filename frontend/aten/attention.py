@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from ... import torch_internals as internals
 from ...dialects.literals import Scalar
 from ...dialects.ops import Value, primitive_of, producer, type_of
 from ...dialects.primitive import require
@@ -71,7 +72,7 @@ class _Forward(NamedTuple):
 
 
 def _named(b: Context, arguments: tuple[Any, ...]) -> dict[str, Any]:
-    return {spec.name: value for spec, value in zip(b.call.op._schema.arguments, arguments)}
+    return {spec.name: value for spec, value in zip(internals.schema(b.call.op).arguments, arguments)}
 
 
 def _as_given(mask: Value | None) -> Value | None:

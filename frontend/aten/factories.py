@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ... import torch_internals as internals
 from ...dialects.builder import Number
 from ...dialects.ops import Value, type_of
 from ...dialects.primitives import Random
@@ -50,7 +51,9 @@ def _scalar(b: Context, value: object, *options: object) -> Value | None:
 
 @imports(aten.arange)
 def _arange(b: Context, *arguments: Any) -> Value | None:
-    named = {argument.name: value for argument, value in zip(b.call.op._schema.arguments, arguments)}
+    named = {
+        argument.name: value for argument, value in zip(internals.schema(b.call.op).arguments, arguments)
+    }
     start, step = named.get("start", 0), named.get("step", 1)
     is_whole = not isinstance(start, float) and not isinstance(step, float)
     if not is_whole and not is_float(b.result.dtype):

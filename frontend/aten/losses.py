@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ... import torch_internals as internals
 from ...dialects.ops import Value, type_of
 from ...dialects.primitives import CrossEntropyGrad, Embedding, EmbeddingBackward, Pick, SumExp
 from ...sharding.dtypes import accumulator
@@ -96,7 +97,7 @@ def _log_softmax_backward(b: Context, grad: Value, output: Value, dim: int, dtyp
 
 
 def _reduction_index(op: Any) -> int:
-    return [argument.name for argument in op._schema.arguments].index("reduction")
+    return [argument.name for argument in internals.schema(op).arguments].index("reduction")
 
 
 def _elementwise(b: Context, arguments: list[Any], like: Traced) -> Value:

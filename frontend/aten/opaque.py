@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ... import torch_internals as internals
 from ...dialects.literals import PortRef, Scalar, TorchName
 from ...dialects.ops import Value, type_of
 from ...dialects.primitives import Opaque
@@ -42,7 +43,7 @@ def _flops_per_point(site: Site, factors: str) -> Size:
 
 def import_opaque(b: Context, call: Call, arguments: list[Any]) -> Sequence[Value]:
     op, operands = call.op, []
-    schema = op._schema.arguments
+    schema = internals.schema(op).arguments
     named = {spec.name: _literal(argument, operands) for spec, argument in zip(schema, arguments)}
     if "device" in named:
         named["device"] = TorchName("device")
@@ -62,7 +63,7 @@ def import_opaque(b: Context, call: Call, arguments: list[Any]) -> Sequence[Valu
     if call.stream is not None:
         operands.append(b.constant(0, "i64") if call.is_seeded else b.seed)
     primitive = Opaque(
-        target=f"{op.namespace}.{op.overloadpacket.__name__}.{op._overloadname}",
+        target=f"{op.namespace}.{op.__name__}",
         arguments=tuple(named[spec.name] for spec in schema if not spec.kwarg_only),
         operands=tuple(map(type_of, operands)),
         results=results,

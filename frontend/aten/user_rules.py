@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ... import torch_internals as internals
 from ...errors import IRError, ShardingError
 from ...sharding.rules import split_rule_text
 
@@ -16,8 +17,8 @@ def register_rule(op: Any, rule: str) -> None:
     result lacks is summed over. `_` is a dimension that is needed whole, and `...` stands for any
     number of leading ones.
     """
-    op = getattr(op, "_opoverload", op)
-    if isinstance(op, type) or not (hasattr(op, "_schema") or hasattr(op, "overloads")):
+    op = internals.operator_of(op)
+    if not isinstance(op, internals.OPERATORS):
         raise ShardingError(
             f"cannot give a rule to {op!r}, which is not an operator.\n"
             "  Pass torch.ops.namespace.name, or what torch.library.custom_op returned."

@@ -71,17 +71,17 @@ def main():
     # A thread pool does not survive a fork.
     torch.set_num_threads(1)
     checks.use_full_precision()
-    failed = run_alone(toy)
-    ranks = torch.cuda.device_count() or 2
+    failed, ranks = [], torch.cuda.device_count() or 2
     with tempfile.TemporaryDirectory() as folder:
         try:
-            # CUDA does not survive a fork.
+            # Neither CUDA nor autograd's threads survive a fork, which is why this comes first.
             method = "spawn" if DEVICE == "cuda" else "fork"
             arguments = (ranks, f"{folder}/store", toy)
             torch.multiprocessing.start_processes(run_rank, arguments, ranks, start_method=method)
         except Exception as error:
             failed.append("the meshes")
             print(f"FAILED  on a mesh of {ranks}\n{error}")
+    failed += run_alone(toy)
     print(f"{len(failed)} failed: {', '.join(failed)}" if failed else "All passed.")
     return bool(failed)
 

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import math
+from functools import partial
 
 import pytest
 import torch
@@ -72,7 +74,10 @@ def test_every_pair(mesh):
     run_on_threads(mesh, torch.device("cpu"), lambda rt: check_pairs(rt, programs))
 
 
-@pytest.mark.parametrize("kind", [groups.ProcessGroup, native_group.NativeGroup])
+KINDS = {"gloo": groups.ProcessGroup, "native": partial(native_group.NativeGroup, device=torch.device("cpu"))}
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 @pytest.mark.parametrize("mesh", MESHES, ids=str)
 def test_every_pair_on_real_ranks(mesh, kind):
     """With the calls that suit gloo and those that suit NCCL, packed and one tensor at a time."""
@@ -86,6 +91,25 @@ def test_every_pair_on_real_ranks(mesh, kind):
         check_pairs(rt, programs[1::2])
 
     on_ranks(dict(zip(mesh.axes, mesh.sizes)), work)
+
+
+def test_a_maximum_or_minimum_over_ranks_keeps_nan():
+    terms = torch.randn(3, 6)
+    terms.fill_diagonal_(math.nan)
+
+    def work(mesh):
+        rank = mesh.get_rank()
+        for make, (kind, reduce) in itertools.product(
+            KINDS.values(), {"max": torch.amax, "min": torch.amin}.items()
+        ):
+            group, expected = make(mesh.get_group()), reduce(terms, 0)
+            results = group.all_reduce([terms[rank], terms[rank, 4]], [kind, "sum"], 0, ())()
+            results += group.reduce_scatter([terms[rank]], [(kind, (0, 1, 6, 1))], 0)()
+            torch.testing.assert_close(
+                results, [expected, terms[:, 4].sum(), expected.chunk(3)[rank]], equal_nan=True
+            )
+
+    on_ranks({"a": 3}, work)
 
 
 @pytest.mark.parametrize(
