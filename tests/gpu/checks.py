@@ -85,9 +85,11 @@ def attention(device, backend, dtype, bias):
     def attend(q, k, v, *mask):
         return [F.scaled_dot_product_attention(q, k, v, *mask, is_causal=not mask)]
 
-    inputs = [torch.randn(2, 4, 37, 64, device=device, dtype=dtype, requires_grad=True) for _ in range(3)]
+    # The choice of a kernel is remembered by shape.
+    length = 36 + backend.value
+    inputs = [torch.randn(2, 4, length, 64, device=device, dtype=dtype, requires_grad=True) for _ in range(3)]
     if bias:
-        inputs.append(torch.randn(1, 4, 37, 37, device=device, dtype=dtype, requires_grad=bias == "learned"))
+        inputs.append(torch.randn(1, 4, length, length, device=device, dtype=dtype, requires_grad=bias == "learned"))
     with sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
         _assert_same(sw.compile(attend), attend, inputs)
 
