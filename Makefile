@@ -2,10 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The release that development is done on. Set TORCH=torch for the newest, or pin your own.
 TORCH ?= torch==2.13.0
+# The oldest and the newest that are supported, for test-versions.
+VERSIONS ?= 2.11.0 2.14.1
 # The GPU targets use the Python at hand when there is no .venv, as on a GPU image.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test lint test-ops bench test-gpu bench-gpu test-kernels
+.PHONY: demo test lint test-ops bench test-gpu bench-gpu test-kernels test-versions test-install
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -31,6 +33,16 @@ test-ops: .venv/installed
 test-kernels: .venv/installed
 	$(BIN)/python tests/kernel_targets.py
 	$(BIN)/python tests/kernel_sweep.py 1000 400 sm_90
+
+test-versions:
+	set -e; for version in $(VERSIONS); do \
+		$(PYTHON) -m venv .venv-$$version; \
+		.venv-$$version/bin/pip install --quiet "torch==$$version" --editable ".[dev]"; \
+		.venv-$$version/bin/pytest -q $(ARGS); \
+	done
+
+test-install:
+	$(PYTHON) tests/installs.py "$(TORCH)"
 
 bench: .venv/installed
 	$(BIN)/python bench/step.py

@@ -89,7 +89,9 @@ def attention(device, backend, dtype, bias):
     length = 36 + backend.value
     inputs = [torch.randn(2, 4, length, 64, device=device, dtype=dtype, requires_grad=True) for _ in range(3)]
     if bias:
-        inputs.append(torch.randn(1, 4, length, length, device=device, dtype=dtype, requires_grad=bias == "learned"))
+        inputs.append(
+            torch.randn(1, 4, length, length, device=device, dtype=dtype, requires_grad=bias == "learned")
+        )
     with sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
         _assert_same(sw.compile(attend), attend, inputs)
 
