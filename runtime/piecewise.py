@@ -193,4 +193,4 @@ class PiecewiseDTensor(DTensor):
 internals.allow_foreach(PiecewiseDTensor)
 internals.dispatch_to_subclasses(PiecewiseDTensor, HeldDTensor, Excerpt)
 # So that `torch.load` opens a saved state dict without being told to trust it.
-torch.serialization.add_safe_globals([HeldDTensor, PiecewiseDTensor, Placement, Part])
+torch.serialization.add_safe_globals([HeldDTensor, PiecewiseDTensor, Placement, Part, internals.StridedShard])
