@@ -5,6 +5,7 @@ import dataclasses
 import random
 
 import torch
+from cases import CASES
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import shardwright as sw
@@ -53,8 +54,8 @@ def assert_close(actual, expected, what="", tolerance=None, scale=0.0):
 def loss_of(outputs):
     """A scalar that weighs each element differently, so that a misplaced shard shows."""
     generator = torch.Generator().manual_seed(1)
-    floats = [whole(tensor) for tensor in tensors_in(outputs) if tensor.requires_grad]
-    return sum((tensor.float() * torch.randn(tensor.shape, generator=generator)).sum() for tensor in floats)
+    floats = [whole(tensor).float() for tensor in tensors_in(outputs) if tensor.requires_grad]
+    return sum((x * torch.randn(x.shape, generator=generator).to(x.device)).sum() for x in floats)
 
 
 def assert_same_outputs(actual, expected, tolerance=None):
@@ -90,6 +91,17 @@ def assert_same_step(module, eager, *args, loss=loss_of, tolerance=None, **kwarg
     assert_same_outputs(*results, tolerance)
     assert_same_gradients(module, eager, tolerance)
     assert_same_state(module, eager, tolerance)
+
+
+def case_with_reference(name, device="cpu"):
+    """A case's module, what it must equal, its arguments and the tolerance. Eager draws other masks."""
+    torch.manual_seed(0)
+    module, args = CASES[name]()
+    reference = copy.deepcopy(module.to(device))
+    if "dropout" in name:
+        sw.compile(reference, kernels="aten")
+    tolerance = TOLERANCE[torch.bfloat16] if "autocast" in name else None
+    return module, reference, [argument.to(device) for argument in args], tolerance
 
 
 def random_layouts(module, seed):

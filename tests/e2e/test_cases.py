@@ -1,12 +1,9 @@
 """The programs that are easy to shard wrongly, on every kind of mesh."""
 
-import copy
-
 import pytest
-import torch
 from cases import CASES
 from ranks import on_ranks
-from reference import TOLERANCE, assert_same_step, plan_for, random_layouts
+from reference import assert_same_step, case_with_reference, plan_for, random_layouts
 from torch.distributed.tensor import Shard
 
 import shardwright as sw
@@ -15,14 +12,9 @@ MESHES = [{"dp": 2}, {"dp": 4}, {"tp": 2}, {"tp": 4}, {"dp": 2, "tp": 2}]
 
 
 def check_case(mesh, name, pin_seed=None, **options):
-    torch.manual_seed(0)
-    module, args = CASES[name]()
-    reference = copy.deepcopy(module)
-    if "dropout" in name:
-        sw.compile(reference, kernels="aten")
+    module, reference, args, tolerance = case_with_reference(name)
     layouts = None if pin_seed is None else random_layouts(module, f"{name} {pin_seed}")
     sw.compile(module, mesh, plan_for(mesh, layouts) if mesh else (), batch="global", **options)
-    tolerance = TOLERANCE[torch.bfloat16] if "autocast" in name else None
     for _ in range(2):
         assert_same_step(module, reference, *args, tolerance=tolerance)
     for key, placement in (layouts or {}).items():

@@ -1,25 +1,17 @@
 """Whole programs with `kernels="triton"`, which on a CPU run in Triton's interpreter."""
 
-import copy
-
 import models
 import pytest
-import torch
 from cases import CASES
 from ranks import on_ranks
-from reference import TOLERANCE, assert_same_step, compiled_beside_eager, plan_for
+from reference import assert_same_step, case_with_reference, compiled_beside_eager, plan_for
 
 import shardwright as sw
 
 
 def check_case(mesh, name):
-    torch.manual_seed(0)
-    module, args = CASES[name]()
-    reference = copy.deepcopy(module)
-    if "dropout" in name:
-        sw.compile(reference, kernels="aten")
+    module, reference, args, tolerance = case_with_reference(name)
     sw.compile(module, mesh, plan_for(mesh) if mesh else (), batch="global", kernels="triton")
-    tolerance = TOLERANCE[torch.bfloat16] if "autocast" in name else None
     assert_same_step(module, reference, *args, tolerance=tolerance)
 
 

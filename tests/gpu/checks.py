@@ -11,7 +11,16 @@ import torch
 import torch.nn.functional as F
 from cases import CASES
 from families import families
-from reference import TOLERANCE, assert_close, assert_same_step, plan_for, tensors_in, whole
+from reference import (
+    TOLERANCE,
+    assert_close,
+    assert_same_state,
+    assert_same_step,
+    case_with_reference,
+    loss_of,
+    plan_for,
+    whole,
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import shardwright as sw
@@ -21,36 +30,74 @@ def use_full_precision():
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
 
-def _loss(outputs):
-    generator = torch.Generator().manual_seed(1)
-    floats = [whole(tensor).float() for tensor in tensors_in(outputs) if tensor.requires_grad]
-    return sum((x * torch.randn(x.shape, generator=generator).to(x.device)).sum() for x in floats)
-
-
 def _compiled(module, mesh, kernels="triton"):
     return sw.compile(module, mesh, plan_for(mesh) if mesh else (), batch="global", kernels=kernels)
 
 
 def case(device, mesh, name, kernels):
-    module, args = CASES[name]()
-    module, args = module.to(device), [argument.to(device) for argument in args]
-    reference = copy.deepcopy(module)
-    if "dropout" in name:
-        sw.compile(reference, kernels="aten")
+    module, reference, args, tolerance = case_with_reference(name, device)
     _compiled(module, mesh, kernels)
     # The second step takes the fast launches.
     for _ in range(2):
-        tolerance = TOLERANCE[torch.bfloat16] if "autocast" in name else None
-        assert_same_step(module, reference, *args, loss=_loss, tolerance=tolerance)
+        assert_same_step(module, reference, *args, tolerance=tolerance)
+
+
+def _llama(device):
+    with torch.device(device):
+        return decoder.Llama(decoder.TOY._replace(layers=2 if device == "cuda" else 1))
 
 
 def llama(device, mesh, dtype):
-    model = decoder.Llama(decoder.TOY._replace(layers=2 if device == "cuda" else 1)).to(device, dtype)
+    model = _llama(device).to(dtype)
     eager = copy.deepcopy(model)
     _compiled(model, mesh)
     for length in (16, 16, 23) if device == "cuda" else (16,):
         ids, labels = torch.randint(decoder.TOY.vocabulary, (2, 8, length)).to(device)
         assert_same_step(model, eager, ids, labels, loss=lambda loss: loss, tolerance=TOLERANCE[dtype])
+
+
+def _train(model, optimizer, batches):
+    for batch in batches:
+        model(*batch).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def training(device, mesh, folder):
+    """Local batches, accumulation, clipping and fused AdamW, with a checkpoint between the steps."""
+    eager, ranks = _llama(device), mesh["dp"].size() if "dp" in mesh.mesh_dim_names else 1
+    steps = torch.randint(decoder.TOY.vocabulary, (2, 2, 2, 2 * ranks, 16)).to(device)
+    own = steps.chunk(ranks, 3)[mesh.get_local_rank("dp") if ranks > 1 else 0]
+    # With a small eps, Adam would magnify the rounding of gradients near zero.
+    adam = partial(torch.optim.AdamW, lr=0.01, eps=1e-3, fused=True)
+    reference = adam(eager.parameters())
+    for step, model in enumerate([copy.deepcopy(eager), _llama(device)]):
+        sw.compile(model, mesh, plan_for(mesh), example_inputs=tuple(own[0, 0]))
+        optimizer = adam(model.parameters())
+        if step:
+            sw.load_checkpoint(folder, model, optimizer)
+        with sw.no_sync(model):
+            model(*own[step, 0]).backward()
+        _train(model, optimizer, own[step, 1:])
+        _train(eager, reference, steps[step])
+        assert_same_state(model, eager)
+        sw.save_checkpoint(folder, model, optimizer)
+
+
+def low_precision(device, mesh, float8):
+    """bf16 over f32 weights, and float8 matmuls, stay as near to f32 as their few bits allow."""
+    model, batch = _llama(device), torch.randint(decoder.TOY.vocabulary, (2, 8, 16)).to(device)
+    eager = copy.deepcopy(model)
+    plan = [
+        sw.FSDP("dp", param_dtype=torch.bfloat16) if isinstance(role, sw.FSDP) else role
+        for role in plan_for(mesh)
+    ]
+    sw.compile(model, mesh, plan, batch="global", float8=float8)
+    for module in (model, eager):
+        module(*batch).backward()
+    ours, theirs = (torch.cat([whole(p.grad).flatten() for p in m.parameters()]) for m in (model, eager))
+    assert (ours - theirs).norm() < (0.2 if float8 else 0.03) * theirs.norm()
 
 
 def hugging_face(device, mesh, name):
@@ -65,7 +112,7 @@ def hugging_face(device, mesh, name):
 def _step(function, inputs):
     torch.manual_seed(1)
     outputs = function(*inputs)
-    return [*outputs, *torch.autograd.grad(_loss(outputs), [x for x in inputs if x.requires_grad])]
+    return [*outputs, *torch.autograd.grad(loss_of(outputs), [x for x in inputs if x.requires_grad])]
 
 
 def _assert_same(ours, theirs, inputs):
@@ -118,7 +165,7 @@ def wide_offsets(device, count):
 
 
 def cuda_graph(device):
-    model = decoder.Llama(decoder.TOY).to(device, torch.bfloat16)
+    model = _llama(device).bfloat16()
     eager, batch = copy.deepcopy(model), torch.randint(decoder.TOY.vocabulary, (2, 8, 16), device=device)
     sw.compile(model)
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -136,7 +183,7 @@ def cuda_graph(device):
         assert_close(ours.grad, theirs.grad)
 
 
-def on_a_mesh(device, toy, mesh):
+def _anywhere(device, toy, mesh):
     for name, kernels in itertools.product(list(CASES)[: 1 if toy else None], ("triton", "aten")):
         yield f"{name}, {kernels}", partial(case, device, mesh, name, kernels)
     for dtype in (torch.float32, torch.bfloat16)[: 1 if toy else None]:
@@ -146,12 +193,23 @@ def on_a_mesh(device, toy, mesh):
             yield f"Hugging Face's {name}", partial(hugging_face, device, mesh, name)
 
 
+def on_a_mesh(device, toy, mesh, folder):
+    # At toy sizes each check runs on one mesh.
+    if not toy or "tp" in mesh.mesh_dim_names:
+        yield from _anywhere(device, toy, mesh)
+    if not toy or "dp" in mesh.mesh_dim_names:
+        yield "training and resuming", partial(training, device, mesh, folder)
+        for float8 in (True, False)[: 1 if toy else None]:
+            yield f"low precision, {float8=}", partial(low_precision, device, mesh, float8)
+
+
 def on_one_device(device, toy):
-    yield from on_a_mesh(device, toy, None)
-    if toy:
-        yield "Hugging Face's gpt2", partial(hugging_face, device, None, "gpt2")
-    elif not importlib.util.find_spec("transformers"):
+    if not toy:
+        yield from _anywhere(device, toy, None)
+    if not importlib.util.find_spec("transformers"):
         print("Without transformers, Hugging Face's models are left out.")
+    elif toy:
+        yield "Hugging Face's gpt2", partial(hugging_face, device, None, "gpt2")
     sizes = (decoder.TOY, 2, 8) if toy else (decoder.Sizes(vocabulary=32000), 2, 512)
     for name, found in list(families(*sizes, device).items())[: 1 if toy else None]:
         yield name, partial(family, name, *found)

@@ -1,4 +1,4 @@
-"""The end-to-end tests on CUDA, with NCCL on as many GPUs as there are. They need only torch and xDSL.
+"""The end-to-end tests on CUDA, with NCCL on as many GPUs as there are. They need no install.
 
 With --toy a few of each run, on two gloo ranks if there is no GPU.
 """
@@ -42,7 +42,7 @@ def run_alone(toy):
     return failed
 
 
-def run_rank(rank, ranks, store, toy):
+def run_rank(rank, ranks, folder, toy):
     """Stops at a failure, after which the ranks may no longer be in step."""
     checks.use_full_precision()
     if DEVICE == "cuda":
@@ -50,10 +50,10 @@ def run_rank(rank, ranks, store, toy):
     else:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     backend, limit = "nccl" if DEVICE == "cuda" else "gloo", datetime.timedelta(minutes=5)
-    dist.init_process_group(backend, f"file://{store}", limit, world_size=ranks, rank=rank)
+    dist.init_process_group(backend, f"file://{folder}/store", limit, world_size=ranks, rank=rank)
     for axes in meshes(ranks):
         mesh = init_device_mesh(DEVICE, tuple(axes.values()), mesh_dim_names=tuple(axes))
-        for name, check in checks.on_a_mesh(DEVICE, toy, mesh):
+        for name, check in checks.on_a_mesh(DEVICE, toy, mesh, f"{folder}/checkpoint"):
             torch.manual_seed(0)
             check()
             if rank == 0:
@@ -76,7 +76,7 @@ def main():
         try:
             # Neither CUDA nor autograd's threads survive a fork, which is why this comes first.
             method = "spawn" if DEVICE == "cuda" else "fork"
-            arguments = (ranks, f"{folder}/store", toy)
+            arguments = (ranks, folder, toy)
             torch.multiprocessing.start_processes(run_rank, arguments, ranks, start_method=method)
         except Exception as error:
             failed.append("the meshes")
