@@ -5,6 +5,7 @@ The contenders take turns, the weights change between steps, and every gradient 
 
 import argparse
 import copy
+import os
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -148,6 +149,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
+    os.environ["SHARDWRIGHT_CACHE"] = "off"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--plans", nargs="+", choices=PLANS, default=list(PLANS))

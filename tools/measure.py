@@ -1,5 +1,6 @@
 """Starting ranks, and measuring a step's time and memory, for the demo and the benchmarks."""
 
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -13,6 +14,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 from torch.profiler import ProfilerActivity, profile
+
+from ..api.entry import owner_of
+from ..runtime.groups import ProcessGroup
 
 
 def device_type(ranks: int) -> str:
@@ -35,16 +39,15 @@ def _rank_main(
     work(*arguments)
     dist.barrier()
     dist.destroy_process_group()
-    # Leaving at once skips the pages of leak warnings that Triton's bindings print on a normal exit.
-    print(end="", flush=True)
-    os._exit(0)
 
 
 def launch(ranks: int, work: Callable[..., None], *arguments: Any) -> int:
     """Run `work(*arguments)` on ranks of this machine, on GPUs if there are enough. Gives an exit status."""
     with tempfile.TemporaryDirectory() as folder:
+        # A fork server's children skip Python's teardown, in which Triton prints pages of leak warnings.
+        method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
         try:
-            start_processes(_rank_main, (ranks, f"{folder}/store", work, arguments), ranks)
+            start_processes(_rank_main, (ranks, f"{folder}/store", work, arguments), ranks, start_method=method)
         except ProcessExitedException as error:
             print(error, file=sys.stderr)
             return 1
@@ -71,10 +74,17 @@ def resting_bytes(model: nn.Module) -> int:
         return sum((p.to_local() if isinstance(p, DTensor) else p).nbytes for p in model.parameters())
 
 
+def kept_bytes(model: nn.Module) -> int:
+    """Of the buffers that a compiled module keeps from one step to the next."""
+    owner = owner_of(model)
+    groups = owner.communicator().groups.values() if owner else ()
+    return sum(group.scratch.kept_bytes for group in groups if isinstance(group, ProcessGroup))
+
+
 def peak_bytes(model: nn.Module, step: Callable[[], object]) -> int:
-    """The rank's parameters, and the most that `step` has allocated at once on top of them."""
+    """The rank's parameters and kept buffers, and the most that `step` allocates on top."""
     model.zero_grad()
-    resting = resting_bytes(model)
+    resting = resting_bytes(model) + kept_bytes(model)
     if next(model.parameters()).is_cuda:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -10,6 +10,7 @@ from ...dialects.primitives import Attention, AttentionBackward, Broadcast, Redu
 from ..func_pass import FuncPass
 from .affine import Affine, AffineAnalysis
 from .folds import is_function, number, source
+from .simplify import Simplifier
 
 _KEY_AT_MOST_QUERY = Affine(0, ((-2, 1), (-1, -1)), is_test=True)
 
@@ -89,7 +90,7 @@ class RecoverGroupsPass(FuncPass):
     def run(self, func: FuncOp) -> None:
         if all(_first_input(op) is None for op in func.ops()):
             return
-        rewriter = Rewriter(func)
+        rewriter = Simplifier(func)
         replaced: set[Op] = set()
         for op in self.unfused_ops(func):
             if op not in replaced and not self._group(rewriter, op, replaced):
