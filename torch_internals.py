@@ -65,6 +65,14 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def has_dispatch_mode() -> bool:
+    return _C._len_torch_dispatch_stack() > 0
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # pyright: ignore
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 

@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..dialects.ops import Op, Value, type_of
 from ..dialects.primitives import Matmul, Pointwise, Reduce, Reshape, Transpose
 from ..sharding.dtypes import is_float
+from ..sharding.tensor_type import TensorType
 
 if TYPE_CHECKING:
     from .host import HostWriter
 
 # A product this large gets its memory from the runtime, which knows how to touch it cheaply.
 LARGE_BYTES = 8 << 20
+# From these rows and bytes of weight on, a linear layer has a routine of its own.
+WIDE_ROWS, WIDE_BYTES = 128, 2 << 20
 
 
 class Merged(NamedTuple):
@@ -65,17 +68,27 @@ def is_merged_away(op: Op) -> bool:
     return isinstance(user, Op) and (found := merged(user)) is not None and op in found.absorbs
 
 
+def _is_wide(x: TensorType, weight: TensorType) -> bool:
+    """Only at fixed sizes: the library that this is for keeps code for each shape that it has seen."""
+    rows, count = x.shape[0], weight.bytes
+    is_fixed = isinstance(rows, int) and isinstance(count, int)
+    return is_fixed and x.dtype == "f32" and rows >= WIDE_ROWS and count >= WIDE_BYTES
+
+
 def merged_call(w: "HostWriter", op: Op, call: Merged) -> str:
     if isinstance(sums := call.absorbs and call.absorbs[0].primitive, Reduce):
         return f"{w.name(call.reads[0])}.sum({sums.dims[0] if len(sums.dims) == 1 else sums.dims})"
     (left, right, *addends), tensor = call.reads, type_of(op.results[0])
     factors = w.names([left, right]) + ".t()" * (call.form == "linear")
+    is_linear = call.form == "linear" and all(type_of(addend).shape == tensor.shape[1:] for addend in addends)
+    if is_linear and _is_wide(type_of(left), type_of(right)):
+        return f"ops.wide_linear({w.names(call.reads)})"
     if not addends and w.func.info.costs.estimate(tensor.bytes) >= LARGE_BYTES:
         return f"ops.large_mm({factors})"
     for addend in addends:
         is_apart = all(w.buffers.of(addend).isdisjoint(w.buffers.of(factor)) for factor in (left, right))
         if type_of(addend).whole == tensor.whole and is_apart and w.take(addend, op):
             return f"{w.name(addend)}.addmm_({factors})"
-    if call.form == "linear" and all(type_of(addend).shape == tensor.shape[1:] for addend in addends):
+    if is_linear:
         return f"ops.linear({w.names(call.reads)})"
     return f"torch.addmm({w.names(addends)}, {factors})" if addends else f"torch.mm({factors})"

@@ -10,6 +10,7 @@ from torch.nn.functional import gelu, linear, silu
 
 from .allocation import empty
 from .attention import attention, attention_backward
+from .cpu_linear import wide_linear
 from .float8 import scaled_matmul
 from .seeding import seeded_generator
 from .vocabulary import check_labels, cross_entropy_grad, embedding, embedding_backward, pick, sum_exp
@@ -27,6 +28,7 @@ __all__ = [
     "scaled_matmul",
     "silu",
     "sum_exp",
+    "wide_linear",
 ]
 
 aten: Any = torch.ops.aten

@@ -47,7 +47,9 @@ def launch(ranks: int, work: Callable[..., None], *arguments: Any) -> int:
         # A fork server's children skip Python's teardown, in which Triton prints pages of leak warnings.
         method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
         try:
-            start_processes(_rank_main, (ranks, f"{folder}/store", work, arguments), ranks, start_method=method)
+            start_processes(
+                _rank_main, (ranks, f"{folder}/store", work, arguments), ranks, start_method=method
+            )
         except ProcessExitedException as error:
             print(error, file=sys.stderr)
             return 1

@@ -1,6 +1,7 @@
 """Aliasing, mutation and strides behave as in eager."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -165,3 +166,16 @@ def test_autocast_gives_no_warning():
     for dtype in (torch.bfloat16, torch.float16):
         with warnings.catch_warnings(action="error"), torch.autocast("cpu", dtype):
             assert_same_step(module, eager, torch.randn(4, 8), tolerance=3e-2)
+
+
+@pytest.mark.parametrize("uses_onednn", [False, True])
+def test_wide_linears_take_any_strides(uses_onednn):
+    def forward(m, x):
+        return m.plain(m.biased(x.t())), F.linear(x.t(), m.plain.weight[:1024].t())
+
+    layers = {"biased": torch.nn.Linear(1024, 512), "plain": torch.nn.Linear(512, 4200, bias=False)}
+    module, eager = compiled_beside_eager(Program(forward, **layers))
+    x = torch.randn(1024, 500)
+    assert "ops.wide_linear" in sw.explain(module, example_inputs=(x,)).source
+    with mock.patch("shardwright.runtime.cpu_linear._is_amd", lambda: uses_onednn):
+        assert_same_step(module, eager, x)
