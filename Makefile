@@ -7,7 +7,7 @@ VERSIONS ?= 2.11.0 2.14.1
 # The GPU targets use the Python at hand when there is no .venv, as on a GPU image.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test lint test-ops bench test-gpu bench-gpu test-kernels test-versions test-install
+.PHONY: demo test lint test-ops test-fuzz bench test-gpu bench-gpu test-kernels test-versions test-install
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -43,6 +43,9 @@ test-versions:
 
 test-install:
 	$(PYTHON) tests/installs.py "$(TORCH)"
+
+test-fuzz: .venv/installed
+	$(BIN)/python tests/fuzz.py
 
 bench: .venv/installed
 	$(BIN)/python bench/step.py

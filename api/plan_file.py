@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Collection, Mapping
+from textwrap import shorten
 from typing import Any, NoReturn
 
 import torch
@@ -14,15 +15,16 @@ from ..errors import ShardingError, ShardwrightError
 from ..passes.plan.auto_recipe import BATCH_ROLES, LAYER_ROLES, AxisPass
 from ..sharding.hardware import PROFILES, Hardware, hardware_from
 from ..sharding.json_file import read_json, write_json
+from ..sharding.limits import MAX_PLAN_PARAMETERS
 from ..sharding.mesh import Mesh
 from ..sharding.syntax import parse_type
 from ..sharding.tensor_type import TensorType
 from .plans import FSDP, DataParallel, Entry, OneAxis, Plan, PlannedAxis, Solved, TensorParallel, in_order
-from .reporting.names import folded, is_folded, unfolded
+from .reporting.names import folded, folded_count, unfolded
+from .settings import Settings
 
 FORMAT = "shardwright plan"
 VERSION = 1
-MAX_PARAMETERS = 1_000_000
 UNUSED = "none"
 
 
@@ -71,7 +73,7 @@ class _PlanReader:
         self.record = read_json(path, FORMAT, VERSION)
 
     def fail(self, cause: str, remedy: str) -> NoReturn:
-        raise ShardingError(f"{self.path}: {cause}.\n  {remedy}.") from None
+        raise ShardingError(f"{self.path}: {shorten(cause, 400)}.\n  {remedy}.") from None
 
     def table(self, value: Any, what: str, keys: Collection[str] | None = None) -> dict[str, Any]:
         if not isinstance(value, dict):
@@ -109,11 +111,11 @@ class _PlanReader:
         options = {name: value for name, value in record.items() if name in _options(kind)}
         for name, value in options.items():
             if name.endswith("dtype") and value is not None:
-                options[name] = vars(torch).get(str(value))
-                if not isinstance(options[name], torch.dtype):
-                    self.fail(f"{name} is {value!r}", 'Write one of torch\'s types, such as "bfloat16"')
+                options[name] = vars(torch).get(str(value), value)
+        if not isinstance(keeps := options.get("keep_gathered"), bool | None):
+            self.fail(f"keep_gathered is {keeps!r}", "Write true or false")
         try:
-            return kind(axis, **options)
+            return Settings(self.mesh, (kind(axis, **options),)).plan[0]
         except ShardwrightError as error:
             raise ShardingError(f"{self.path}: {error}") from None
 
@@ -167,14 +169,14 @@ class _PlanReader:
         table = self.table(self.record.get("parameters"), "parameters")
         found: dict[str, TensorType] = {}
         for pattern, text in table.items():
-            tensor = self.tensor(pattern, text, axes)
+            tensor, count = self.tensor(pattern, text, axes), folded_count(pattern)
+            if len(found) + (count or 1) > MAX_PLAN_PARAMETERS:
+                self.fail(f"it names more than {MAX_PLAN_PARAMETERS} parameters", "Shorten its ranges")
             for name in unfolded(pattern):
-                if is_folded(pattern) and name in table:
+                if count is not None and name in table:
                     continue
                 if name in found:
                     self.fail(f"two ranges cover {name!r}", "Shorten one of them")
-                if len(found) == MAX_PARAMETERS:
-                    self.fail(f"it names more than {MAX_PARAMETERS} parameters", f"Shorten {pattern!r}")
                 found[name] = tensor
         return found
 

@@ -24,24 +24,12 @@ from .program_info import ProgramInfo
 parsing_mesh: ContextVar[Mesh | None] = ContextVar("parsing_mesh", default=None)
 
 
-class _ByteReader(Reader):
-    """Reads UTF-8 that was decoded as Latin-1, so that its offsets are those of xDSL's lexer."""
-
-    def unquote(self, text: str) -> str:
-        return super().unquote(text.encode("latin-1").decode("utf-8"))
-
-
-@lru_cache(maxsize=1)
-def _as_latin1(content: bytes) -> str:
-    return content.decode("latin-1")
-
-
 @contextmanager
 def raw_text(parser: AttrParser) -> Iterator[Reader]:
     """Read with our own grammar, which MLIR's lexer would refuse, and then hand back to xDSL."""
     content: Any = parser.lexer.input.content
     start = parser.pos
-    reader = Reader(content, start) if isinstance(content, str) else _ByteReader(_as_latin1(content), start)
+    reader = Reader(content, start)
     try:
         yield reader
     except ShardwrightError as error:

@@ -1,6 +1,6 @@
 """`sw.func`: one step of a model, as a straight line of ops."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Self, cast
 
@@ -11,12 +11,14 @@ from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator
 
 from ..errors import ShardwrightError
+from ..sharding.json_file import version_refusal
 from ..sharding.mesh import Mesh
+from ..sharding.placement import VARYING
 from ..sharding.syntax import Reader, format_name, quote
 from .attributes import InfoAttr, TensorAttr, parsing_mesh, raw_text
 from .literals import build_record, format_fields, read_fields
 from .ops import InferTypesInterface, LocatedOp, Op, Value, VerifyError, type_of
-from .primitives import Backward, Grad, Output, Wait
+from .primitives import Average, Backward, Collective, Grad, Output, Reshard, Wait
 from .program_info import ROLES, Argument, ProgramInfo
 
 FORMAT_VERSION = 1
@@ -66,6 +68,10 @@ class FuncOp(LocatedOp):
         """The ops that carry a primitive: all of them, until kernels are fused."""
         return (op for op in self.block.ops if isinstance(op, Op))
 
+    @property
+    def has_kernels(self) -> bool:
+        return not all(isinstance(op, Op) for op in self.block.ops)
+
     def phases(self) -> tuple[list[Operation], Op | None, list[Operation]]:
         """The ops of forward, the `sw.backward` if there is one, and the ops of backward."""
         ops = list(self.block.ops)
@@ -114,6 +120,28 @@ class FuncOp(LocatedOp):
             defined.update(op.results)
         self._verify_boundaries()
         self._verify_waits()
+        self._verify_stage()
+
+    def _verify_stage(self) -> None:
+        """Types are either all global or all a rank's own."""
+        if not self.info.partitioned:
+            for op in cast(Iterable[LocatedOp], self.block.ops):
+                if not isinstance(op, Op) or (isinstance(op.primitive, Collective) and op.primitive.source):
+                    op.fail("it works on a rank's own tensors.\n  Give its function {partitioned = true}.")
+            return
+        for value, argument in self.arguments:
+            if any(placement != VARYING for _, placement in type_of(value).layout):
+                self.fail(f"it is partitioned, so {argument.name!r} must be whole or varying")
+        for op in self.ops():
+            primitive, layout = op.primitive, op.primitive.declared.layout if op.primitive.declared else ()
+            is_global = isinstance(primitive, Collective) and not primitive.source
+            is_global |= isinstance(primitive, Reshard) or (
+                isinstance(primitive, Average) and bool(primitive.axes)
+            )
+            if is_global or any(placement != VARYING for _, placement in layout):
+                op.fail(
+                    "it has global types, but its function is partitioned.\n  Leave that to sw-partition."
+                )
 
     def _verify_boundaries(self) -> None:
         types = {argument.name: type_of(value) for value, argument in self.arguments}
@@ -157,13 +185,12 @@ class FuncOp(LocatedOp):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        position = parser.pos
         name = parser.parse_symbol_name().data
         with raw_text(parser) as reader:
             mesh = _read_mesh(reader)
             fields = read_fields(reader, None) if reader.peek("{") else {}
             if (version := fields.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
-                reader.fail(f"the file has format version {version}, and this release reads {FORMAT_VERSION}")
+                reader.fail(version_refusal("the file", version, FORMAT_VERSION))
             info = build_record(ProgramInfo, fields)
         roles: list[Argument] = []
 
@@ -183,9 +210,7 @@ class FuncOp(LocatedOp):
         finally:
             parsing_mesh.reset(token)
         info = replace(info, mesh=mesh, arguments=tuple(roles))
-        op = cls.create(properties={"sym_name": StringAttr(name), "info": InfoAttr(info)}, regions=[region])
-        op.note_position(parser, position)
-        return op
+        return cls.create(properties={"sym_name": StringAttr(name), "info": InfoAttr(info)}, regions=[region])
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")

@@ -231,20 +231,17 @@ class KernelOp(InferTypesInterface):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        position = parser.pos
         operands = parse_operands(parser)
         with raw_text(parser) as reader:
             info = build_record(KernelInfo, read_fields(reader, None) if reader.peek("{") else {})
         arguments = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_argument)
         body = parser.parse_region(arguments)
-        op = cls.create(
+        return cls.create(
             operands=operands,
             result_types=parse_result_types(parser),
             properties={"info": KernelAttr(info)},
             regions=[body],
         )
-        op.note_position(parser, position)
-        return op
 
     def print(self, printer: Printer) -> None:
         print_operands(printer, self.operands)

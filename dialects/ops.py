@@ -9,6 +9,7 @@ from xdsl.ir import Attribute, Operation, OpTraits, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
+from xdsl.utils.lexer import Input
 
 from ..errors import IRError, ShardwrightError
 from ..sharding.mesh import Mesh
@@ -37,33 +38,25 @@ class LocatedOp(Operation):
     """An op whose errors are one short message, and not a dump of the module."""
 
     traits = OpTraits(lambda: ())
-    # Where it stands in the file that it was parsed from.
-    written_at: str = ""
+    # The text that it was parsed from, and its offset there.
+    written: tuple[Input[str], int] | None = None
 
     @property
     def origin(self) -> Origin:
         return origin_of(self.location)
 
-    def note_position(self, parser: Parser, position: int) -> None:
-        self.written_at = f"{parser.lexer.input.name}:{_line_number(parser, position)}: "
-
     def fail(self, message: str) -> NoReturn:
         source = f"\n  It comes from {self.origin}." if self.origin != Origin() else ""
-        raise VerifyError(f"{self.written_at}{self.name}: {message}{source}") from None
+        place = ""
+        if self.written:
+            text, offset = self.written
+            place = f"{text.name}:{text.content.count(chr(10), 0, offset) + 1}: "
+        raise VerifyError(f"{place}{self.name}: {message}{source}") from None
 
     def emit_error(self, message: str, underlying_error: Exception) -> NoReturn:
         if isinstance(underlying_error, VerifyError):
             raise underlying_error
         self.fail(message)
-
-
-def _line_number(parser: Parser, position: int) -> int:
-    """Counts on from the last answer, since ops are mostly asked about in order."""
-    last, line = vars(parser).get("_sw_line", (0, 1))
-    last, line = (last, line) if last <= position else (0, 1)
-    line += parser.lexer.input.content.count(parser.lexer.input.newline, last, position)
-    vars(parser)["_sw_line"] = position, line
-    return line
 
 
 class InferTypesInterface(LocatedOp, abc.ABC):
@@ -107,7 +100,7 @@ def parse_operands(parser: Parser) -> list[Value]:
             break
         if operand is None:
             parser.raise_error("expected an operand")
-        if not operands and parser._current_token.text in ("=", b"="):
+        if not operands and parser._current_token.text == "=":
             # It is the next op's result, and this op has no operands.
             parser._resume_from(position)
             break
@@ -157,14 +150,11 @@ class Op(InferTypesInterface):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        position = parser.pos
         operands = parse_operands(parser)
         with raw_text(parser) as reader:
             primitive = read_primitive(reader, cls.short_name)
         properties = {"primitive": PrimitiveAttr(primitive)}
-        op = cls.create(operands=operands, result_types=parse_result_types(parser), properties=properties)
-        op.note_position(parser, position)
-        return op
+        return cls.create(operands=operands, result_types=parse_result_types(parser), properties=properties)
 
     def print(self, printer: Printer) -> None:
         print_operands(printer, self.operands)

@@ -5,26 +5,23 @@ from io import StringIO
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp
 from xdsl.ir import Dialect
-from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from .attributes import InfoAttr, PrimitiveAttr, TensorAttr
 from .func import FuncOp
 from .kernel import KernelAttr, KernelOp
 from .ops import OPS
+from .parser import read_module
 
 SW = Dialect("sw", [FuncOp, KernelOp, *OPS.values()], [TensorAttr, PrimitiveAttr, InfoAttr, KernelAttr])
 
 
-def new_context() -> Context:
+def parse_module(text: str, name: str = "<text>") -> ModuleOp:
+    """The module is not verified yet."""
     context = Context()
     context.load_dialect(Builtin)
     context.load_dialect(SW)
-    return context
-
-
-def parse_module(text: str, name: str = "<text>") -> ModuleOp:
-    return Parser(new_context(), text, name).parse_module()
+    return read_module(context, text, name)
 
 
 def print_module(module: ModuleOp) -> str:

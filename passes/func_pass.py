@@ -22,7 +22,6 @@ class FuncPass(ModulePass):
         raise NotImplementedError
 
     def unfused_ops(self, func: FuncOp) -> list[Op]:
-        ops = list(func.ops())
-        if len(ops) != len(func.block.ops):
+        if func.has_kernels:
             raise IRError(f"{self.name} cannot rewrite @{func.symbol}, which has kernels.\n  Run it earlier.")
-        return ops
+        return list(func.ops())

@@ -36,6 +36,8 @@ class LowerPass(FuncPass):
         }
 
     def run(self, func: FuncOp) -> None:
+        if func.has_kernels:
+            return
         for passes in self.stages().values():
             for rewrite in passes:
                 rewrite.run(func)

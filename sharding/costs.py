@@ -1,6 +1,7 @@
 """What communication costs, by a latency and a bandwidth for each mesh axis."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from .mesh import RANK_PREFIX, Mesh
@@ -8,6 +9,7 @@ from .sizes import Size, evaluate
 from .tensor_type import TensorType
 
 UNKNOWN_SIZE = 128
+_LARGEST = 1 << 96
 
 
 class Link(NamedTuple):
@@ -51,13 +53,18 @@ class CostModel:
 
     def estimate(self, size: Size) -> int:
         """A typical value on the first rank, which holds the largest shards."""
-        if isinstance(size, int):
-            return size
-        hints = dict(self.hints)
-        return evaluate(
-            size, lambda name: hints.get(name, 0 if name.startswith(RANK_PREFIX) else UNKNOWN_SIZE)
-        )
+        if not isinstance(size, int):
+            hints = dict(self.hints)
+            try:
+                size = evaluate(
+                    size, lambda name: hints.get(name, 0 if name.startswith(RANK_PREFIX) else UNKNOWN_SIZE)
+                )
+            except ZeroDivisionError:
+                size = UNKNOWN_SIZE
+        # A guess for a symbol may be one that the program never meets.
+        return size if 0 <= size <= _LARGEST else 0 if size < 0 else _LARGEST
 
+    @lru_cache(maxsize=1 << 14)  # noqa: B019 - equal models share their answers
     def local_bytes(self, tensor: TensorType) -> int:
         return self.estimate(tensor.local(self.mesh).bytes)
 

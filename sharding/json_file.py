@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ShardingError
-
-MAX_FILE_BYTES = 64 << 20
+from .limits import MAX_JSON_BYTES
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -20,13 +19,19 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
+def version_refusal(file: object, found: object, version: int) -> str:
+    is_newer = type(found) is int and found > version
+    remedy = "A newer Shardwright wrote it: upgrade to read it" if is_newer else f"Write version {version}"
+    return f"{file} has format version {found!r}, and this release reads {version}.\n  {remedy}."
+
+
 def read_json(path: str | os.PathLike[str], kind: str, version: int) -> dict[str, Any]:
     """The file's other fields. It may be in any Unicode encoding, with or without a byte order mark."""
     try:
         with open(path, "rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+            content = file.read(MAX_JSON_BYTES + 1)
+        if len(content) > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {MAX_JSON_BYTES >> 20} MiB")
         record = json.loads(content, object_pairs_hook=_without_repeats)
     except OSError as error:
         raise ShardingError(f"cannot read {path}: {error.strerror}.\n  Pass a {kind} file.") from None
@@ -42,10 +47,7 @@ def read_json(path: str | os.PathLike[str], kind: str, version: int) -> dict[str
     if not isinstance(record, dict) or record.pop("format", None) != kind:
         raise ShardingError(f'{path} is not a {kind} file.\n  Such a file has "format": "{kind}".')
     if (found := record.pop("version", None)) != version or isinstance(found, bool):
-        raise ShardingError(
-            f"{path} has format version {found!r}, and this release reads {version}.\n"
-            "  Write the file again with this release."
-        )
+        raise ShardingError(version_refusal(path, found, version))
     return record
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..errors import ShardingError
+from .limits import MAX_MESH_AXES, MAX_MESH_RANKS
 from .sizes import Expr, symbol
 
 RANK_PREFIX = "rank_"
@@ -23,6 +24,12 @@ class Mesh:
             raise ShardingError(f"the mesh {self} names an axis twice.\n  Give each axis its own name.")
         if not all(type(size) is int and size > 0 for size in self.sizes):
             raise ShardingError(f"the mesh {self} has a size that is not a positive integer.")
+        if len(self.axes) != len(self.sizes):
+            raise ShardingError("a mesh needs one size for each axis.")
+        if len(self.axes) > MAX_MESH_AXES or self.ranks > MAX_MESH_RANKS:
+            raise ShardingError(
+                f"the mesh is too large.\n  Use at most {MAX_MESH_AXES} axes and {MAX_MESH_RANKS:,} ranks."
+            )
 
     def __str__(self) -> str:
         return "(" + ", ".join(f"{axis}={size}" for axis, size in zip(self.axes, self.sizes)) + ")"

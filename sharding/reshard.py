@@ -15,6 +15,8 @@ from .tensor_type import TensorType
 
 # Breaks ties toward fewer local copies.
 _SHARD_SECONDS = 1e-9
+# The layouts grow exponentially with the axes. Past this many, the plain chain will do.
+_MAX_LAYOUTS = 500
 
 
 class Step(NamedTuple):
@@ -99,6 +101,20 @@ def chain_seconds(source: TensorType, target: TensorType, costs: CostModel) -> f
         return math.inf
 
 
+def _plain_chain(source: TensorType, target: TensorType) -> Iterator[Step]:
+    """Makes the tensor whole, and then splits it."""
+    undone = [(axis, WHOLE) for axis, p in source.layout[::-1] if p.is_split or p != target.placement(axis)]
+    for axis, placement in (*undone, *target.layout):
+        if source.placement(axis) != placement and (kind := step_kind(source.placement(axis), placement)):
+            source = source.placed(axis, placement)
+            yield Step(kind, (axis,), source)
+
+
+def _seconds(tensor: TensorType, step: Step, costs: CostModel) -> float:
+    before, after = costs.local_bytes(tensor), costs.local_bytes(step.result)
+    return max(costs.seconds(step.kind, axis, before, after) for axis in step.axes) + _SHARD_SECONDS
+
+
 @lru_cache(maxsize=8192)
 def _search(source: TensorType, target: TensorType, costs: CostModel) -> tuple[float, tuple[Step, ...]]:
     """Dijkstra's search over layouts. Axes along which both types are whole stay out of it."""
@@ -109,18 +125,17 @@ def _search(source: TensorType, target: TensorType, costs: CostModel) -> tuple[f
     order = itertools.count()
     queue: list[tuple[float, int, TensorType, tuple[Step, ...]]] = [(0.0, 0, source, ())]
     seen = set()
-    while queue:
+    while queue and len(seen) < _MAX_LAYOUTS:
         seconds, _, tensor, chain = heapq.heappop(queue)
         if tensor == target:
             return seconds, chain
         if tensor in seen:
             continue
         seen.add(tensor)
-        held = costs.local_bytes(tensor)
         for step in _moves(tensor, target, axes, mesh):
             if step.result not in seen:
-                after = costs.local_bytes(step.result)
-                cost = max(costs.seconds(step.kind, axis, held, after) for axis in step.axes)
-                total = seconds + cost + _SHARD_SECONDS
+                total = seconds + _seconds(tensor, step, costs)
                 heapq.heappush(queue, (total, next(order), step.result, (*chain, step)))
-    raise IRError(f"cannot reshard {source} to {target}: no chain of collectives leads there.")
+    chain = tuple(_plain_chain(source, target))
+    befores = (source, *(step.result for step in chain))
+    return sum(_seconds(before, step, costs) for before, step in zip(befores, chain)), chain

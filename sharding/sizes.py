@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
+from ..errors import IRError
+from .limits import MAX_TERMS
+
 
 class Atom(NamedTuple):
     """A symbol, or a function applied to sizes. Atoms sort by their text."""
@@ -52,6 +55,8 @@ class Expr:
     def __mul__(self, other: Size) -> Size:
         if other == 1:
             return self
+        if len(self.terms) * len(_terms(other)) > MAX_TERMS:
+            raise IRError(f"a product of sizes has more than {MAX_TERMS} terms")
         terms: _Terms = {}
         for left, a in self.terms.items():
             for right, b in _terms(other).items():

@@ -7,13 +7,10 @@ from typing import NoReturn, TypeVar
 
 from ..errors import IRError
 from .dtypes import DTYPES
+from .limits import MAX_NESTING, MAX_RANK, MAX_TERMS
 from .placement import REDUCTIONS, VARYING, Part, Placement
 from .sizes import FUNCTIONS, Expr, Size, call, product, symbol, total
 from .tensor_type import TensorType
-
-MAX_NESTING = 64
-MAX_RANK = 64
-MAX_TERMS = 256
 
 _T = TypeVar("_T")
 _SPACE = re.compile(r"(?:\s+|//[^\n]*)*")
@@ -32,6 +29,11 @@ class TextError(IRError):
 
 def quote(text: str) -> str:
     return json.dumps(text)
+
+
+def printable(text: str) -> str:
+    """With escapes for whatever could move a terminal's cursor or break a line."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def format_name(name: str) -> str:
@@ -139,12 +141,9 @@ class Reader:
     def string(self) -> str:
         text = self.match(_STRING) or self.fail("expected a quoted string")
         try:
-            return self.unquote(text)
+            return json.loads(text, strict=False)
         except ValueError:
-            self.fail("the string is not UTF-8, or has an escape that JSON does not allow")
-
-    def unquote(self, text: str) -> str:
-        return json.loads(text, strict=False)
+            self.fail("the string has an escape that JSON does not allow")
 
     def name(self) -> str:
         return self.string() if self.peek('"') else self.match(_NAME) or self.fail("expected a name")

@@ -1,10 +1,12 @@
 """A tensor's element type, global shape and layout."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from ..errors import IRError
 from .dtypes import DTYPES
+from .limits import MAX_ELEMENTS
 from .mesh import Mesh
 from .placement import VARYING, WHOLE, Placement, split
 from .sizes import Shape, Size, product, total
@@ -104,6 +106,8 @@ class TensorType(NamedTuple):
             raise IRError(f"{self} uses an axis twice.\n  Give each axis one role in a type.")
         if any(isinstance(size, int) and size < 0 for size in self.shape):
             raise IRError(f"{self} has a negative size.")
+        if math.prod(size for size in self.shape if isinstance(size, int) and size) >= MAX_ELEMENTS:
+            raise IRError(f"{self} has more elements than torch can count.")
         kinds = {placement.kind for _, placement in self.layout if placement.is_partial}
         if len(kinds) > 1 and kinds != {"sum", "avg"}:
             raise IRError(f"{self} has pending reductions whose order would matter.\n  Finish one first.")

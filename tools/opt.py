@@ -16,12 +16,11 @@ from xdsl.xdsl_opt_main import xDSLOptMain
 
 from ..codegen.host import write_host_program
 from ..codegen.triton.kernels import module_source
-from ..dialects.sw import SW, functions
+from ..dialects.sw import SW, functions, parse_module
 from ..errors import ShardwrightError
 from ..passes.fuse.fuse import FusePass
 from ..passes.pipeline import LowerPass, all_passes
-
-MAX_FILE_BYTES = 256 << 20
+from ..sharding.limits import MAX_MLIR_BYTES
 
 
 def _lowered(module: ModuleOp, lowering: LowerPass) -> ModuleOp:
@@ -84,9 +83,9 @@ class OptMain(xDSLOptMain):
     def get_input_stream(self) -> tuple[IO[bytes], str]:
         stream, _ = super().get_input_stream()
         with stream:
-            content = stream.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise ShardwrightError(f"{self.get_input_name()} is larger than {MAX_FILE_BYTES >> 20} MiB.")
+            content = stream.read(MAX_MLIR_BYTES + 1)
+        if len(content) > MAX_MLIR_BYTES:
+            raise ShardwrightError(f"{self.get_input_name()} is larger than {MAX_MLIR_BYTES >> 20} MiB.")
         is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
             text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -96,6 +95,9 @@ class OptMain(xDSLOptMain):
                 f"{self.get_input_name()}:{line}: this is not UTF-8.\n  Save the file as UTF-8."
             ) from None
         return BytesIO(text.replace("\r\n", "\n").replace("\r", "\n").encode()), "mlir"
+
+    def parse_chunk(self, chunk: IO[bytes], file_extension: str, start_offset: int = 0) -> ModuleOp:
+        return parse_module(chunk.read().decode(), self.get_input_name())
 
     def apply_passes(self, prog: ModuleOp) -> None:
         if not self.args.disable_verify:

@@ -31,8 +31,9 @@ def _spelled(numbers: list[int]) -> str:
     return f"{{{numbers[0]}..{numbers[-1]}}}" if len(numbers) > 1 else "".join(map(str, numbers))
 
 
-def is_folded(name: str) -> bool:
-    return _RANGE.search(name) is not None
+def folded_count(name: str) -> int | None:
+    """How many names it stands for, if it has a range."""
+    return max(0, int(found[2]) + 1 - int(found[1])) if (found := _RANGE.search(name)) else None
 
 
 def unfolded(name: str) -> Iterator[str]:

@@ -12,6 +12,7 @@ from ...passes.lower.timing import Timeline
 from ...passes.propagate.layers import layer_of
 from ...sharding.costs import format_bytes, format_seconds
 from ...sharding.hardware import Hardware
+from ...sharding.syntax import printable
 from ...sharding.tensor_type import TensorType
 from ..plans import FSDP, Entry, OneAxis, PlannedAxis, TensorParallel
 from ..settings import Settings
@@ -147,13 +148,8 @@ def tables_of(facts: Facts) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def _printable(text: str) -> str:
-    """A name cannot move the terminal's cursor or break a line."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def _lines(table: Table) -> list[str]:
-    rows = [list(map(_printable, row)) for row in (table.header, *table.rows)]
+    rows = [list(map(printable, row)) for row in (table.header, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows)]
     cells = [
         [
@@ -167,7 +163,7 @@ def _lines(table: Table) -> list[str]:
 
 def summary_of(facts: Facts) -> str:
     lines = [
-        _printable(headline(facts)),
+        printable(headline(facts)),
         f"  Predicted step time  {format_seconds(facts.timeline.seconds)} ({time_note(facts)})",
         f"  Peak memory a rank   {format_bytes(facts.memory.peak)} ({memory_note(facts)})",
     ]

@@ -1,0 +1,13 @@
+"""Bounds on what is read from files. Each is far above real use, and keeps hostile input quick to refuse."""
+
+MAX_RANK = 64
+MAX_ELEMENTS = 1 << 63
+MAX_MESH_AXES = 8
+MAX_MESH_RANKS = 1 << 24
+# Of brackets, within one type or one op's parameters.
+MAX_NESTING = 64
+# Of a symbolic size, once it is multiplied out.
+MAX_TERMS = 1024
+MAX_MLIR_BYTES = 256 << 20
+MAX_JSON_BYTES = 64 << 20
+MAX_PLAN_PARAMETERS = 1_000_000

@@ -1,0 +1,90 @@
+"""The `shardwright` command, as a user types it."""
+
+import json
+import re
+
+import models
+import pytest
+
+from shardwright.sharding.hardware import find_hardware
+from shardwright.tools.cli import main
+
+FACTORIES = """
+import torch
+from torch import nn
+
+def bare():
+    return nn.Sequential(nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512))
+
+def with_inputs():
+    return bare(), (torch.ones(64, 512),)
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "nets.py").write_text(FACTORIES)
+
+    def run(line, status=0):
+        try:
+            found = main(line.split())
+        except SystemExit as stop:
+            found = stop.code
+        captured = capsys.readouterr()
+        assert found == status, captured.err
+        return captured.err if status else captured.out
+
+    return run
+
+
+def test_a_config_is_explained_and_its_plan_is_read_back(run, tmp_path):
+    models.llama(num_hidden_layers=1).config.save_pretrained(tmp_path / "llama")
+    common = "--mesh dp=16,tp=2 --length 16 --kernels aten"
+    text = run(f"explain llama {common} --plan dp=fsdp,tp=tensor --save-plan plan.json --html report.html")
+    assert text.startswith("LlamaForCausalLM on 32 x h100")
+    assert re.search(r"down_proj\.weight +f32\[64@dp, 128@tp\] +f32\[64, 128@tp\]", text)
+    assert run(f"explain llama/config.json {common} --plan plan.json") == text
+    assert "<svg" in (tmp_path / "report.html").read_text()
+
+
+def test_a_factory_is_planned_within_the_memory_given(run):
+    text = run("explain nets:with_inputs --mesh dp=2,tp=2 --memory 18MiB --hardware a100")
+    assert 8 < float(re.search(r"Peak memory a rank +([\d.]+) MiB", text)[1]) <= 18
+    assert re.search(r"dp +2 +.* each rank's own", text)
+    assert run("explain nets.py:bare --input f32[64,512]") == run("explain nets:with_inputs")
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("explain nets:with_inputs --mesh tp=2 --memory 1MB", 1, "no plan fits in 976.6 KiB"),
+        ("explain nets:with_inputs --mesh tp=2 --plan dp=fsdp", 1, "has no axis 'dp'"),
+        ("explain nets:with_inputs --hardware local", 1, "Run shardwright calibrate"),
+        ("explain nets:with_inputs --html nowhere/page.html", 1, "cannot write nowhere/page.html"),
+        ("explain nets:bare", 1, "Pass them with --input"),
+        ("explain nets:bare --input f32[64,8]", 1, "(?s)Linear|shape|dim"),
+        ("explain nets:other", 1, "has no function 'other'"),
+        ("explain missing.json", 1, "there is no such file"),
+        ("explain nets:bare --mesh dp=two", 2, "not a positive integer"),
+        ("explain nets:bare --plan dp=zero3", 2, "The roles are"),
+        ("explain nets:bare --memory lots", 2, "40GiB"),
+        ("calibrate -o .", 1, "cannot write"),
+    ],
+)
+def test_mistakes_get_a_message(run, line, status, message):
+    assert re.search(message, run(line, status))
+
+
+def test_a_calibrated_machine_is_the_hardware_named_local(run, tmp_path):
+    run("calibrate")
+    hardware = find_hardware("local")
+    assert hardware.flops_32 > 0 and hardware.network.node_ranks == 2
+    path = tmp_path / "shardwright" / "hardware.json"
+    assert f"on 2 x {hardware.name}" in run(
+        "explain nets:with_inputs --mesh dp=2 --plan dp=fsdp --hardware local"
+    )
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"bandwidth": 0}))
+    assert "'bandwidth' is 0" in run(f"explain nets:with_inputs --hardware {path}", 1)
