@@ -50,6 +50,8 @@ test-fuzz: .venv/installed
 bench: .venv/installed
 	$(BIN)/python bench/step.py
 	$(BIN)/python bench/host.py
+	$(BIN)/python bench/planning.py
+	$(BIN)/python bench/predictions.py
 	$(BIN)/python bench/traffic.py
 
 test-gpu:

@@ -7,7 +7,7 @@ from ...dialects.attributes import Origin
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, primitive_of, type_of, types_of
 from ...dialects.primitives import Backward, Collective, Opaque, Reshard
-from ...passes.lower.traffic import collective_of
+from ...passes.lower.traffic import bytes_sent, collective_of, held_bytes
 from ...sharding.costs import CostModel, sent_bytes
 from ...sharding.reshard import find_chain
 from ...sharding.tensor_type import TensorType
@@ -39,12 +39,10 @@ def _sent(kind: str, axis: str, before: TensorType, after: TensorType, costs: Co
 
 
 def _call(op: Op, collective: Collective, phase: str, costs: CostModel) -> CollectiveCall:
-    sent = sum(
-        _sent(collective.kind, collective.axes[0], *pair, costs)
-        for pair in zip(collective.source, collective.to)
+    held = held_bytes(collective, collective.source, costs)
+    return CollectiveCall(
+        collective.kind, collective.axes, bytes_sent(collective, costs), held, phase, op.origin
     )
-    held = max(sum(map(costs.local_bytes, side)) for side in (collective.source, collective.to))
-    return CollectiveCall(collective.kind, collective.axes, sent, held, phase, op.origin)
 
 
 def collectives_of(func: FuncOp) -> list[CollectiveCall]:

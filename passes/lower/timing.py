@@ -9,10 +9,11 @@ from ...dialects.func import FuncOp
 from ...dialects.ops import Value, types_of
 from ...dialects.primitive import Primitive, Types
 from ...dialects.primitives import Attention, AttentionBackward, Collective, Grad, Wait
-from ...sharding.costs import CostModel, Link, sent_bytes
+from ...sharding.costs import CostModel, Link
 from ...sharding.dtypes import DTYPES
 from ...sharding.hardware import Hardware
 from .footprint import Footprint, footprints
+from .traffic import bytes_sent
 
 # Causal attention skips the blocks above the diagonal, of about this many keys.
 _ATTENTION_BLOCK = 512
@@ -58,11 +59,6 @@ def kernel_seconds(arithmetic: float, traffic: float, hardware: Hardware) -> flo
     return hardware.op_seconds + max(arithmetic, hardware.traffic_seconds(traffic))
 
 
-def collective_bytes(primitive: Collective, footprint: Footprint, ways: int) -> float:
-    pairs = zip(footprint.operands, footprint.results)
-    return sum(sent_bytes(primitive.kind, before.bytes, after.bytes, ways) for before, after in pairs)
-
-
 def timeline_of(func: FuncOp, hardware: Hardware) -> Timeline:
     """Forward and backward of a lowered function, on the first rank."""
     costs, mesh = func.info.costs, func.mesh
@@ -77,7 +73,7 @@ def timeline_of(func: FuncOp, hardware: Hardware) -> Timeline:
         if isinstance(primitive, Collective) and primitive.kind != "shard":
             axis = min(primitive.axes, key=lambda name: links[name].bandwidth)
             link = links[axis]
-            duration = link.latency + collective_bytes(primitive, footprint, mesh.size(axis)) / link.bandwidth
+            duration = link.latency + bytes_sent(primitive, costs) / link.bandwidth
             now += len(op.operands) * hardware.tensor_seconds
             start = max(now, free.get(link, 0.0))
             free[link] = arrivals[op.results[0]] = start + duration

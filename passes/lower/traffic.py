@@ -5,7 +5,8 @@ from xdsl.ir import BlockArgument, Operation
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, primitive_of, producer
 from ...dialects.primitives import Average, Cast, Collective, Grad, Pointwise
-from ...sharding.costs import CostModel
+from ...sharding.costs import CostModel, sent_bytes
+from ...sharding.dtypes import is_float
 from ...sharding.tensor_type import TensorType
 
 
@@ -63,3 +64,14 @@ def gradient_sinks(func: FuncOp) -> list[Op]:
 def held_bytes(collective: Collective, operands: tuple[TensorType, ...], costs: CostModel) -> int:
     """What a rank holds of the collective's tensors, on the side where they are larger."""
     return max(sum(map(costs.local_bytes, side)) for side in (operands, collective.to))
+
+
+def bytes_sent(collective: Collective, costs: CostModel) -> int:
+    """By the first rank, in a partitioned function."""
+    axis, kind, ways = collective.axes[0], collective.kind, costs.mesh.size(collective.axes[0])
+    sizes = [tuple(map(costs.local_bytes, pair)) for pair in zip(collective.source, collective.to)]
+    extremes = (t for t in collective.source if t.placement(axis).kind in ("max", "min"))
+    if kind == "all_reduce" and any(is_float(tensor.dtype) for tensor in extremes):
+        # Every rank gets every term, since the backends' own maximum would drop a NaN.
+        return sum(before * (ways - 1) for before, _ in sizes)
+    return sum(round(sent_bytes(kind, before, after, ways)) for before, after in sizes)

@@ -66,8 +66,9 @@ def predicted_and_real(mesh, model, plan, batch):
         model.zero_grad()
         model(**batch).loss.backward()
 
-    # No optimizer runs here. The first step also allocates the buffers that later ones reuse.
-    peaks = report.peak_bytes - report.memory["optimizer state"], peak_bytes(model, lambda: (step(), step()))
+    step()
+    # No optimizer runs here.
+    peaks = report.peak_bytes - report.memory["optimizer state"], peak_bytes(model, step)
     with Wire() as wire:
         step()
     return [[call.kind, *call.axes, call.bytes] for call in report.collectives], wire.calls, *peaks
