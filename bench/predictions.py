@@ -18,7 +18,7 @@ from shardwright.tools.measure import device_type, launch, peak_bytes, seconds_o
 RANKS, ROWS = 2, 4
 PEAK_BAR, TIME_BAR = 0.1, 0.3
 # Hidden size, layers, heads, key heads, feed-forward size, vocabulary, sequence, and steps to time.
-SIZES = {"small": (256, 4, 8, 4, 688, 4096, 64, 15), "medium": (768, 6, 12, 4, 2048, 16384, 256, 3)}
+SIZES = {"small": (256, 4, 8, 4, 688, 4096, 64, 15), "larger": (512, 4, 8, 4, 1376, 8192, 128, 3)}
 PLANS: dict[str, Callable[[Any], Any]] = {
     "DP": lambda hardware: sw.DataParallel("x"),
     "FSDP": lambda hardware: sw.FSDP("x"),
@@ -39,8 +39,8 @@ def compare(size: str, name: str, mesh: Any, hardware: Any) -> bool:
     model, plan = llama(size).to(mesh.device_type), PLANS[name](hardware)
     ids = torch.randint(SIZES[size][5], (ROWS, SIZES[size][6]), device=mesh.device_type)
     batch = {"input_ids": ids, "labels": ids}
-    report = sw.explain(model, mesh, plan, example_inputs=batch, outputs="loss", hardware=hardware)
-    sw.compile(model, mesh, plan, outputs="loss")
+    sw.compile(model, mesh, plan, example_inputs=batch, outputs="loss")
+    report = sw.explain(model, example_inputs=batch, hardware=hardware)
 
     def step() -> None:
         model.zero_grad()

@@ -15,7 +15,10 @@ from .prepare import decompose
 
 @dataclass(frozen=True)
 class FusePass(FuncPass):
-    """All other ops keep their order, and no work moves ahead of a collective that it followed."""
+    """Turns pointwise ops and reductions into kernels.
+
+    All other ops keep their order, and no work moves ahead of a collective that it followed.
+    """
 
     name = "sw-fuse"
 

@@ -140,7 +140,7 @@ class _Bucketer(Rewriter):
 
 @dataclass(frozen=True)
 class BucketPass(FuncPass):
-    """A bucket holds up to `bucket_bytes` of whole parameters or gradients. With 0, nothing merges."""
+    """Merges collectives, up to `bucket_bytes` of whole parameters or gradients. With 0, nothing merges."""
 
     name = "sw-bucket"
     bucket_bytes: int = DEFAULT_BUCKET_BYTES

@@ -12,7 +12,7 @@ from ..func_pass import FuncPass
 
 @dataclass(frozen=True)
 class DecomposeReshardsPass(FuncPass):
-    """Afterwards there is no `sw.reshard`."""
+    """Replaces each `sw.reshard` by its cheapest chain of collectives."""
 
     name = "sw-decompose-reshards"
 

@@ -11,7 +11,7 @@ from .decompose_reshards import DecomposeReshardsPass
 
 @dataclass(frozen=True)
 class PartitionPass(FuncPass):
-    """Afterwards a value is whole or `varying`, and sizes may depend on the rank's coordinates."""
+    """Makes the per-rank program: values are whole or `varying`, and sizes may depend on the rank."""
 
     name = "sw-partition"
 

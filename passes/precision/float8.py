@@ -123,7 +123,7 @@ def _unsplit(value: Value) -> TensorType:
 
 @dataclass(frozen=True)
 class Float8Pass(FuncPass):
-    """For the matrices whose names match one of `weights`, and whose sizes are multiples of 16."""
+    """Multiplies in float8 by the matrices that match one of `weights` and have sizes in multiples of 16."""
 
     name = "sw-float8"
     weights: tuple[str, ...] = ("*",)
