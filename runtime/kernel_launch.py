@@ -119,7 +119,9 @@ class Kernel:
         )
 
     def tiles(self, call: Call) -> list[Tile]:
-        return kernel_tiles.candidates(self.schedule, call.spaces, call.largest.element_size())
+        """Those that tuning chooses among."""
+        tiles = kernel_tiles.candidates(self.schedule, call.spaces, call.largest.element_size())
+        return tiles if call.largest.nbytes >= TUNED_BYTES else tiles[:1]
 
     def _run(self, call: Call, tile: Tile) -> Any:
         launch = self.function[kernel_tiles.grid(self.schedule, call.spaces, tile)]
@@ -128,8 +130,7 @@ class Kernel:
             return launch(*call.tensors, *call.numbers, *call.constants(tile), **options)
 
     def _tile(self, call: Call) -> Tile:
-        tiles, size = self.tiles(call), call.largest.numel() * call.largest.element_size()
-        if len(tiles) == 1 or size < TUNED_BYTES:
+        if len(tiles := self.tiles(call)) == 1:
             return tiles[0]
 
         def seconds(tile: Tile) -> float:
@@ -137,17 +138,10 @@ class Kernel:
 
         # Sizes within a factor of two share a choice, so that changing lengths do not tune again and again.
         forms = [(t.dtype, [min(step, 2) for step in t.stride()]) for t in call.tensors]
-        key = (
-            self.function.src,
-            triton.__version__,
-            torch.cuda.get_device_name(),
-            size.bit_length(),
-            forms,
-            tiles,
-        )
-        return kernel_tuning.best_tile(
-            key, tiles, None if torch.cuda.is_current_stream_capturing() else seconds
-        )
+        size, card = call.largest.nbytes.bit_length(), torch.cuda.get_device_name()
+        key = (self.function.src, triton.__version__, card, size, forms, tiles)
+        can_time = not torch.cuda.is_current_stream_capturing()
+        return kernel_tuning.best_tile(key, tiles, seconds if can_time else None)
 
     def _interpret(self, call: Call) -> None:
         if not all(tensor.is_cpu for tensor in call.tensors):

@@ -68,18 +68,21 @@ def check_on_sm_90(kernel, tile_count=None):
     launchable, call = typical_launch(kernel)
     walked = sum(rows * columns for rows, columns in call.spaces)
     # A tensor larger than the space is only looked up in.
-    streamed = [
-        name
+    streamed = {
+        # A mask that is broadcast gives a thread as many elements as the floats beside it.
+        name: 64 if tensor.dtype == torch.bool and tensor.numel() < walked else 128
         for name, tensor in zip(launchable.function.arg_names, call.tensors)
         if tensor.nbytes >= LARGE_BYTES and tensor.numel() <= 4 * walked
         if re.search(rf"tl\.load\({name}\b", kernel.source)
-    ]
+    }
     most = 0
     for tile in launchable.tiles(call)[:tile_count]:
         compiled = launchable.compile("sm_90", call, tile)
         (registers, stack), widths = registers_and_stack(compiled), load_widths(compiled, kernel.source)
         assert stack == 0, f"{kernel} spills {stack} bytes with {tile}"
-        narrow = {name: widths.get(name) for name in streamed if widths.get(name) != {128}}
+        narrow = {
+            name: widths.get(name) for name, bits in streamed.items() if min(widths.get(name, [0])) < bits
+        }
         assert not narrow, f"{kernel} loads {narrow} bits with {tile}"
         most = max(most, registers)
     return most

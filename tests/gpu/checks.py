@@ -14,6 +14,7 @@ from families import families
 from reference import (
     TOLERANCE,
     assert_close,
+    assert_same_gradients,
     assert_same_state,
     assert_same_step,
     case_with_reference,
@@ -179,8 +180,7 @@ def cuda_graph(device):
     batch.random_(decoder.TOY.vocabulary)
     graph.replay()
     eager(*batch).backward()
-    for ours, theirs in zip(model.parameters(), eager.parameters()):
-        assert_close(ours.grad, theirs.grad)
+    assert_same_gradients(model, eager)
 
 
 def _anywhere(device, toy, mesh):
