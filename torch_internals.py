@@ -65,6 +65,14 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Of many at once, among which may be inference tensors, which have none."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
 def has_dispatch_mode() -> bool:
     return _C._len_torch_dispatch_stack() > 0
 
@@ -94,14 +102,6 @@ def schema(op: Any) -> Any:
 def operator_of(op: Any) -> Any:
     """What `torch.library.custom_op` wraps, and anything else as it is."""
     return getattr(op, "_opoverload", op)
-
-
-def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """How often each has been written to."""
-    try:
-        return [tensor._version for tensor in tensors]
-    except RuntimeError:
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def mark_parameter(fake: Any) -> None:

@@ -40,9 +40,8 @@ def write_kernel_call(w: "HostWriter", op: KernelOp) -> None:
     for name, tensors, spaces, sizes, streams in launches:
         arguments = [f"[{', '.join(names[kind][index] for kind, index in tensors)}]"]
         arguments.append(f"({', '.join(w.shape(tuple(space)) for space in spaces)},)")
-        arguments += [w.shape(tuple(sizes))] * bool(sizes or streams) + [w.shape(tuple(streams))] * bool(
-            streams
-        )
+        numbers = [sizes, streams] if streams else [sizes] if sizes else []
+        arguments += [w.shape(tuple(items)) for items in numbers]
         w.lines.append(f"{name}({', '.join(arguments)}){comment(op.origin)}")
     if partials:
         w.lines.append(f"del {', '.join(names['partials'])}")

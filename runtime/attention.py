@@ -37,21 +37,19 @@ def _torch_prefers(p: Problem) -> Vendor | None:
     return _PREFERRED.get(choice)
 
 
-def gpu_vendor(p: Problem, of_scores: bool) -> Vendor:
+def _flash_takes(p: Problem) -> bool:
     q, k, v = p[:3]
+    if q.dtype not in _HALVES or p.mask is not None or (p.causal and q.shape[2] != k.shape[2]):
+        return False
+    is_width_known = q.shape[3] == v.shape[3] and q.shape[3] in range(8, 129, 8)
+    return is_width_known and torch.cuda.get_device_capability(q.device)[0] >= 8
+
+
+def _gpu_vendor(p: Problem, of_scores: bool) -> Vendor:
+    q, v = p.q, p.v
     if p.dropout:
         # Forward and backward must agree, so this cannot follow settings that change in between.
-        fits = (
-            q.dtype in _HALVES
-            and p.mask is None
-            and q.shape[3] == v.shape[3]
-            and q.shape[3] in range(8, 129, 8)
-        )
-        if (
-            fits
-            and (not p.causal or q.shape[2] == k.shape[2])
-            and torch.cuda.get_device_capability(q.device)[0] >= 8
-        ):
+        if _flash_takes(p):
             return FLASH
     elif not of_scores and (preferred := _torch_prefers(p)):
         return preferred
@@ -69,7 +67,7 @@ def vendor_for(p: Problem, of_scores: bool = False) -> Vendor:
     if key not in _chosen:
         if len(_chosen) >= _MAX_REMEMBERED:
             _chosen.clear()
-        _chosen[key] = gpu_vendor(p, of_scores)
+        _chosen[key] = _gpu_vendor(p, of_scores)
     return _chosen[key]
 
 

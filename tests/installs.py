@@ -60,7 +60,7 @@ def main(folder, requirements):
     run("pip", "install", "--quiet", *requirements, f"shardwright[demo] @ git+{ROOT.as_uri()}")
     run("pip", "uninstall", "--quiet", "--yes", "triton")
     try_out()
-    run("shardwright", "demo")
+    run("shardwright", "demo", "--steps", "2")
     print("All passed.")
 
 

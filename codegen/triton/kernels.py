@@ -1,4 +1,4 @@
-"""Turns each `sw.kernel` into Triton functions, and into the host's lines that launch them."""
+"""Turns each `sw.kernel` into Triton functions, and says how to launch them."""
 
 import re
 from collections.abc import Sequence
