@@ -19,7 +19,7 @@ from ..sharding.limits import MAX_PLAN_PARAMETERS
 from ..sharding.mesh import Mesh
 from ..sharding.syntax import parse_type
 from ..sharding.tensor_type import TensorType
-from .plans import FSDP, DataParallel, Entry, OneAxis, Plan, PlannedAxis, Solved, TensorParallel, in_order
+from .plans import FSDP, DataParallel, Entry, OneAxis, Plan, PlannedAxis, Solved, in_order, role_of
 from .reporting.names import folded, folded_count, unfolded
 from .settings import Settings
 
@@ -34,14 +34,14 @@ def _options(kind: type) -> dict[str, Any]:
 
 
 def _axis_record(entry: OneAxis | None) -> dict[str, Any]:
-    match entry:
-        case None:
-            return {"role": UNUSED}
-        case TensorParallel():
-            return {"role": "sequence" if entry.sequence else "tensor"}
-        case PlannedAxis(step):
-            return {"role": step.role} | ({"memory_price": step.price} if step.role == "auto" else {})
-    record: dict[str, Any] = {"role": "fsdp" if isinstance(entry, FSDP) else "data", "own_batches": True}
+    if entry is None:
+        return {"role": UNUSED}
+    record: dict[str, Any] = {"role": role_of(entry)}
+    if isinstance(entry, PlannedAxis) and entry.step.role == "auto":
+        return record | {"memory_price": entry.step.price}
+    if not isinstance(entry, DataParallel | FSDP):
+        return record
+    record["own_batches"] = True
     for name, default in _options(type(entry)).items():
         if (value := getattr(entry, name)) != default and value != math.inf:
             record[name] = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value

@@ -13,10 +13,10 @@ from ..dialects.ops import type_of
 from ..errors import IRError
 from ..frontend.capture import Capture
 from ..passes.func_pass import FuncPass
-from ..passes.lower.memory import keep_bytes_within
 from ..passes.pipeline import LowerPass
 from ..passes.plan.auto_recipe import LAYER_ROLES, AxisPass, Recipe
 from ..passes.plan.auto_search import Request, search
+from ..passes.trials import keep_bytes_within
 from ..runtime.dtensors import type_with
 from ..sharding.hardware import PROFILES, Hardware
 from .decisions import Decisions

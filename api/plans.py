@@ -191,6 +191,13 @@ Plan: TypeAlias = tuple[Entry, ...]
 AxisRole: TypeAlias = Entry | str | os.PathLike[str]
 
 
+def role_of(entry: OneAxis) -> str:
+    """As plan files and the command line name it."""
+    if isinstance(entry, PlannedAxis):
+        return entry.step.role
+    return "sequence" if getattr(entry, "sequence", False) else entry.axis_plans("local")[0].role
+
+
 def in_order(entries: Iterable[Entry], mesh: Mesh) -> Plan:
     """As they are applied: the axes that split the batch, those split by hand, and then the planner's."""
 

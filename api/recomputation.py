@@ -9,9 +9,10 @@ from typing import TypeAlias
 from ..dialects.func import FuncOp
 from ..errors import ShardingError
 from ..passes.func_pass import FuncPass
-from ..passes.lower.memory import Memory, lowering_trials, memory_of, trial
+from ..passes.lower.memory import Memory, memory_of
 from ..passes.lower.recompute import RecomputePass, layers_of
 from ..passes.pipeline import LowerPass
+from ..passes.trials import lowering_trials, trial
 from ..sharding.costs import format_bytes
 from .decisions import Decisions
 from .plans import FSDP

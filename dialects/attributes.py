@@ -38,17 +38,22 @@ def raw_text(parser: AttrParser) -> Iterator[Reader]:
     parser._resume_from(reader.position)
 
 
+@contextmanager
+def angled_text(parser: AttrParser) -> Iterator[Reader]:
+    with raw_text(parser) as reader:
+        reader.expect("<")
+        yield reader
+        reader.expect(">")
+
+
 @irdl_attr_definition
 class TensorAttr(Data[TensorType], TypeAttribute):
     name = "sw.tensor"
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> TensorType:
-        with raw_text(parser) as reader:
-            reader.expect("<")
-            tensor = read_type(reader, parsing_mesh.get())
-            reader.expect(">")
-        return tensor
+        with angled_text(parser) as reader:
+            return read_type(reader, parsing_mesh.get())
 
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{self.data}>")
@@ -69,11 +74,8 @@ class PrimitiveAttr(Data[Primitive]):
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> Primitive:
-        with raw_text(parser) as reader:
-            reader.expect("<")
-            primitive = read_primitive(reader, reader.name())
-            reader.expect(">")
-        return primitive
+        with angled_text(parser) as reader:
+            return read_primitive(reader, reader.name())
 
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{self.data.name} {format_fields(self.data, skip=('kind',))}>")
@@ -85,11 +87,8 @@ class InfoAttr(Data[ProgramInfo]):
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> ProgramInfo:
-        with raw_text(parser) as reader:
-            reader.expect("<")
-            info = build_record(ProgramInfo, read_fields(reader, None))
-            reader.expect(">")
-        return info
+        with angled_text(parser) as reader:
+            return build_record(ProgramInfo, read_fields(reader, None))
 
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{format_fields(self.data)}>")

@@ -16,7 +16,7 @@ from ..sharding.mesh import Mesh
 from ..sharding.sizes import Size, total
 from ..sharding.tensor_type import TensorType
 from .access import fits_in_kernel, reads, reduced_position, reduced_sizes
-from .attributes import raw_text
+from .attributes import angled_text, raw_text
 from .indexing import Index, Position, flatten, unflatten, variable, weighted
 from .literals import build_record, format_fields, read_fields
 from .ops import (
@@ -91,11 +91,8 @@ class KernelAttr(Data[KernelInfo]):
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> KernelInfo:
-        with raw_text(parser) as reader:
-            reader.expect("<")
-            info = build_record(KernelInfo, read_fields(reader, None))
-            reader.expect(">")
-        return info
+        with angled_text(parser) as reader:
+            return build_record(KernelInfo, read_fields(reader, None))
 
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{format_fields(self.data)}>")

@@ -13,15 +13,15 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..api.entry import compile as compile_module
 from ..api.explain import explain
-from ..api.plans import FSDP
+from ..api.plans import FSDP, OneAxis, TensorParallel
 from ..errors import ShardwrightError
 from ..runtime import ops
-from ..runtime.communicator import Communicator, device_of
+from ..runtime.communicator import Communicator
 from ..sharding.costs import Link, Network, format_bytes, format_seconds
 from ..sharding.hardware import PROFILES, Hardware, calibration_path
 from .measure import device_type, launch, seconds_of
 
-ROUNDS = 5
+ROUNDS = 9
 ROUND_SECONDS = 0.02
 MAX_REPEATS = 2000
 CPU_CACHE_BYTES = 1 << 20
@@ -91,20 +91,40 @@ def _link(rt: Communicator, axis: str, work: Callable[[], object]) -> tuple[Link
     return link, min(1.0, max(0.0, hidden / min(alone, busy)))
 
 
-def _tensor_seconds(mesh: DeviceMesh, hardware: Hardware) -> float:
-    """What a compiled step of many tiny parameters takes beyond its ops and its collectives."""
-    device, plan = device_of(mesh), FSDP("ranks")
-    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(24))).to(device)
-    x = torch.ones(4, 16, device=device)
+def _fitted(
+    model: nn.Module, x: torch.Tensor, mesh: DeviceMesh, plan: OneAxis, profile: Callable[[float], Hardware]
+) -> float:
+    """The seconds at which `profile` predicts what the model's compiled step really takes."""
     without, with_one = (
-        explain(
-            model, mesh, plan, example_inputs=x, hardware=replace(hardware, tensor_seconds=seconds)
-        ).step_seconds
+        explain(model, mesh, plan, example_inputs=x, hardware=profile(seconds)).step_seconds
         for seconds in (0.0, 1.0)
     )
     compile_module(model, mesh, plan)
     seconds = _time(lambda: (model(x).sum().backward(), model.zero_grad()))
     return max(0.0, (seconds - without) / (with_one - without))
+
+
+def _with_host_costs(hardware: Hardware, mesh: DeviceMesh) -> Hardware:
+    """Two costs show only in whole steps: handing tensors over, and waiting for the slowest rank."""
+    many = nn.Sequential(*(nn.Linear(16, 16) for _ in range(24)))
+    seconds = _fitted(
+        many, torch.ones(4, 16), mesh, FSDP("ranks"), lambda s: replace(hardware, tensor_seconds=s)
+    )
+    handing, network = replace(hardware, tensor_seconds=seconds), hardware.network
+
+    def waiting(seconds: float) -> Hardware:
+        links = [
+            link._replace(latency=link.latency + seconds)
+            for link in (network.within_node, network.between_nodes)
+        ]
+        return replace(handing, network=Network(links[0], links[1], network.node_ranks))
+
+    if mesh.size() == 1:
+        return handing
+    layers = [part for _ in range(6) for part in (nn.Linear(256, 768), nn.GELU(), nn.Linear(768, 256))]
+    return waiting(
+        _fitted(nn.Sequential(*layers), torch.ones(256, 256), mesh, TensorParallel("ranks"), waiting)
+    )
 
 
 def measure(node_ranks: int) -> Hardware:
@@ -148,8 +168,7 @@ def measure(node_ranks: int) -> Hardware:
     )
     if on_gpu:
         return hardware
-    flat = init_device_mesh(kind, (ranks,), mesh_dim_names=("ranks",))
-    return replace(hardware, tensor_seconds=_tensor_seconds(flat, hardware))
+    return _with_host_costs(hardware, init_device_mesh(kind, (ranks,), mesh_dim_names=("ranks",)))
 
 
 def _measure_and_save(path: str, node_ranks: int) -> None:
@@ -179,7 +198,8 @@ def calibrate(path: str | None = None, ranks: int | None = None) -> None:
         raise ShardwrightError(f"cannot write {target}.\n  Pass the path of a file in a folder of yours.")
     if "LOCAL_WORLD_SIZE" not in os.environ:
         ranks = ranks or torch.cuda.device_count() or 2
-        launch(ranks, _measure_and_save, target, ranks)
+        if launch(ranks, _measure_and_save, target, ranks):
+            raise ShardwrightError("a rank died while measuring.\n  Try fewer, with --ranks.")
         return
     ranks = int(os.environ["LOCAL_WORLD_SIZE"])
     if on_gpu := device_type(ranks) == "cuda":

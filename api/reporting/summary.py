@@ -14,7 +14,7 @@ from ...sharding.costs import format_bytes, format_seconds
 from ...sharding.hardware import Hardware
 from ...sharding.syntax import printable
 from ...sharding.tensor_type import TensorType
-from ..plans import FSDP, Entry, OneAxis, PlannedAxis, TensorParallel
+from ..plans import OneAxis, role_of
 from ..settings import Settings
 from .names import folded
 from .traffic import CollectiveCall, Fallback
@@ -54,17 +54,6 @@ def source_line(origin: Origin) -> str:
     return f"{os.path.basename(origin.file)}:{origin.line}" if origin.file else ""
 
 
-def _role(entry: Entry | None) -> str:
-    match entry:
-        case None:
-            return "unused"
-        case PlannedAxis(step):
-            return _ROLES[step.role]
-        case TensorParallel():
-            return _ROLES["sequence" if entry.sequence else "tensor"]
-    return _ROLES["fsdp" if isinstance(entry, FSDP) else "data"]
-
-
 def headline(facts: Facts) -> str:
     mesh = facts.settings.mesh
     return f"{facts.title} on {mesh.ranks} x {facts.hardware.name}" + f", mesh {mesh}" * bool(mesh.axes)
@@ -91,9 +80,8 @@ def _axes(facts: Facts) -> Table:
         sent = sum(call.bytes for call in facts.collectives if call.axes[0] == axis)
         busy = sum(span.end - span.start for span in facts.timeline.spans if span.axis == axis)
         batch = "each rank's own" if axis in settings.info.local_axes else "the same"
-        rows.append(
-            (axis, str(size), _role(entries.get(axis)), batch, format_bytes(sent), format_seconds(busy))
-        )
+        role = _ROLES[role_of(entries[axis])] if axis in entries else "unused"
+        rows.append((axis, str(size), role, batch, format_bytes(sent), format_seconds(busy)))
     return Table("Mesh", ("axis", "ranks", "role", "batch", "sent", "in flight"), rows, (1, 4, 5))
 
 

@@ -14,9 +14,10 @@ from ...dialects.ops import type_of
 from ...dialects.program_info import ProgramInfo
 from ...sharding.hardware import Hardware
 from ..func_pass import FuncPass
-from ..lower.memory import largest_keep, largest_tensor, lowering_trials, memory_of, trial
+from ..lower.memory import largest_tensor, memory_of
 from ..lower.timing import timeline_of
 from ..pipeline import LowerPass
+from ..trials import largest_keep, lowering_trials, trial
 from .auto_recipe import Layouts
 
 Steps: TypeAlias = tuple[FuncPass, ...]
