@@ -19,7 +19,7 @@ _NUMBERED = re.compile(r"(^|\.)\d+(?=\.|$)")
 def layer_of(path: str) -> tuple[str, str]:
     """For "a.3.b": the layer "a.3", and the path "a.*.b" that its equals share."""
     found = _NUMBERED.search(path)
-    return (path[: found.end()], f"{path[: found.start()]}.*{path[found.end() :]}") if found else ("", path)
+    return (path[: found.end()], f"{path[: found.end(1)]}*{path[found.end() :]}") if found else ("", path)
 
 
 def _equal_layers(func: FuncOp) -> list[list[str]]:
