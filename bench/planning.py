@@ -93,7 +93,7 @@ def beside_make_fx() -> None:
 def with_depth() -> None:
     for label, auto in (("FSDP and TP", False), ("`Auto`", True)):
         (short, _), (long, _) = (measure(explaining, "8B", layers, auto) for layers in (8, 80))
-        row(f"The same with 80 layers, {label}", long, f"{long / short:.1f} x 8 layers", "12 x")
+        row(f"Llama-3-8B with 80 layers, {label}", long, f"{long / short:.1f} x 8 layers", "12 x")
 
 
 def at_scale() -> None:
