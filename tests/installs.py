@@ -57,7 +57,9 @@ def main(folder, requirements):
     run("pip", "install", "--quiet", *requirements, wheel)
     try_out()
     run("pip", "uninstall", "--quiet", "--yes", "shardwright")
-    run("pip", "install", "--quiet", *requirements, f"shardwright[demo] @ git+{ROOT.as_uri()}")
+    # Older releases of pip refuse a URL without a host.
+    url = ROOT.as_uri().replace("file://", "git+file://localhost")
+    run("pip", "install", "--quiet", *requirements, f"shardwright[demo] @ {url}")
     run("pip", "uninstall", "--quiet", "--yes", "triton")
     try_out()
     run("shardwright", "demo", "--steps", "2")
