@@ -7,7 +7,7 @@ VERSIONS ?= 2.11.0 2.14.1
 # The GPU targets use the Python at hand when there is no .venv, as on a GPU image.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test lint test-ops test-fuzz bench test-gpu bench-gpu test-kernels test-versions test-install
+.PHONY: demo test lint test-ops test-fuzz bench bench-training test-gpu bench-gpu test-kernels test-versions test-install
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -53,6 +53,12 @@ bench: .venv/installed
 	$(BIN)/python bench/planning.py
 	$(BIN)/python bench/predictions.py
 	$(BIN)/python bench/traffic.py
+
+bench-training: .venv/installed
+	$(BIN)/python bench/startup.py
+	$(BIN)/python bench/generate.py
+	$(BIN)/python bench/float8.py
+	$(BIN)/python bench/soak.py
 
 test-gpu:
 	$(GPU_PYTHON) tests/gpu/run.py $(ARGS)
