@@ -1,8 +1,8 @@
 """Every private torch API that Shardwright relies on, so that a new release is checked in one place."""
 
 import threading
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -29,6 +29,8 @@ OPERATORS = (OpOverload, OpOverloadPacket)
 # The code that runs a module's hooks and forward, and the attributes that hold its contents.
 CALL_MODULE = torch.nn.Module._call_impl.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+GROUPED_MM = torch.ops.aten._grouped_mm.default
 
 any_autocast_enabled = _C._is_any_autocast_enabled
 without_autocast = _C._DisableAutocast
@@ -79,6 +81,35 @@ def has_dispatch_mode() -> bool:
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # pyright: ignore
+
+
+@contextmanager
+def unfused_rnns() -> Iterator[None]:
+    """Recurrent layers run as ordinary ops. The vendors' pass backward a workspace of unknown size."""
+    functions: Any = torch._VF
+
+    def enable(mkldnn: bool, cudnn: bool) -> None:
+        _C._set_mkldnn_enabled(mkldnn)
+        _C._set_cudnn_enabled(cudnn)
+
+    def unfused(function: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            before = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
+            enable(False, False)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                enable(*before)
+
+        return run
+
+    names = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    vars(functions).update({name: unfused(getattr(functions, name)) for name in names})
+    try:
+        yield
+    finally:
+        for name in names:
+            vars(functions).pop(name, None)
 
 
 def default_store() -> Any:

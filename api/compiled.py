@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from ..errors import CommunicationError, RankError, ShardingError, ShardwrightError
 from ..frontend.capture import Capture, Target, capture
@@ -89,6 +90,9 @@ class Compiled(Transparent):
         return getattr(self.__wrapped__, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            # An outer `torch.compile` must not trace the compiler.
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if is_capturing():
             return self.__wrapped__(*args, **kwargs)
         if self._compares:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -37,12 +38,23 @@ def require_callable(subject: object) -> None:
         raise ShardingError(f"cannot compile {subject!r}.\n  Pass an nn.Module or a function.")
 
 
+def _require_ordinary_parts(root: nn.Module, is_sharded: bool) -> None:
+    for path, module in root.named_modules():
+        name = f"the module {path!r}" if path else "the module"
+        if isinstance(module, torch.jit.ScriptModule):
+            raise ShardingError(f"{name} is TorchScript.\n  Pass the module that it was made from.")
+        if is_sharded and any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+            raise ShardingError(f"{name} has no shapes yet.\n  Call it once before sharding it.")
+
+
 def _prepared(
     subject: Callable[..., Any], device_mesh: DeviceMesh | None, settings: Settings, example_inputs: Any
 ) -> tuple[Owner, dict[int, Choice]]:
     """All that can fail, before the module is touched."""
     require_callable(subject)
     root = subject if isinstance(subject, nn.Module) else None
+    if root is not None:
+        _require_ordinary_parts(root, is_sharded=device_mesh is not None)
     require_matching_patterns(root, settings)
     owner, previous = Owner(root, device_mesh, settings), owner_of(subject)
     choices = initial_choices(root, settings.mesh, settings.plan) if device_mesh is not None else {}

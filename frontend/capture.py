@@ -173,6 +173,9 @@ class _Capturer:
             torch.clear_autocast_cache()
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(internals.replaying_views())
+            if "torch._dynamo" in sys.modules:
+                # Parts that were given to `torch.compile` are traced like the rest.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             if self.symbols.env:
                 stack.enter_context(internals.enable_python_dispatcher())
             yield

@@ -18,9 +18,22 @@ from ..dialects.attributes import Origin
 from ..errors import ShardwrightError
 from . import schemas
 from .errors import EagerError, EagerIndexError, located, refusal, value_dependence
+from .stand_ins import STAND_INS
 from .trace import AFTER, CAPTURE_SEED, WRITE_VIEW, Call, Trace, Traced, aten
 
 _SAME_VALUE = (aten.detach.default, aten.alias.default)
+_COLLECTIVE = (
+    "forward calls the collective {}, and only the plan may decide what is sent.",
+    'Write the code for one device, and pass batch="global" for what spans the ranks\' batches.',
+)
+_REFUSED = {
+    "higher_order": (
+        "{} takes functions as operands, which a graph cannot hold.",
+        "Use ordinary ops, such as torch.where or scaled_dot_product_attention with a mask.",
+    ),
+    "c10d": _COLLECTIVE,
+    "_c10d_functional": _COLLECTIVE,
+}
 
 
 @dataclass(eq=False)
@@ -51,6 +64,9 @@ class Alias:
 
 class Tracer(internals.TorchDispatchMode):
     """`locate` gives the running line, and `on_stranger` the fake for a real tensor that turns up."""
+
+    # So that they get here, to be refused.
+    supports_higher_order_operators = True
 
     def __init__(
         self, locate: Callable[[], Origin], on_stranger: Callable[[torch.Tensor], torch.Tensor]
@@ -167,7 +183,7 @@ class Tracer(internals.TorchDispatchMode):
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         try:
-            return func(*args, **kwargs)
+            return STAND_INS.get(func, func)(*args, **kwargs)
         except ShardwrightError:
             raise
         except internals.VALUE_DEPENDENT:
@@ -183,6 +199,9 @@ class Tracer(internals.TorchDispatchMode):
             raise kind(located(str(error), self._origin)) from error
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func.namespace in _REFUSED:
+            cause, remedy = _REFUSED[func.namespace]
+            raise refusal(cause.format(func), self._origin, remedy)
         if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._literal(func, args[0])
         facts = schemas.facts(func)

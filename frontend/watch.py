@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from .. import torch_internals as internals
 from .origins import is_library_frame
 from .state import State
 
@@ -121,7 +122,7 @@ def watching(state: State, on_print: Callable[..., None]) -> Iterator[None]:
         mine = threading.get_ident() == watcher.thread and not is_library_frame(sys._getframe(1))
         (on_print if mine else plain_print)(*values, **options)
 
-    with _lock:
+    with _lock, internals.unfused_rnns():
         plain_set, plain_print, profile = nn.Module.__setattr__, builtins.print, sys.getprofile()
         module_class.__getattribute__, module_class.__setattr__ = get_attribute, set_attribute
         builtins.print, _local.active = print_later, True

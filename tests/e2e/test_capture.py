@@ -10,6 +10,8 @@ import types
 import pytest
 import torch
 from cases import Program
+from models import decoder, text_batch
+from ranks import on_ranks
 from reference import assert_close, assert_same_gradients, assert_same_step, compiled_beside_eager
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -272,3 +274,40 @@ def test_gradient_penalty_inside_forward():
 
     module, eager = compiled_beside_eager(Program(forward, net=nn.Sequential(nn.Linear(3, 4), nn.Tanh())))
     assert_same_step(module, eager, X)
+
+
+def test_recurrent_layers():
+    module = Program(
+        lambda m, x: m.lstm(m.gru(x)[0])[0], gru=nn.GRU(4, 4), lstm=nn.LSTM(4, 6, bidirectional=True)
+    )
+    assert_same_step(*compiled_beside_eager(module), torch.randn(3, 2, 4))
+    assert torch.backends.mkldnn.enabled
+
+
+def test_a_mixture_of_experts():
+    model = decoder("mixtral", num_local_experts=4, num_hidden_layers=1)
+    assert_same_step(*compiled_beside_eager(model), **text_batch())
+
+
+def test_beside_torch_compile():
+    module, eager = compiled_beside_eager(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    module[0].compile(backend="eager")
+    assert_same_step(module, eager, torch.randn(3, 4))
+    module.compile(backend="eager")
+    assert_same_step(module, eager, torch.randn(5, 4))
+
+
+def test_what_no_graph_can_hold_is_refused():
+    def branch(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    with pytest.raises(sw.ShardwrightError, match=r"(?s)cond.*test_capture.py"):
+        sw.compile(branch)(torch.ones(2))
+
+    def work(mesh):
+        with pytest.raises(sw.ShardwrightError, match="calls the collective"):
+            sw.compile(lambda x: torch.distributed.all_reduce(x), mesh)(torch.ones(2))
+        with pytest.raises(sw.ShardwrightError, match="no shapes yet"):
+            sw.compile(nn.LazyLinear(2), mesh)
+
+    on_ranks({"dp": 1}, work)
