@@ -24,7 +24,7 @@ from shardwright.tools.measure import device_type, launch, peak_bytes, seconds_o
 
 RANKS = 2
 # hidden, layers, heads, key heads, FFN, vocabulary, rows, length, rounds
-SIZES = {"small": (256, 4, 8, 4, 688, 4096, 4, 64, 40), "medium": (768, 6, 12, 4, 2048, 16384, 4, 256, 9)}
+SIZES = {"small": (256, 4, 8, 4, 688, 4096, 4, 64, 40), "medium": (768, 6, 12, 4, 2048, 16384, 4, 256, 7)}
 PLANS = {"fsdp": sw.FSDP("ranks"), "tp": sw.TensorParallel("ranks"), "dp": sw.DataParallel("ranks")}
 PEERS = {
     "fsdp": {"FSDP2": peers.fsdp2, "FSDP2 compiled": peers.fsdp2_compiled, "FSDP2 tuned": peers.fsdp2_tuned},

@@ -63,5 +63,5 @@ def test_the_walk_through_shows_real_output(tmp_path):
     page = ROOT / "docs/architecture.md"
     report = run(page, tmp_path)["report"]
     output = "".join(map(report.ir, report.stages)) + report.source
-    lines = "".join(blocks(page, "mlir") + blocks(page, "py")).splitlines()
+    lines = "".join(blocks(page, "mlir") + blocks(page, "text")).splitlines()
     assert len(lines) > 10 and [line for line in lines if line not in output] == []
