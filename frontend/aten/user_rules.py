@@ -32,7 +32,3 @@ def register_rule(op: Any, rule: str) -> None:
 
 def registered_rule(op: Any) -> str:
     return _rules.get(op) or _rules.get(op.overloadpacket, "")
-
-
-def registered_rules() -> dict[str, str]:
-    return {str(op): rule for op, rule in _rules.items()}
