@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch.distributed as dist
 
 from .. import torch_internals as internals
-from ..errors import RankError
+from ..errors import CommunicationError, RankError
 
 _LONGEST_PAUSE_SECONDS = 0.05
 
@@ -26,9 +26,10 @@ class Noticeboard:
 
     def tell(self, news: str) -> None:
         """Leave word for ranks whose collective will fail for want of this one. "" takes it back."""
+        text = news and f"{time.time()} Rank {dist.get_rank()} {news}"
         # The store may have gone with the rank that held it.
         with contextlib.suppress(RuntimeError):
-            self._store.set(f"{self._prefix}/news", news and f"{time.time()} Rank {dist.get_rank()} {news}")
+            self._store.set(f"{self._prefix}/news", text.encode(errors="replace"))
 
     def news(self) -> str:
         """A line for an error, if a rank has left word recently enough to be its cause."""
@@ -44,8 +45,16 @@ class Noticeboard:
 
         `change` says how this rank came to it.
         """
-        if signature in self._met:
-            return
+        if signature not in self._met:
+            try:
+                self._wait_for(signature, ranks, change)
+            except RuntimeError as error:
+                raise CommunicationError.of(
+                    "asking the store for the other ranks' programs", error
+                ) from error
+            self._met.add(signature)
+
+    def _wait_for(self, signature: str, ranks: Sequence[int], change: str) -> None:
         me, deadline, pause = dist.get_rank(), time.monotonic() + self._timeout, 0.001
         peer = ranks[(ranks.index(me) + 1) % len(ranks)]
         self._store.set(f"{self._prefix}/{signature}/{me}", "")
@@ -61,4 +70,3 @@ class Noticeboard:
                     )
                 time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
             self.tell("")
-        self._met.add(signature)

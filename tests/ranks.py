@@ -19,6 +19,9 @@ TIMEOUT_SECONDS = 240
 def _main(rank, axes, store, work, arguments, pipe, timeout):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):
+        # gloo's threads spin when they preempt a rank that holds their lock.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # Scanning the parent's objects would copy all of its pages.
     gc.freeze()
     try:
