@@ -20,7 +20,7 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/lit --succinct tests/filecheck
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

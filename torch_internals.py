@@ -94,7 +94,7 @@ def unfused_rnns() -> Iterator[None]:
 
     def unfused(function: Any) -> Any:
         def run(*args: Any, **kwargs: Any) -> Any:
-            before = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
+            before = _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
             enable(False, False)
             try:
                 return function(*args, **kwargs)

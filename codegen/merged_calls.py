@@ -71,8 +71,9 @@ def is_merged_away(op: Op) -> bool:
 def _is_wide(x: TensorType, weight: TensorType) -> bool:
     """Only at fixed sizes: the library that this is for keeps code for each shape that it has seen."""
     rows, count = x.shape[0], weight.bytes
-    is_fixed = isinstance(rows, int) and isinstance(count, int)
-    return is_fixed and x.dtype == "f32" and rows >= WIDE_ROWS and count >= WIDE_BYTES
+    if not isinstance(rows, int) or not isinstance(count, int):
+        return False
+    return x.dtype == "f32" and rows >= WIDE_ROWS and count >= WIDE_BYTES
 
 
 def merged_call(w: "HostWriter", op: Op, call: Merged) -> str:

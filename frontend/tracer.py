@@ -183,7 +183,7 @@ class Tracer(internals.TorchDispatchMode):
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         try:
-            return STAND_INS.get(func, func)(*args, **kwargs)
+            return (STAND_INS.get(func) or func)(*args, **kwargs)
         except ShardwrightError:
             raise
         except internals.VALUE_DEPENDENT:

@@ -42,8 +42,8 @@ def _load_model(name: str | None, device: str) -> Any:
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     if name is not None:
-        pretrained: torch.nn.Module = transformers.AutoModelForCausalLM.from_pretrained(name, **_NO_DROPOUT)
-        return pretrained.to(device).train()
+        loader: Any = transformers.AutoModelForCausalLM
+        return loader.from_pretrained(name, **_NO_DROPOUT).to(device).train()
     sizes: dict[str, Any] = {"vocab_size": 256, "n_embd": 128, "n_layer": 2, "n_head": 4} | _NO_DROPOUT
     model: Any = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
     return model.to(device)
