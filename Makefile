@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 # The release that development is done on. Set TORCH=torch for the newest, or pin your own.
 TORCH ?= torch==2.13.0
 # The oldest and the newest that are supported, for test-versions.
@@ -7,7 +8,7 @@ VERSIONS ?= 2.11.0 2.14.1
 # The GPU targets use the Python at hand when there is no .venv, as on a GPU image.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test lint test-ops test-fuzz bench bench-training test-gpu bench-gpu test-kernels test-versions test-install
+.PHONY: demo test test-all lint test-ops test-fuzz bench bench-training test-gpu bench-gpu test-kernels test-versions test-install
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -20,7 +21,10 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/lit --succinct tests/filecheck
-	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-all: test
+	$(PYTEST) -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -36,7 +36,9 @@ def check_cases(mesh, plan, stride=1):
             raise
 
 
-@pytest.mark.parametrize("axes", [{"tp": 2}, {"dp": 2, "tp": 2}], ids=str)
+@pytest.mark.parametrize(
+    "axes", [{"tp": 2}, pytest.param({"dp": 2, "tp": 2}, marks=pytest.mark.slow)], ids=str
+)
 def test_the_hard_cases_match_eager(axes, monkeypatch):
     monkeypatch.setattr(auto_search, "EXHAUSTIVE_OPS", 0)
     on_ranks(axes, check_cases, sw.Auto(hardware=SLOW), 1 if len(axes) == 1 else 4)

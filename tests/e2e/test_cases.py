@@ -43,4 +43,10 @@ def test_on_one_device(name):
 
 @pytest.mark.parametrize("axes", MESHES, ids=str)
 def test_on_a_mesh(axes):
-    on_ranks(axes, check_all, [None, 0, 1, 2] if "tp" in axes else [None])
+    on_ranks(axes, check_all, [0] if "tp" in axes else [None])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", [axes for axes in MESHES if "tp" in axes], ids=str)
+def test_inferred_and_with_other_pins(axes):
+    on_ranks(axes, check_all, [None, 1, 2])

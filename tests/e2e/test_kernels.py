@@ -36,7 +36,9 @@ def test_case_on_one_device(name):
     check_case(None, name)
 
 
-@pytest.mark.parametrize("axes", [{"dp": 4}, {"dp": 2, "tp": 2}], ids=str)
+@pytest.mark.parametrize(
+    "axes", [pytest.param({"dp": 4}, marks=pytest.mark.slow), {"dp": 2, "tp": 2}], ids=str
+)
 def test_cases_on_a_mesh(axes):
     on_ranks(axes, check_cases)
 

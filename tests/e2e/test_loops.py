@@ -211,7 +211,11 @@ def test_on_one_device(loop):
 
 @pytest.mark.parametrize(
     ("axes", "batch_mode"),
-    [({"dp": 2}, "local"), ({"dp": 2}, "global"), ({"dp": 2, "tp": 2}, "local")],
+    [
+        pytest.param({"dp": 2}, "local", marks=pytest.mark.slow),
+        ({"dp": 2}, "global"),
+        ({"dp": 2, "tp": 2}, "local"),
+    ],
     ids=str,
 )
 def test_on_a_mesh(axes, batch_mode):
@@ -253,7 +257,9 @@ def check_own_batches(mesh, sizes_by_step):
     return model.forward.compiles
 
 
-@pytest.mark.parametrize("axes", [{"dp": 2}, {"ddp": 2}, {"dp": 2, "tp": 2}], ids=str)
+@pytest.mark.parametrize(
+    "axes", [pytest.param({"dp": 2}, marks=pytest.mark.slow), {"ddp": 2}, {"dp": 2, "tp": 2}], ids=str
+)
 def test_ranks_with_batches_of_their_own(axes):
     steps = [[(4, 8), (3, 6)], [(4, 8), (2, 9)], [(4, 8), (1, 7)], [(4, 8), (5, 5)], [(4, 8), (1, 11)]]
     compiles = on_ranks(axes, check_own_batches, steps)
@@ -314,7 +320,7 @@ def test_zero_grad_clears_what_no_sync_holds():
     on_ranks({"dp": 2}, work)
 
 
-@pytest.mark.parametrize("axes", [{"dp": 2}, {"tp": 2}], ids=str)
+@pytest.mark.parametrize("axes", [pytest.param({"dp": 2}, marks=pytest.mark.slow), {"tp": 2}], ids=str)
 def test_varying_lengths_compile_at_most_twice_more(axes):
     def work(mesh):
         torch.manual_seed(0)

@@ -48,7 +48,11 @@ def check_training(mesh, name, eager, expected, folder, from_meta):
 
 @pytest.mark.parametrize(
     ("name", "axes", "from_meta"),
-    [("llama", {"dp": 2}, False), ("gpt2", {"tp": 2}, False), ("llama", {"dp": 2, "tp": 2}, True)],
+    [
+        ("llama", {"dp": 2}, False),
+        ("gpt2", {"tp": 2}, False),
+        pytest.param("llama", {"dp": 2, "tp": 2}, True, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_lora(name, axes, from_meta, tmp_path):

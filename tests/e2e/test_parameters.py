@@ -135,8 +135,16 @@ def check_everything(mesh, name, folder):
     check_conversions(model, eager, batch)
 
 
-@pytest.mark.parametrize("axes", MESHES, ids=str)
-@pytest.mark.parametrize("name", ["gpt2", "nine heads"])
+@pytest.mark.parametrize(
+    ("name", "axes"),
+    [
+        ("gpt2", MESHES[0]),
+        ("nine heads", MESHES[1]),
+        pytest.param("gpt2", MESHES[1], marks=pytest.mark.slow),
+        pytest.param("nine heads", MESHES[0], marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 def test_a_training_loop_sees_true_parameters(axes, name, tmp_path):
     build(name)
     on_ranks(axes, check_everything, name, tmp_path)

@@ -113,6 +113,7 @@ def check_uneven_batches(mesh, budget):
         assert_same_gradients(model, eager)
 
 
+@pytest.mark.slow
 def test_ranks_with_different_batches_recompute_alike():
     axes, plan = {"dp": 2, "tp": 2}, [sw.FSDP("dp", bucket_bytes=0), sw.TensorParallel("tp", sequence=True)]
     report = sw.explain(llama(num_hidden_layers=3), axes, plan, example_inputs=LONG, outputs="loss")

@@ -78,6 +78,7 @@ def test_mistakes_get_a_message(run, line, status, message):
     assert re.search(message, run(line, status))
 
 
+@pytest.mark.slow
 def test_a_calibrated_machine_is_the_hardware_named_local(run, tmp_path):
     run("calibrate")
     hardware = find_hardware("local")
