@@ -14,7 +14,7 @@ from ..errors import BackwardError, UnsupportedError
 from ..frontend.capture import Capture
 from ..frontend.guards import Match
 from ..runtime.autograd import Executable, Sizes, apply_step
-from ..runtime.dtensors import in_layout, layout_of, like, wrapper
+from ..runtime.dtensors import in_layout, layout_of, like, own_part, wrapper
 from ..runtime.loading import load_source
 from ..runtime.parameters import Changes
 from ..runtime.subclasses import HeldDTensor
@@ -33,7 +33,7 @@ Convert = Callable[[Tensor, Sizes], Tensor]
 
 def _span(tensor: Tensor) -> tuple[int, int]:
     """The addresses between which its elements lie."""
-    tensor = internals.local_of(tensor) if isinstance(tensor, DTensor) else tensor
+    tensor = own_part(tensor)
     extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) + 1
     return tensor.data_ptr(), tensor.data_ptr() + extent * tensor.element_size() * bool(tensor.numel())
 

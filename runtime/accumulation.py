@@ -4,16 +4,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from .. import torch_internals as internals
 from ..errors import UnsupportedError
 from .communicator import Communicator
-from .dtensors import with_shard
-
-
-def _shard(tensor: Tensor) -> Tensor:
-    return internals.local_of(tensor) if isinstance(tensor, DTensor) else tensor
+from .dtensors import own_part, with_shard
 
 
 class GradWatch:
@@ -22,7 +17,7 @@ class GradWatch:
     def __init__(self, name: str, parameter: Tensor) -> None:
         if parameter.grad is None:
             # Adding to it changes nothing, and yet its bits show whether it was zeroed.
-            parameter.grad = with_shard(torch.full_like(_shard(parameter), -0.0), parameter)
+            parameter.grad = with_shard(torch.full_like(own_part(parameter), -0.0), parameter)
         self._name, self._parameter, self._grad = name, parameter, parameter.grad
         self._version, self._was_cleared = internals.version_of(self._grad), False
         self._hooks = [
@@ -38,7 +33,7 @@ class GradWatch:
             self._was_cleared = True
         elif not self._was_cleared and internals.version_of(self._grad) != self._version:
             self._was_cleared = True
-            shard = _shard(self._grad)
+            shard = own_part(self._grad)
             if shard.any() or shard.signbit().any():
                 raise UnsupportedError(
                     f"the gradient of {self._name!r} was edited while no_sync held a part of it back, so "

@@ -158,6 +158,11 @@ def gather(local: Tensor, tensor: TensorType, rt: Communicator) -> Tensor:
     return local
 
 
+def own_part(tensor: Tensor) -> Tensor:
+    """What this rank holds of any tensor."""
+    return internals.local_of(tensor) if isinstance(tensor, DTensor) else tensor
+
+
 def whole_of(tensor: Tensor) -> Tensor:
     """The whole value of any tensor, outside autograd."""
     if not isinstance(tensor, DTensor):
@@ -199,7 +204,7 @@ def blocks_of(tensor: Tensor) -> Iterator[tuple[tuple[slice, ...], ...]]:
 
 def empty_on(model: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """New memory for a tensor that is laid out like `model`, which may be on the meta device."""
-    local = internals.local_of(model) if isinstance(model, DTensor) else model
+    local = own_part(model)
     empty = torch.empty(local.shape, dtype=dtype or model.dtype, device=device)
     return with_shard(empty, model)
 

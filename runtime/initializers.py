@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from .. import torch_internals as internals
-from .dtensors import blocks_of, empty_on, whole_of
+from .dtensors import blocks_of, empty_on, own_part, whole_of
 from .team import Team
 
 aten: Any = torch.ops.aten
@@ -46,7 +45,7 @@ class _Page:
 
     def keep(self, value: Tensor) -> None:
         if self.is_wanted and value.shape == self.original.shape:
-            local = internals.local_of(self.kept) if isinstance(self.kept, DTensor) else self.kept
+            local = own_part(self.kept)
             for place, local_place in blocks_of(self.kept):
                 local[local_place] = value[place]
             self.has_value, self.is_complete = True, not value.isnan().any()

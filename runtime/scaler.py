@@ -11,17 +11,14 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from .. import torch_internals as internals
+from .dtensors import own_part
 
 UNSCALE: Any = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return internals.local_of(tensor) if isinstance(tensor, DTensor) else tensor
-
-
 def unscale(op: Any, args: Any, kwargs: Any) -> None:
     gradients, found, inverse_scale = args
-    op([*map(_local, gradients)], _local(found), _local(inverse_scale))
+    op([*map(own_part, gradients)], own_part(found), own_part(inverse_scale))
     axes = {
         (gradient.device_mesh, dim): None
         for gradient in gradients
@@ -30,7 +27,7 @@ def unscale(op: Any, args: Any, kwargs: Any) -> None:
         if not placement.is_replicate()
     }
     for mesh, dim in axes:
-        dist.all_reduce(_local(found), dist.ReduceOp.MAX, mesh.get_group(dim))
+        dist.all_reduce(own_part(found), dist.ReduceOp.MAX, mesh.get_group(dim))
 
 
 internals.override_dtensor_op(UNSCALE, unscale)

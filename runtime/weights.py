@@ -8,11 +8,9 @@ from typing import NamedTuple
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from .. import torch_internals as internals
 from ..errors import ShardwrightError
-from .dtensors import blocks_of
+from .dtensors import blocks_of, own_part
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # A file is mapped into memory, and what is read of it stays resident until it is closed.
@@ -41,7 +39,7 @@ class Stored(NamedTuple):
 
     def read_into(self, tensor: Tensor) -> None:
         """Read what this rank holds of `tensor`, and nothing else."""
-        local = internals.local_of(tensor) if isinstance(tensor, DTensor) else tensor
+        local = own_part(tensor)
         if not self.shape:
             with safe_open(self.file, "pt") as file:
                 local.copy_(file.get_tensor(self.name))
