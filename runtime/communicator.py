@@ -72,6 +72,7 @@ class Communicator:
     ) -> None:
         self.mesh, self.coordinate, self.device = mesh, coordinate, device
         self.groups, self._world, self._ranks = groups, world, ranks
+        self.fails_late = any(isinstance(group, NativeGroup) for group in groups.values())
         # While it is off, gradients are `held` on each rank, whole and not yet averaged.
         self.syncing = True
         self.held: dict[str, Tensor] = {}

@@ -1,7 +1,9 @@
 """Runs a generated forward or backward, and deals with whatever goes wrong in it."""
 
+import sys
 import traceback
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -10,7 +12,26 @@ import torch.distributed as dist
 from .. import torch_internals as internals
 from ..errors import CommunicationError
 from .communicator import Communicator, Handle
-from .profiling import collective_at, with_ranges
+from .profiling import collective_at, named_frame, with_ranges
+
+_COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute")
+
+
+class _Signposted:
+    """Stands in for `rt`, and starts each collective under a stack frame that says which one it is.
+
+    NCCL fails long after the call, on a thread of torch's, which prints the stack and ends the process.
+    """
+
+    def __init__(self, rt: Communicator, name_of: Callable[[int], str]) -> None:
+        self._rt, self._frame_at = rt, cache(lambda line: named_frame(name_of(line)))
+        vars(self).update({kind: partial(self._start, getattr(rt, kind)) for kind in _COLLECTIVES})
+
+    def _start(self, collective: Callable[..., Handle], *arguments: Any, **options: Any) -> Handle:
+        return self._frame_at(sys._getframe(1).f_lineno)(partial(collective, **options), *arguments)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._rt, name)
 
 
 class Phase:
@@ -26,6 +47,7 @@ class Phase:
         self._source, self._function, self._salts = source, function, salts
         self._meet: Callable[[], None] | None = meet
         self._profiled: Callable[..., Any] | None = None
+        self._signposted: _Signposted | None = None
 
     def prepare(self) -> None:
         if self._meet is not None:
@@ -38,11 +60,12 @@ class Phase:
         rt.salts, function = self._salts, self._function
         if internals.is_profiling():
             function = self._profiled = self._profiled or with_ranges(self._source, function)
+        if self._signposted is None and rt.fails_late:
+            self._signposted = _Signposted(rt, self._name_of)
         try:
-            return function(rt, *arguments)
+            return function(self._signposted or rt, *arguments)
         except (CommunicationError, dist.DistError) as error:
-            name = function.__name__
-            what = collective_at(self._source, self._position(error)[1], name) or f"a collective in {name}"
+            what = self._name_of(self._position(error)[1])
             cause = error.__cause__ if isinstance(error, CommunicationError) else error
             raise CommunicationError.of(what, cause or error, rt.news()) from cause
         except Exception as error:
@@ -50,6 +73,10 @@ class Phase:
                 rt.board.tell(f"raised {type(error).__name__} in {function.__name__}: {error}"[:400])
                 self._finish_collectives(self._position(error)[0])
             raise
+
+    def _name_of(self, line: int) -> str:
+        phase = self._function.__name__
+        return collective_at(self._source, line, phase) or f"a collective in {phase}"
 
     def _position(self, error: Exception) -> tuple[FrameType | None, int]:
         name = self._function.__code__.co_filename

@@ -27,6 +27,17 @@ def collective_at(source: str, number: int, phase: str) -> str | None:
     return f"the {collective[1]} over {collective[2]} in the {phase} of {owner}" + f" ({place})" * bool(place)
 
 
+def named_frame(name: str) -> Callable[..., Any]:
+    """A function that calls its first argument on the rest, and shows in stack traces as `name`."""
+
+    def call(function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+    name = name.encode(errors="replace").decode()
+    call.__code__ = call.__code__.replace(co_name=name, co_qualname=name)
+    return call
+
+
 def _label(line: str, statement: ast.stmt) -> str:
     code, rest = line[: statement.end_col_offset], line[statement.end_col_offset :]
     where = (comment["module"] or comment["place"] or "") if (comment := _COMMENT.match(rest)) else ""

@@ -26,6 +26,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import shardwright as sw
 
+HAS_TRANSFORMERS = importlib.util.find_spec("transformers") is not None
+
 
 def use_full_precision():
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
@@ -55,6 +57,33 @@ def llama(device, mesh, dtype):
     for length in (16, 16, 23) if device == "cuda" else (16,):
         ids, labels = torch.randint(decoder.TOY.vocabulary, (2, 8, length)).to(device)
         assert_same_step(model, eager, ids, labels, loss=lambda loss: loss, tolerance=TOLERANCE[dtype])
+
+
+def wide_llama(device, mesh, plan):
+    """Its weights are large enough to travel on their own, and to be in flight while kernels run."""
+    with torch.device(device):
+        model = decoder.Llama(decoder.Sizes(1024, 1536, 8, 4, 2001, 2))
+        ids, labels = torch.randint(2001, (2, 4, 64))
+    eager = copy.deepcopy(model)
+    sw.compile(model, mesh, plan, batch="global")
+    for _ in range(2):
+        assert_same_step(model, eager, ids, labels, loss=lambda loss: loss)
+
+
+def filling(device, mesh, folder):
+    def make():
+        return torch.nn.Sequential(torch.nn.Linear(16, 31), torch.nn.LayerNorm(31), torch.nn.Linear(31, 8))
+
+    eager, batch = make().to(device), torch.randn(4, 16, device=device)
+    for source in (None, folder):
+        with torch.device("meta"):
+            model = make()
+        sw.compile(model, mesh, plan_for(mesh), batch="global", example_inputs=(batch,))
+        sw.materialize(model, source)
+        if source is None:
+            eager.load_state_dict({name: whole(value) for name, value in model.state_dict().items()})
+            sw.export(model, folder)
+        assert_same_step(model, eager, batch)
 
 
 def _train(model, optimizer, batches):
@@ -101,13 +130,37 @@ def low_precision(device, mesh, float8):
     assert (ours - theirs).norm() < (0.2 if float8 else 0.03) * theirs.norm()
 
 
-def hugging_face(device, mesh, name):
+def _hugging_face(device, name):
     import models
 
     model, batch = models.build(name)
-    eager = copy.deepcopy(model.to(device))
-    batch = {key: tensor.to(device) for key, tensor in batch.items()}
+    return model.to(device), copy.deepcopy(model), {key: tensor.to(device) for key, tensor in batch.items()}
+
+
+def hugging_face(device, mesh, name):
+    model, eager, batch = _hugging_face(device, name)
     assert_same_step(_compiled(model, mesh), eager, loss=lambda output: output.loss, **batch)
+
+
+def autocast(device, mesh, dtype):
+    model, eager, batch = _hugging_face(device, "gpt2")
+    for module in (_compiled(model, mesh), eager):
+        optimizer, scaler = torch.optim.SGD(module.parameters(), 0.1), torch.amp.GradScaler(device, 256.0)
+        with torch.autocast(device, dtype):
+            loss = module(**batch).loss
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert_same_gradients(model, eager, TOLERANCE[dtype])
+    assert_same_state(model, eager, TOLERANCE[dtype])
+
+
+def generating(device, mesh):
+    model, eager, batch = _hugging_face(device, "nine heads")
+    sw.compile(model.eval(), mesh, plan_for(mesh) if mesh else ())
+    prompts = {key: batch[key][:2, -7:].flip(1) for key in ("input_ids", "attention_mask")}
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
+    assert torch.equal(*(module.generate(**prompts, **options) for module in (model, eager.eval())))
 
 
 def _step(function, inputs):
@@ -165,6 +218,11 @@ def wide_offsets(device, count):
     assert doubled[-1].eq(6).all() and not doubled[:-1].any() and tops[-1] == 3 and not tops[:-1].any()
 
 
+def simulated_ranks(device):
+    batch, axes = torch.randint(decoder.TOY.vocabulary, (2, 4, 16), device=device), {"dp": 2, "tp": 2}
+    sw.check(_llama(device), axes, plan_for(axes), example_inputs=tuple(batch))
+
+
 def cuda_graph(device):
     model = _llama(device).bfloat16()
     eager, batch = copy.deepcopy(model), torch.randint(decoder.TOY.vocabulary, (2, 8, 16), device=device)
@@ -184,29 +242,48 @@ def cuda_graph(device):
 
 
 def _anywhere(device, toy, mesh):
-    for name, kernels in itertools.product(list(CASES)[: 1 if toy else None], ("triton", "aten")):
-        yield f"{name}, {kernels}", partial(case, device, mesh, name, kernels)
     for dtype in (torch.float32, torch.bfloat16)[: 1 if toy else None]:
         yield f"Llama in {dtype}", partial(llama, device, mesh, dtype)
-    if not toy and importlib.util.find_spec("transformers"):
-        for name in ("llama", "gpt2", "t5", "resnet"):
+    if not toy and HAS_TRANSFORMERS:
+        import models
+
+        for name in ("llama", "nine fused heads", "t5", "resnet") if mesh else models.MODELS:
             yield f"Hugging Face's {name}", partial(hugging_face, device, mesh, name)
+        for dtype in (torch.bfloat16, torch.float16):
+            yield f"autocast to {dtype}", partial(autocast, device, mesh, dtype)
+        if mesh is None or mesh.mesh_dim_names == ("tp",):
+            yield "generating", partial(generating, device, mesh)
+    # On a mesh, both forms of kernel sit between the same collectives.
+    for name, kernels in itertools.product(list(CASES)[: 1 if toy else None], ("triton", "aten")):
+        if mesh is None or kernels == "triton":
+            yield f"{name}, {kernels}", partial(case, device, mesh, name, kernels)
 
 
 def on_a_mesh(device, toy, mesh, folder):
     # At toy sizes each check runs on one mesh.
-    if not toy or "tp" in mesh.mesh_dim_names:
-        yield from _anywhere(device, toy, mesh)
     if not toy or "dp" in mesh.mesh_dim_names:
-        yield "training and resuming", partial(training, device, mesh, folder)
+        yield "training and resuming", partial(training, device, mesh, f"{folder}/checkpoint")
         for float8 in (True, False)[: 1 if toy else None]:
             yield f"low precision, {float8=}", partial(low_precision, device, mesh, float8)
+        yield "filling and exporting", partial(filling, device, mesh, f"{folder}/exported")
+    if not toy:
+        first, last = mesh.mesh_dim_names[0], mesh.mesh_dim_names[-1]
+        plans = {
+            "data parallel": [sw.DataParallel(axis) for axis in mesh.mesh_dim_names],
+            "sequence parallel": [sw.FSDP(first)] * (first != last)
+            + [sw.TensorParallel(last, sequence=True)],
+            "automatic": [sw.Auto(*mesh.mesh_dim_names)],
+        }
+        for name, plan in plans.items():
+            yield f"a wide Llama, {name}", partial(wide_llama, device, mesh, plan)
+    if not toy or "tp" in mesh.mesh_dim_names:
+        yield from _anywhere(device, toy, mesh)
 
 
 def on_one_device(device, toy):
     if not toy:
         yield from _anywhere(device, toy, None)
-    if not importlib.util.find_spec("transformers"):
+    if not HAS_TRANSFORMERS:
         print("Without transformers, Hugging Face's models are left out.")
     elif toy:
         yield "Hugging Face's gpt2", partial(hugging_face, device, None, "gpt2")
@@ -229,4 +306,5 @@ def on_one_device(device, toy):
         yield f"random program {seed}", partial(fusible.check, seed, device)
     yield "64-bit offsets", partial(wide_offsets, device, 1 << 12 if toy else (1 << 31) + (1 << 20))
     if device == "cuda":
+        yield "sw.check", partial(simulated_ranks, device)
         yield "a step in a CUDA graph", partial(cuda_graph, device)

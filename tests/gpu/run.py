@@ -1,13 +1,14 @@
 """The end-to-end tests on CUDA, with NCCL on as many GPUs as there are. They need no install.
 
-With --toy a few of each run, on two gloo ranks if there is no GPU.
+With fewer GPUs than ranks, the ranks share them. With --toy a few tests run, on gloo if there is no GPU.
 """
 
 import argparse
-import datetime
 import os
+import re
 import sys
 import tempfile
+import time
 import traceback
 from pathlib import Path
 
@@ -16,74 +17,91 @@ sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "bench")]
 
 import checkout  # noqa: E402, F401
 import checks  # noqa: E402
+import faults  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
-from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+from crews import CARDS, DEVICE, PROCESSES, join_mesh  # noqa: E402
 
 
-def meshes(ranks):
-    both = [{"dp": ranks // 2, "tp": 2}] if ranks > 2 and ranks % 2 == 0 else []
-    return [{"dp": ranks}, {"tp": ranks}, *both]
+def crews(toy):
+    """The mesh of each set of processes. Those with the same mesh share its tests out between them."""
+    if toy:
+        return [{}, {"dp": 2}, {"tp": 2}]
+    ranks = max(2, CARDS)
+    meshes = [{"dp": ranks}, {"tp": ranks}, {"dp": max(2, CARDS // 2), "tp": 2}]
+    # Compiling takes the time, so the cores limit how many run at once.
+    return meshes + [{}] * min(8, max(1, os.cpu_count() - 4 * ranks))
 
 
-def run_alone(toy):
-    """Goes on after a failure, so that one run shows them all."""
-    failed = []
-    for name, check in checks.on_one_device(DEVICE, toy):
-        try:
-            torch.manual_seed(0)
-            check()
-            print(f"ok      {name}", flush=True)
-        except Exception:
-            failed.append(name)
-            print(f"FAILED  {name}\n{traceback.format_exc()}", flush=True)
-    return failed
+def failure_of(check):
+    try:
+        torch.manual_seed(0)
+        check()
+    except Exception:
+        return traceback.format_exc()
+    return None
 
 
-def run_rank(rank, ranks, folder, toy):
-    """Stops at a failure, after which the ranks may no longer be in step."""
+def run_rank(rank, axes, folder, options, taken, failed):
+    """Goes on after a failure, so that one run shows them all, unless the ranks may be out of step."""
     checks.use_full_precision()
-    if DEVICE == "cuda":
-        torch.cuda.set_device(rank)
+    torch.set_num_threads(1)
+    if axes:
+        mesh = join_mesh(rank, axes, folder)
+        found = checks.on_a_mesh(DEVICE, options.toy, mesh, folder)
     else:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    backend, limit = "nccl" if DEVICE == "cuda" else "gloo", datetime.timedelta(minutes=5)
-    dist.init_process_group(backend, f"file://{folder}/store", limit, world_size=ranks, rank=rank)
-    for axes in meshes(ranks):
-        mesh = init_device_mesh(DEVICE, tuple(axes.values()), mesh_dim_names=tuple(axes))
-        for name, check in checks.on_a_mesh(DEVICE, toy, mesh, f"{folder}/checkpoint"):
-            torch.manual_seed(0)
-            check()
-            if rank == 0:
-                print(f"ok      {name} on {axes}", flush=True)
-    dist.destroy_process_group()
+        found = checks.on_one_device(DEVICE, options.toy)
+    found = [(name + f" on {axes}" * bool(axes), check) for name, check in found]
+    for index, (name, check) in enumerate(pair for pair in found if re.search(options.only, pair[0])):
+        with taken.get_lock():
+            if not axes and index < taken.value:
+                continue
+            taken.value = index + 1
+        start, failures = time.monotonic(), [failure_of(check)]
+        if axes:
+            failures *= mesh.size()
+            dist.all_gather_object(failures, failures[0])
+        failure = next(filter(None, failures), None)
+        if rank == 0:
+            verdict = f"{'FAILED' if failure else 'ok':8}{name} ({time.monotonic() - start:.0f} s)"
+            print(f"{verdict}\n{failure or ''}", end="", flush=True)
+            failed.put(name) if failure else None
+        if DEVICE == "cuda":
+            # After an error on the device this raises, and leaves the remaining tests to the other crews.
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+    if axes:
+        dist.destroy_process_group()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="a few of each, to check that it runs")
-    toy = parser.parse_args().toy
-    if DEVICE == "cpu" and not toy:
+    parser.add_argument("--only", default="", metavar="PATTERN", help="those whose names match")
+    options = parser.parse_args()
+    if DEVICE == "cpu" and not options.toy:
         sys.exit("There is no CUDA device. With --toy a few of each test run on a CPU.")
     os.environ["SHARDWRIGHT_CACHE"] = "off"
-    # A thread pool does not survive a fork.
-    torch.set_num_threads(1)
-    checks.use_full_precision()
-    failed, ranks = [], torch.cuda.device_count() or 2
+    failed, taken, running = PROCESSES.SimpleQueue(), {}, []
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            # Neither CUDA nor autograd's threads survive a fork, which is why this comes first.
-            method = "spawn" if DEVICE == "cuda" else "fork"
-            arguments = (ranks, folder, toy)
-            torch.multiprocessing.start_processes(run_rank, arguments, ranks, start_method=method)
-        except Exception as error:
-            failed.append("the meshes")
-            print(f"FAILED  on a mesh of {ranks}\n{error}")
-    failed += run_alone(toy)
-    print(f"{len(failed)} failed: {', '.join(failed)}" if failed else "All passed.")
-    return bool(failed)
+        for axes in crews(options.toy):
+            shared = taken.setdefault(str(axes), PROCESSES.Value("i"))
+            arguments = (axes, tempfile.mkdtemp(dir=folder), options, shared, failed)
+            for rank in range(torch.Size(axes.values()).numel()):
+                running.append((axes, PROCESSES.Process(target=run_rank, args=(rank, *arguments))))
+                running[-1][1].start()
+        names = []
+        for axes, process in running:
+            while process.is_alive() or not failed.empty():
+                process.join(0.1) if failed.empty() else names.append(failed.get())
+            names += [f"a process of {axes or 'one device'}"] * bool(process.exitcode)
+        for name, check in faults.checks(folder) if DEVICE == "cuda" and not options.toy else ():
+            if re.search(options.only, name):
+                failure = failure_of(check)
+                print(f"{'FAILED' if failure else 'ok':8}{name}\n{failure or ''}", end="", flush=True)
+                names += [name] * bool(failure)
+    print(f"{len(names)} failed: {'; '.join(names)}" if names else "All passed.")
+    return bool(names)
 
 
 if __name__ == "__main__":
