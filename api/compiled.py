@@ -5,7 +5,8 @@ import functools
 import inspect
 import logging
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from .agreement import Facts, argument_facts, first_difference, mode_facts, requ
 from .compilation import without_collection
 from .owner import Owner
 from .program import Program
-from .settings import Settings
+from .settings import Settings, split_inputs
 
 logger = logging.getLogger("shardwright")
 
@@ -52,6 +53,19 @@ def target_of(subject: Callable[..., Any], settings: Settings, path: str = "") -
         return Target(original_forward(subject), subject, *options)
     function = subject.wrapped if isinstance(subject, Compiled) and subject.module is None else subject
     return Target(function, None, *options)
+
+
+def example_capture(subject: Callable[..., Any], settings: Settings, example_inputs: Any) -> Capture:
+    """For planning, when the module may not yet be on the GPU that its inputs are on."""
+    args, kwargs = split_inputs(example_inputs)
+    devices = [tensor.device for tensor in _tensors_in([args, kwargs])]
+    device = next((device for device in devices if device.type not in ("cpu", "meta")), None)
+    return capture(replace(target_of(subject, settings), device=device), args, kwargs, History(), "none")
+
+
+def _tensors_in(value: object) -> list[torch.Tensor]:
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return [value] if isinstance(value, torch.Tensor) else [x for item in items for x in _tensors_in(item)]
 
 
 class Compiled(Transparent):

@@ -9,18 +9,16 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import ShardingError
-from ..frontend.capture import capture
-from ..frontend.symbolic import History
 from ..runtime.team import Team
 from .agreement import require_same, setup_facts
 from .compilation import assumed_slots, without_collection
-from .compiled import Compiled, target_of
+from .compiled import Compiled, example_capture, target_of
 from .owner import Owner
 from .pins import Choice, initial_choices
 from .planning import RECIPE
 from .plans import AxisRole, checked_plan
 from .precision import require_matching_patterns
-from .settings import OPTIONS, Settings, live_mesh, split_inputs
+from .settings import OPTIONS, Settings, live_mesh
 
 _Subject = TypeVar("_Subject", bound=Callable[..., Any])
 _SAME_SETUP = "Build the same module on all ranks, and pass the same mesh, plan and options."
@@ -68,7 +66,7 @@ def _prepared(
         owner.is_inferred = previous.is_inferred
     if example_inputs is not None:
         with without_collection():
-            captured = capture(target_of(subject, settings), *split_inputs(example_inputs), History(), "none")
+            captured = example_capture(subject, settings, example_inputs)
             choices |= owner.infer(captured, assumed_slots(captured), choices)
         owner.is_inferred = True
     return owner, choices

@@ -8,21 +8,19 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import ShardingError
-from ..frontend.capture import capture
-from ..frontend.symbolic import History
 from ..passes import progress
 from ..runtime.dtensors import type_with
 from ..sharding.hardware import Hardware, find_hardware
 from ..sharding.tensor_type import TensorType
 from .compilation import Compilation, assumed_slots, without_collection
-from .compiled import target_of
+from .compiled import example_capture
 from .decisions import Decisions
 from .entry import owner_of, require_callable
 from .pins import initial_choices
 from .planning import inferred_choices, resolved, with_layouts_by_name
 from .plans import Auto, AxisRole, checked_plan
 from .reporting.report import Report
-from .settings import OPTIONS, Settings, described_mesh, split_inputs
+from .settings import OPTIONS, Settings, described_mesh
 
 
 class _DryRun(NamedTuple):
@@ -61,7 +59,7 @@ def _dry_run(
         for e in entries
     )
     settings = resolved(Settings(described, entries, **options), decisions)
-    captured = capture(target_of(module, settings), *split_inputs(example_inputs), History(), "none")
+    captured = example_capture(module, settings, example_inputs)
     progress.note("importing")
     applied = with_layouts_by_name(settings, choices, captured)
     slots = sorted(captured.trace.incoming) if all_gradients else assumed_slots(captured)

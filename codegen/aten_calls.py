@@ -249,6 +249,11 @@ def _helper(name: str, *parameters: str) -> Callable[["HostWriter", Op, Any], st
     return write
 
 
+def _attention(w: "HostWriter", op: Op, p: Attention | AttentionBackward) -> str:
+    dropping = ["dropout", "stream", "start"] if p.dropout else []
+    return _helper(p.name, "scale", "causal", *dropping, *["of_scores"] * p.of_scores)(w, op, p)
+
+
 def _softmax_backward(w: "HostWriter", op: Op, p: SoftmaxBackward) -> str:
     dtype = torch_dtype(type_of(op.results[0]).dtype)
     return f"aten._{p.kind}_data.default({w.names(op.operands)}, {p.dim}, {dtype})"
@@ -302,8 +307,8 @@ CALLS: dict[type, Callable[["HostWriter", Op, Any], str]] = {
         f"ops.layer_norm({w.names(op.operands)}, {literal(w, p.eps)}, {torch_dtype(p.stats)})"
     ),
     LayerNormBackward: _layer_norm_backward,
-    Attention: _helper("attention", "scale", "causal", "dropout"),
-    AttentionBackward: _helper("attention_backward", "scale", "causal", "dropout", "of_scores"),
+    Attention: _attention,
+    AttentionBackward: _attention,
     Embedding: _helper("embedding", "entries", "start"),
     EmbeddingBackward: _embedding_backward,
     Pick: _helper("pick", "entries", "ignore", "start"),

@@ -57,7 +57,8 @@ class Target:
     """What to capture: `function` is a plain one or `module`'s forward, and `path` names the module.
 
     `layout_of` says how a tensor is distributed, or gives None for a plain one. With a
-    `compute_dtype`, the program sees floating-point parameters and arguments in that type.
+    `compute_dtype`, the program sees floating-point parameters and arguments in that type. With a
+    `device`, it sees the module's tensors there, as it will once they are filled or distributed.
     """
 
     function: Callable[..., Any]
@@ -66,6 +67,7 @@ class Target:
     outputs: str
     layout_of: Callable[[torch.Tensor], Hashable]
     compute_dtype: torch.dtype | None = None
+    device: torch.device | None = None
 
 
 class _Capturer:
@@ -129,6 +131,8 @@ class _Capturer:
         real, dtype = item.example, dtype or item.example.dtype
         # On the meta device, attention would be traced as a full softmax and caches would fail.
         device = torch.device("cpu") if real.is_meta else real.device
+        if real.is_meta or item.role in ("param", "buffer"):
+            device = self.target.device or device
         with self.tracer.paused(), internals.real_tensors(), self.mode, torch.enable_grad():
             leaf = fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             leaf.requires_grad_(real.requires_grad)
@@ -171,6 +175,11 @@ class _Capturer:
             # Autocast's cache would keep fake casts of the weights, and hand them to eager code.
             stack.callback(torch.clear_autocast_cache)
             torch.clear_autocast_cache()
+            is_grad_enabled = torch.is_grad_enabled()
+            # This resets all of autograd's switches, so the others come after it.
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(is_grad_enabled))
+            # A GPU's backward would run on a thread of its own, which nothing watches.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(internals.replaying_views())
             if "torch._dynamo" in sys.modules:
@@ -199,7 +208,7 @@ class _Capturer:
         state, target, trace = self.state, self.target, self.tracer.trace
         state.guards.require_modes()
         grad_enabled = torch.is_grad_enabled()
-        with self._tracing(), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+        with self._tracing():
             for hooks in internals.global_module_hooks():
                 state.visit(hooks, Place(state.guards.constant(hooks), "global_hooks"))
             if target.module is not None:

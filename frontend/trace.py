@@ -60,6 +60,16 @@ class Call:
                     yield item
 
 
+def certain_outcome(test: Traced) -> bool | None:
+    """The value of `torch.rand([]) < 0`, with which models skip a layer at a chance that is set to zero."""
+    outcomes = {aten.lt.Scalar: False, aten.ge.Scalar: True}
+    if test.call is None or test.call.op not in outcomes:
+        return None
+    drawn, chance = test.call.arguments
+    is_uniform = drawn.call is not None and drawn.call.op is aten.rand.default
+    return outcomes[test.call.op] if is_uniform and type(chance) in (int, float) and chance <= 0 else None
+
+
 # Calls that are not ATen's. Their arguments are `(base, new value, the call that took the view, index)`
 # and `(value, gradient that it needs to have arrived)`.
 WRITE_VIEW = "write_view"

@@ -19,7 +19,7 @@ from ..errors import ShardwrightError
 from . import schemas
 from .errors import EagerError, EagerIndexError, located, refusal, value_dependence
 from .stand_ins import STAND_INS
-from .trace import AFTER, CAPTURE_SEED, WRITE_VIEW, Call, Trace, Traced, aten
+from .trace import AFTER, CAPTURE_SEED, WRITE_VIEW, Call, Trace, Traced, aten, certain_outcome
 
 _SAME_VALUE = (aten.detach.default, aten.alias.default)
 _COLLECTIVE = (
@@ -204,6 +204,9 @@ class Tracer(internals.TorchDispatchMode):
             raise refusal(cause.format(func), self._origin, remedy)
         if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._literal(func, args[0])
+        is_read = func is aten._local_scalar_dense.default
+        if is_read and (outcome := certain_outcome(self.read(args[0]))) is not None:
+            return outcome
         facts = schemas.facts(func)
         if facts.only_inspects:
             return self._run(func, args, kwargs)

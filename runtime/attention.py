@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from .attention_vendors import Attended, CpuFlash, Cudnn, Efficient, Flash, Plain, Problem, Vendor
-from .seeding import seeded_generator
+from .seeding import kept_with, mixed, seeded_generator
 
 aten: Any = torch.ops.aten
 
@@ -31,27 +31,15 @@ def _torch_prefers(p: Problem) -> Vendor | None:
     with torch.inference_mode(False), torch.enable_grad():
         inputs = [x.new_empty(x.shape).requires_grad_() for x in p[:3]]
         try:
-            choice = aten._fused_sdp_choice.default(*inputs, p.mask, 0.0, p.causal, enable_gqa=True)
+            choice = aten._fused_sdp_choice.default(*inputs, p.mask, p.dropout, p.causal, enable_gqa=True)
         except RuntimeError:
             return None
     return _PREFERRED.get(choice)
 
 
-def _flash_takes(p: Problem) -> bool:
-    q, k, v = p[:3]
-    if q.dtype not in _HALVES or p.mask is not None or (p.causal and q.shape[2] != k.shape[2]):
-        return False
-    is_width_known = q.shape[3] == v.shape[3] and q.shape[3] in range(8, 129, 8)
-    return is_width_known and torch.cuda.get_device_capability(q.device)[0] >= 8
-
-
 def _gpu_vendor(p: Problem, of_scores: bool) -> Vendor:
     q, v = p.q, p.v
-    if p.dropout:
-        # Forward and backward must agree, so this cannot follow settings that change in between.
-        if _flash_takes(p):
-            return FLASH
-    elif not of_scores and (preferred := _torch_prefers(p)):
+    if not of_scores and (preferred := _torch_prefers(p)):
         return preferred
     is_aligned = all(x.shape[3] * x.element_size() % 16 == 0 for x in (q, v))
     return EFFICIENT if is_aligned and q.dtype in (*_HALVES, torch.float32) else PLAIN
@@ -71,25 +59,44 @@ def vendor_for(p: Problem, of_scores: bool = False) -> Vendor:
     return _chosen[key]
 
 
-def _problem(inputs: Sequence[Tensor], scale: float, causal: bool, dropout: float | None) -> Problem:
+def _problem(inputs: Sequence[Tensor], scale: float, causal: bool, dropout: float) -> Problem:
     q, k, v = map(_readable, inputs[:3])
-    return Problem(q, k, v, next(iter(inputs[4 if dropout else 3 :]), None), scale, causal, dropout or 0.0)
+    return Problem(q, k, v, next(iter(inputs[4 if dropout else 3 :]), None), scale, causal, dropout)
 
 
-def _with_dropout(vendor: Vendor, p: Problem, seeds: Tensor) -> Attended:
-    """The kernels draw from torch's generator, so it is given the shard's first seed for the call."""
-    with seeded_generator(seeds[0, 0], 0, "dropout inside attention"):
-        return vendor.forward(p)
+def _stream_of_shard(stream: int, start: Sequence[int]) -> int:
+    return stream ^ mixed(start[0] << 32 | start[1])
 
 
-def attention(*inputs: Tensor, scale: float, causal: bool, dropout: float | None = None) -> Sequence[Tensor]:
-    """Takes `q, k, v`, then the seeds if there is dropout, then a mask if there is one."""
+def _with_dropout(p: Problem, seed: Tensor, stream: int, of_scores: bool) -> tuple[Vendor, Attended]:
+    """The kernels draw from torch's generator. What backward needs to draw the same stays with the seed."""
+    kept = kept_with(seed)
+    vendor = kept[stream][0] if stream in kept else vendor_for(p, of_scores)
+    with seeded_generator(seed, stream, "dropout inside attention"):
+        done = vendor.forward(p)
+    # The plain form's state is its whole mask, which is better drawn again.
+    kept[stream] = vendor, None if vendor is PLAIN else done.state
+    return vendor, done
+
+
+def attention(
+    *inputs: Tensor,
+    scale: float,
+    causal: bool,
+    dropout: float = 0.0,
+    stream: int = 0,
+    start: Sequence[int] = (0, 0),
+    of_scores: bool = False,
+) -> Sequence[Tensor]:
+    """Takes `q, k, v`, then the seed if there is dropout, then a mask if there is one."""
     q, k, v = inputs[:3]
     if not q.numel() or not k.numel():
         wide = torch.promote_types(q.dtype, torch.float32)
         return q.new_zeros((*q.shape[:3], v.shape[3])), q.new_zeros(q.shape[:3], dtype=wide)
     p = _problem(inputs, scale, causal, dropout)
-    return (_with_dropout(vendor_for(p), p, inputs[3]) if dropout else vendor_for(p).forward(p))[:2]
+    if dropout:
+        return _with_dropout(p, inputs[3], _stream_of_shard(stream, start), of_scores)[1][:2]
+    return vendor_for(p).forward(p)[:2]
 
 
 def attention_backward(
@@ -99,14 +106,21 @@ def attention_backward(
     *inputs: Tensor,
     scale: float,
     causal: bool,
-    dropout: float | None = None,
+    dropout: float = 0.0,
+    stream: int = 0,
+    start: Sequence[int] = (0, 0),
     of_scores: bool = False,
 ) -> Sequence[Tensor]:
     q, k, v = inputs[:3]
     if not q.numel() or not k.numel():
         return [*map(torch.zeros_like, (q, k, v)), *[q.new_zeros((*q.shape[:3], k.shape[2]))] * of_scores]
-    p = _problem(inputs, scale, causal, dropout)
-    vendor = vendor_for(p, of_scores)
-    # Each vendor keeps its random state in a form of its own, which running forward again provides.
-    done = _with_dropout(vendor, p, inputs[3]) if dropout else Attended(_readable(output), log_sum_exp)
+    p, done = _problem(inputs, scale, causal, dropout), Attended(_readable(output), log_sum_exp)
+    if dropout:
+        seed, stream = inputs[3], _stream_of_shard(stream, start)
+        vendor, state = kept_with(seed).get(stream, (PLAIN, None))
+        if state is None:
+            vendor, (*_, state) = _with_dropout(p, seed, stream, of_scores)
+        done = done._replace(state=state)
+    else:
+        vendor = vendor_for(p, of_scores)
     return vendor.backward(p, _readable(grad), done, of_scores)[: 3 + of_scores]

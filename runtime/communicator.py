@@ -17,6 +17,7 @@ from .cuts import Cut, geometry
 from .groups import Arrival, Finish, Group, ProcessGroup, waiting
 from .native_group import NativeGroup
 from .noticeboard import Noticeboard
+from .seeding import SEEDS, draw_seed, kept_with
 
 _SEED_STEP = 0x2545F4914F6CDD1D
 
@@ -206,9 +207,11 @@ class Communicator:
 
     def seed(self, local_axes: Sequence[str]) -> Tensor:
         """A step's seed, from torch's generator. Only ranks with their own batches have their own."""
-        seed = torch.randint(1 << 62, (), device=self.device)
-        self.from_first(seed, [axis for axis in self.mesh.axes if axis not in local_axes], "the random seed")
         position = 0
         for axis in local_axes:
             position = position * self.mesh.size(axis) + self.groups[axis].index
-        return seed ^ (position * _SEED_STEP % (1 << 62)) if position else seed
+        seed = draw_seed(self.device, position * _SEED_STEP % SEEDS)
+        shared = [axis for axis in self.mesh.axes if axis not in local_axes and self.mesh.size(axis) > 1]
+        if any(self.groups[axis].index for axis in shared):
+            kept_with(seed).clear()
+        return self.from_first(seed, shared, "the random seed")

@@ -143,8 +143,21 @@ def relu_backward(grad, output):
 
 
 @triton.jit
+def _quick_exp(x):
+    """Results below 1e-38 become 0, which saves three of `tl.exp`'s five instructions."""
+    return tl.exp(x) if x.dtype == tl.float64 else tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def _fma(x, y, z):
+    """Spelled out, since kernels are compiled to contract nothing on their own."""
+    return x * y + z if x.dtype == tl.float64 else tl.fma(x, y, z)
+
+
+@triton.jit
 def sigmoid(x):
-    return 1.0 / (1.0 + tl.exp(-x))
+    below = 1.0 + _quick_exp(x * -1.0)
+    return 1.0 / below if x.dtype == tl.float64 else libdevice.fast_dividef(tl.full((), 1.0, x.dtype), below)
 
 
 @triton.jit
@@ -165,12 +178,12 @@ def silu(x):
 @triton.jit
 def silu_backward(grad, x):
     gate = sigmoid(x)
-    return grad * gate * (1.0 + x * (1.0 - gate))
+    return grad * gate * _fma(x, 1.0 - gate, 1.0)
 
 
 @triton.jit
 def _normal_below(x):
-    return 0.5 * (1.0 + tl.erf(x * 0.7071067811865476))
+    return _fma(tl.erf(x * 0.7071067811865476), 0.5, 0.5)
 
 
 @triton.jit
@@ -180,13 +193,13 @@ def gelu(x):
 
 @triton.jit
 def gelu_backward(grad, x):
-    return grad * (_normal_below(x) + x * (tl.exp(-0.5 * x * x) * 0.3989422804014327))
+    return grad * _fma(x * 0.3989422804014327, _quick_exp(-0.5 * x * x), _normal_below(x))
 
 
 @triton.jit
 def _tanh_gate(x):
     """`(1 + tanh(u)) / 2` is `sigmoid(2u)`, which takes a third of the instructions."""
-    return sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    return sigmoid(x * _fma(x * x, 0.07135481627260025, 1.5957691216057308))
 
 
 @triton.jit
@@ -197,7 +210,7 @@ def gelu_tanh(x):
 @triton.jit
 def gelu_tanh_backward(grad, x):
     gate = _tanh_gate(x)
-    return grad * (gate + x * gate * (1.0 - gate) * (1.5957691216057308 * (1.0 + 0.134145 * x * x)))
+    return grad * gate * _fma(x * (1.0 - gate), _fma(x * x, 0.21406444881780073, 1.5957691216057308), 1.0)
 
 
 @triton.jit
@@ -206,7 +219,8 @@ def uniform(positions, seed, stream):
     state = (seed ^ tl.cast(stream, tl.int64)).to(tl.uint64) + positions.to(tl.uint64) * 0x9E3779B97F4A7C15
     state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
     state = (state ^ (state >> 27)) * 0x94D049BB133111EB
-    return (state >> 40).to(tl.int32).to(tl.float32) * 2.0**-24
+    # With a plain shift, the compiler would convert from 64 bits, which is several times slower.
+    return tl.umulhi((state >> 32).to(tl.uint32), 1 << 24).to(tl.float32) * 2.0**-24
 
 
 @triton.jit
@@ -214,7 +228,7 @@ def online_softmax(top, sums, x):
     """Takes a block into the running maximum, and into the sums of `exp(x - maximum)`."""
     new_top = maximum(top, max_along(x, 1))
     shift = tl.where(new_top == float("-inf"), 0.0, new_top)
-    return new_top, sums * tl.exp(top - shift) + tl.exp(x - shift)
+    return new_top, _fma(sums, tl.exp(top - shift), _quick_exp(x - shift))
 
 
 @triton.jit

@@ -32,6 +32,7 @@ _LIBRARY: dict[str, Callable[..., Any]] = {
     "tanh": np.tanh,
     "log1p": np.log1p,
     "expm1": np.expm1,
+    "fast_dividef": np.divide,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
 
@@ -44,7 +45,7 @@ def _apply(patches: Sequence[_Patch]) -> None:
 def _library_function(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*operands: Any) -> Any:
         data = function(*(operand.handle.data for operand in operands))
-        return tl.tensor(interpreter.TensorHandle(data, operands[0].dtype), operands[0].type)
+        return tl.tensor(interpreter.TensorHandle(data, operands[-1].dtype), operands[-1].type)
 
     return run
 

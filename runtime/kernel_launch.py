@@ -92,7 +92,8 @@ class Kernel:
     ) -> None:
         """A repeated launch skips Triton's dispatch. The key holds all that Triton specializes on."""
         layouts = [(tensors[index].shape, tensors[index].stride()) for index in self.strided]
-        key = (device, spaces, sizes, streams, *layouts, *[tensor.data_ptr() & 15 for tensor in tensors])
+        pointers = [(tensor.dtype, tensor.data_ptr() & 15) for tensor in tensors]
+        key = (device, spaces, sizes, streams, *layouts, *pointers)
         if known := self._launches.get(key):
             known[0](*tensors, *known[1])
             return

@@ -1,12 +1,40 @@
-"""Makes torch's own random kernels draw the same numbers on every rank that has the same seed."""
+"""A step's seed, and how torch's own random kernels draw the same numbers on every rank that has it."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
+
+SEEDS = 1 << 62
+
+
+def mixed(number: int) -> int:
+    """Numbers that are near each other give seeds that are not."""
+    return int.from_bytes(hashlib.blake2b(repr(number).encode(), digest_size=8).digest()) % SEEDS
+
+
+def kept_with(seed: Tensor) -> dict[object, Any]:
+    """What the host knows of a step's random numbers. It lives as long as the seed, and so until backward."""
+    return vars(seed).setdefault("kept", {})
+
+
+def draw_seed(device: torch.device, salt: int) -> Tensor:
+    """From the device's generator. If it can be had without waiting for a GPU, the host keeps its value."""
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        seed = torch.randint(SEEDS, (), device=device)
+        return seed ^ salt if salt else seed
+    generator = torch.cuda.default_generators[device.index]
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)
+    value = mixed(generator.initial_seed() << 64 | offset) ^ salt
+    seed = torch.full((), value, device=device)
+    kept_with(seed)["value"] = value
+    return seed
 
 
 @contextmanager
@@ -18,8 +46,10 @@ def seeded_generator(seed: Tensor, stream: int, what: str) -> Iterator[None]:
             "  Take it out of the model, or run the step without a graph."
         )
     generator = torch.cuda.default_generators[seed.get_device()] if seed.is_cuda else torch.default_generator
-    state = generator.get_state()
-    generator.manual_seed((int(seed) ^ stream) % (1 << 63))
+    state, kept = generator.get_state(), kept_with(seed)
+    if "value" not in kept:
+        kept["value"] = int(seed)
+    generator.manual_seed((kept["value"] ^ stream) % (1 << 63))
     try:
         yield
     finally:

@@ -115,12 +115,13 @@ class KernelWriter:
         parameters += [f"{constant}: tl.constexpr" for constant in ("ROWS", "COLUMNS", "INDEX")]
         decorator = f"@kernel({schedule!r}{f', strided={tuple(strided)}' * bool(strided)})"
         lines = "".join(f"    {line}\n" for line in body.lines)
-        key = (name, f"{decorator}{parameters}{lines}")
+        types = {"operand": types_of(op.operands), "result": types_of(op.results), "partials": partials}
+        ports = [types[kind][index] for kind, index in tensors]
+        # Loads and stores take their types from the pointers, so the text does not show them.
+        key = (name, f"{decorator}{parameters}{lines}{[tensor.dtype for tensor in ports]}")
         if known := self._sources.get(key):
             self._sources[key] = replace(known, launches=known.launches + 1)
         else:
-            types = {"operand": types_of(op.operands), "result": types_of(op.results), "partials": partials}
-            ports = [types[kind][index] for kind, index in tensors]
             name = self.namer.fresh(name)
             self._sources[key] = KernelSource(
                 name,

@@ -1,18 +1,20 @@
 """Scaled dot-product attention on `[batch, heads, sequence, features]`, for any vendor's kernel."""
 
+from dataclasses import replace
+
 from ...sharding.dtypes import accumulator, is_float
 from ...sharding.rules import FactorRule, Rule
 from ...sharding.sizes import Size, divide
 from ...sharding.tensor_type import TensorType
 from ..literals import Scalar
-from ..primitive import Primitive, Types, primitive, require, shapes
+from ..primitive import Piece, Primitive, Types, primitive, require, shapes
 
 
 def _forward_results(operands: Types, dropout: Scalar | None) -> Types:
     q, k, v, *masks = operands
     if dropout is not None:
         require(isinstance(dropout.value, float) and 0 < dropout.value < 1, "its dropout is not a chance")
-        require(masks[:1] == [TensorType("i64", q.shape[:2])], "with dropout it takes a seed for each head")
+        require(masks[:1] == [TensorType("i64", ())], "with dropout it takes a seed")
         masks = masks[1:]
     require(len(masks) < 2, "it takes one mask at most")
     fits = all(tensor.rank == 4 and tensor.dtype == q.dtype for tensor in (q, k, v, *masks)) and is_float(
@@ -32,18 +34,27 @@ class _AttentionBase(Primitive):
     scale: Scalar
     causal: bool = False
     dropout: Scalar | None = None
+    of_scores: bool = False
+    stream: int = 0
+    start: tuple[Size, Size] = (0, 0)
 
     def rule(self, operands: Types, results: Types) -> Rule:
         # Grouped heads are cut in proportion, so each query stays with its keys.
         labels = [["batch", "heads", None, None][: tensor.rank] for tensor in (*operands, *results)]
-        return FactorRule(shapes(operands), shapes(results), labels)
+        contiguous = ["batch", "heads"] if self.dropout else []
+        return FactorRule(shapes(operands), shapes(results), labels, contiguous=contiguous)
+
+    def localized(self, piece: Piece) -> Primitive:
+        start = (self.start[0] + piece.start(0, 0), self.start[1] + piece.start(0, 1))
+        return replace(self, start=start) if self.dropout else self
 
 
 @primitive
 class Attention(_AttentionBase):
     """From `q, k, v` and an optional additive mask, the output and each query's log-sum-exp.
 
-    With `dropout`, i64 seeds of shape `[batch, heads]` come before the mask. A shard draws from its first.
+    With `dropout`, the seed comes before the mask. What is dropped follows from it, from `stream`, and from
+    the batch row and head at which the shard starts. `of_scores` says that its backward may have that set.
     """
 
     names = ("attention",)
@@ -65,7 +76,6 @@ class AttentionBackward(_AttentionBase):
 
     names = ("attention_backward",)
     arity = (6, 8)
-    of_scores: bool = False
 
     def signature(self, operands: Types) -> Types:
         output, log_sum_exp = _forward_results(operands[3:], self.dropout)

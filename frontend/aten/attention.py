@@ -60,6 +60,7 @@ def _attention_backward(
 
 
 _FLASH = aten._scaled_dot_product_flash_attention.default
+_EFFICIENT = aten._scaled_dot_product_efficient_attention.default
 _ON_GPU = ("flash", "efficient", "cudnn")
 
 
@@ -87,12 +88,6 @@ def _as_given(mask: Value | None) -> Value | None:
     return mask
 
 
-def _seeds(b: Context, q: Value) -> Value:
-    """One for each head, so that shards differ and copies agree."""
-    positions = b.apply("mul", b.positions(type_of(q).shape[:2]), 0x2545F4914F6CDD1D)
-    return b.apply("add", positions, b.apply("xor", b.seed, b.call.stream or 0))
-
-
 @imports(*(getattr(aten, f"_scaled_dot_product_{vendor}_attention").default for vendor in _ON_GPU))
 def _gpu_attention(b: Context, *arguments: Any) -> list[Value]:
     named, (q, k, v) = _named(b, arguments), arguments[:3]
@@ -101,8 +96,11 @@ def _gpu_attention(b: Context, *arguments: Any) -> list[Value]:
     is_square = type_of(q).shape[-2] == type_of(k).shape[-2]
     require(is_square or not named["is_causal"] or b.call.op is not _FLASH, "its causal mask is shifted")
     dropout = Scalar.of(float(named["dropout_p"])) if named["dropout_p"] else None
-    primitive = Attention(_scale(b, q, named["scale"]), named["is_causal"], dropout)
-    seeds = [_seeds(b, q)] if dropout else []
+    # Only one kernel gives a mask's gradient, and after dropout backward cannot change kernels.
+    of_scores = bool(dropout) and b.call.op is _EFFICIENT and named["attn_bias"] is not None
+    scale = _scale(b, q, named["scale"])
+    primitive = Attention(scale, named["is_causal"], dropout, of_scores, b.call.stream or 0)
+    seeds = [b.seed] if dropout else []
     output, log_sum_exp = b.emit(primitive, *_inputs(b, q, k, v, _as_given(named.get("attn_bias")), *seeds))
     b.notes[b.call] = _Forward(primitive, seeds, log_sum_exp)
     others = [b.type_of(result) for result in b.call.results[1:] if result]
@@ -120,7 +118,7 @@ def _gpu_attention_backward(b: Context, *arguments: Any) -> list[Value] | None:
     if not isinstance(forward, _Forward):
         return None
     made, of_scores = forward.primitive, any(b.call.results[3:])
-    primitive = AttentionBackward(made.scale, made.causal, made.dropout, of_scores)
+    primitive = AttentionBackward(made.scale, made.causal, made.dropout, of_scores, made.stream)
     inputs = _inputs(b, q, k, v, _as_given(named.get("attn_bias")), *forward.seeds)
     of_q, of_k, of_v, *scores = b.emit(primitive, grad, named["out"], forward.log_sum_exp, *inputs)
     gradients = [of_q, _summed(b, of_k, k), _summed(b, of_v, v)]

@@ -201,6 +201,29 @@ def test_random_ops_follow_torchs_seed():
     assert torch.corrcoef(torch.stack([uniform, normal, dropped])).fill_diagonal_(0).abs().max() < 0.03
 
 
+def test_a_layer_that_is_dropped_at_no_chance():
+    def forward(m, x):
+        return x if torch.rand([]) < m.chance else m.layer(x)
+
+    module, eager = compiled_beside_eager(Program(forward, layer=nn.Linear(4, 4), chance=0.0))
+    assert_same_step(module, eager, torch.randn(2, 4))
+    module.chance = 0.5
+    with pytest.raises(sw.ShardwrightError, match="reads a tensor's value"):
+        module(torch.randn(2, 4))
+
+
+def test_backward_is_traced_on_the_callers_thread():
+    """A GPU's would otherwise be traced on autograd's own, unwatched."""
+    allowed = []
+
+    def forward(x):
+        allowed.append(torch._C._is_multithreading_enabled())
+        return x * 2
+
+    sw.compile(forward)(torch.ones(2, requires_grad=True))
+    assert allowed == [False]
+
+
 def test_seeding_inside_forward_gives_eagers_numbers():
     def function(x):
         torch.manual_seed(3)

@@ -6,6 +6,7 @@ import itertools
 from functools import partial
 
 import decoder
+import faults
 import fusible
 import torch
 import torch.nn.functional as F
@@ -23,10 +24,19 @@ from reference import (
     whole,
 )
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
 
 HAS_TRANSFORMERS = importlib.util.find_spec("transformers") is not None
+ATTENTION_FORMS = [
+    (SDPBackend.FLASH_ATTENTION, torch.bfloat16, None),
+    (SDPBackend.EFFICIENT_ATTENTION, torch.float32, "learned"),
+    (SDPBackend.EFFICIENT_ATTENTION, torch.float32, None),
+    (SDPBackend.EFFICIENT_ATTENTION, torch.bfloat16, "fixed"),
+    (SDPBackend.CUDNN_ATTENTION, torch.bfloat16, None),
+    (SDPBackend.CUDNN_ATTENTION, torch.float16, "fixed"),
+]
 
 
 def use_full_precision():
@@ -197,18 +207,37 @@ def attention(device, backend, dtype, bias):
         _assert_same(sw.compile(attend), attend, inputs)
 
 
-def attention_dropout(device, dtype):
+def attention_dropout(device, mesh, backend, dtype, bias=None):
     """With equal scores and one-hot values, the output shows the mask and the values' gradient its sums."""
-    attend = sw.compile(lambda q, v: F.scaled_dot_product_attention(q, q, v, dropout_p=0.5))
-    outputs = []
+
+    def attend(q, v, mask):
+        return checkpoint(F.scaled_dot_product_attention, q, q, v, mask, 0.5, use_reentrant=False)
+
+    attend, outputs = _compiled(attend, mesh), []
+    mask = bias and torch.zeros(1, 1, 64, 64, device=device, dtype=dtype, requires_grad=bias == "learned")
     for seed in (1, 1, 2):
         torch.manual_seed(seed)
-        v = torch.eye(64, device=device, dtype=dtype).repeat(2, 2, 1, 1).requires_grad_()
-        outputs.append(attend(torch.zeros_like(v), v))
+        v = torch.eye(64, device=device, dtype=dtype).repeat(4, 1 + backend.value, 1, 1).requires_grad_()
+        with sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
+            outputs.append(attend(torch.zeros_like(v), v, mask))
         outputs[-1].sum().backward()
         assert_close(v.grad[..., 0], outputs[-1].detach().sum(2))
-    assert torch.equal(outputs[0], outputs[1]) and not torch.equal(outputs[0], outputs[2])
-    assert 0.45 < (outputs[0] > 0).float().mean() < 0.55
+    first, again, other = outputs
+    assert torch.equal(first, again) and not torch.equal(first, other) and not torch.equal(*first.chunk(2))
+    assert 0.45 < (first > 0).float().mean() < 0.55
+
+
+def dropout_never_waits(device):
+    import models
+
+    model = sw.compile(models.gpt2(attn_pdrop=0.1, resid_pdrop=0.1).to(device, torch.bfloat16))
+    ids = torch.randint(97, (2, 16), device=device)
+    for mode in ("default", "error"):
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            model(input_ids=ids, labels=ids).loss.backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 def wide_offsets(device, count):
@@ -274,13 +303,16 @@ def on_a_mesh(device, toy, mesh, folder):
             + [sw.TensorParallel(last, sequence=True)],
             "automatic": [sw.Auto(*mesh.mesh_dim_names)],
         }
+        yield "attention dropout", partial(attention_dropout, device, mesh, *ATTENTION_FORMS[4])
         for name, plan in plans.items():
             yield f"a wide Llama, {name}", partial(wide_llama, device, mesh, plan)
     if not toy or "tp" in mesh.mesh_dim_names:
         yield from _anywhere(device, toy, mesh)
 
 
-def on_one_device(device, toy):
+def on_one_device(device, toy, folder):
+    if device == "cuda" and not toy:
+        yield "a rank dies, and a rank stalls", partial(faults.the_other_names_the_collective, folder)
     if not toy:
         yield from _anywhere(device, toy, None)
     if not HAS_TRANSFORMERS:
@@ -290,21 +322,15 @@ def on_one_device(device, toy):
     sizes = (decoder.TOY, 2, 8) if toy else (decoder.Sizes(vocabulary=32000), 2, 512)
     for name, found in list(families(*sizes, device).items())[: 1 if toy else None]:
         yield name, partial(family, name, *found)
-    forms = [
-        (SDPBackend.FLASH_ATTENTION, torch.bfloat16, None),
-        (SDPBackend.EFFICIENT_ATTENTION, torch.float32, "learned"),
-        (SDPBackend.EFFICIENT_ATTENTION, torch.float32, None),
-        (SDPBackend.EFFICIENT_ATTENTION, torch.bfloat16, "fixed"),
-        (SDPBackend.CUDNN_ATTENTION, torch.bfloat16, None),
-        (SDPBackend.CUDNN_ATTENTION, torch.float16, "fixed"),
-    ]
-    for form in forms[: 2 if toy else None]:
-        yield f"attention {form}", partial(attention, device, *form)
-    for dtype in (torch.float32, torch.bfloat16)[: 1 if toy else None]:
-        yield f"attention dropout in {dtype}", partial(attention_dropout, device, dtype)
+    for form in ATTENTION_FORMS[: 2 if toy else None]:
+        name = f"{form[0].name}, {form[1]}, {form[2] or 'no'} mask"
+        yield f"attention: {name}", partial(attention, device, *form)
+        yield f"attention dropout: {name}", partial(attention_dropout, device, None, *form)
     for seed in range(2 if toy else 100):
         yield f"random program {seed}", partial(fusible.check, seed, device)
     yield "64-bit offsets", partial(wide_offsets, device, 1 << 12 if toy else (1 << 31) + (1 << 20))
     if device == "cuda":
+        if HAS_TRANSFORMERS:
+            yield "dropout never waits for the GPU", partial(dropout_never_waits, device)
         yield "sw.check", partial(simulated_ranks, device)
         yield "a step in a CUDA graph", partial(cuda_graph, device)

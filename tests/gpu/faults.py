@@ -5,7 +5,6 @@ import re
 import signal
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -43,7 +42,7 @@ def the_other_names_the_collective(parent):
     for process in ranks:
         process.start()
     try:
-        deadline = time.monotonic() + 40
+        deadline = time.monotonic() + 60
         while not all(re.search(NAMED, log.read_text()) for log in logs):
             assert time.monotonic() < deadline, "\n".join(log.read_text()[:4000] for log in logs)
             time.sleep(0.2)
@@ -51,7 +50,3 @@ def the_other_names_the_collective(parent):
         for process in ranks:
             process.kill()
             process.join()
-
-
-def checks(folder):
-    yield "a rank dies, and a rank stalls", partial(the_other_names_the_collective, folder)

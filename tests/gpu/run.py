@@ -17,7 +17,6 @@ sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "bench")]
 
 import checkout  # noqa: E402, F401
 import checks  # noqa: E402
-import faults  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 from crews import CARDS, DEVICE, PROCESSES, join_mesh  # noqa: E402
@@ -38,7 +37,7 @@ def failure_of(check):
         torch.manual_seed(0)
         check()
     except Exception:
-        return traceback.format_exc()
+        return traceback.format_exc(-12)
     return None
 
 
@@ -50,7 +49,7 @@ def run_rank(rank, axes, folder, options, taken, failed):
         mesh = join_mesh(rank, axes, folder)
         found = checks.on_a_mesh(DEVICE, options.toy, mesh, folder)
     else:
-        found = checks.on_one_device(DEVICE, options.toy)
+        found = checks.on_one_device(DEVICE, options.toy, folder)
     found = [(name + f" on {axes}" * bool(axes), check) for name, check in found]
     for index, (name, check) in enumerate(pair for pair in found if re.search(options.only, pair[0])):
         with taken.get_lock():
@@ -65,7 +64,8 @@ def run_rank(rank, axes, folder, options, taken, failed):
         if rank == 0:
             verdict = f"{'FAILED' if failure else 'ok':8}{name} ({time.monotonic() - start:.0f} s)"
             print(f"{verdict}\n{failure or ''}", end="", flush=True)
-            failed.put(name) if failure else None
+        if rank == 0 and failure:
+            failed.put(name)
         if DEVICE == "cuda":
             # After an error on the device this raises, and leaves the remaining tests to the other crews.
             torch.cuda.synchronize()
@@ -95,11 +95,6 @@ def main():
             while process.is_alive() or not failed.empty():
                 process.join(0.1) if failed.empty() else names.append(failed.get())
             names += [f"a process of {axes or 'one device'}"] * bool(process.exitcode)
-        for name, check in faults.checks(folder) if DEVICE == "cuda" and not options.toy else ():
-            if re.search(options.only, name):
-                failure = failure_of(check)
-                print(f"{'FAILED' if failure else 'ok':8}{name}\n{failure or ''}", end="", flush=True)
-                names += [name] * bool(failure)
     print(f"{len(names)} failed: {'; '.join(names)}" if names else "All passed.")
     return bool(names)
 

@@ -12,8 +12,10 @@ import torch
 import triton
 from ranks import on_ranks
 from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import mangle_type
 
 import shardwright as sw
+from shardwright.api.kernels import typical_launch
 from shardwright.runtime import kernel_interpreter, kernel_launch, kernel_tiles, kernel_tuning
 from shardwright.runtime.kernel_launch import Kernel
 
@@ -45,6 +47,8 @@ class Driver:
             for (index,), promises in source.attrs.items():
                 number = values[index].data_ptr() if torch.is_tensor(values[index]) else values[index]
                 assert not promises or number % 16 == 0
+            for value, expected in zip(values, source.signature.values()):
+                assert not torch.is_tensor(value) or mangle_type(value) == expected
             self.tiles.append((*values[-3:-1], metadata.num_warps))
             kernel_interpreter.interpret(source.fn, grid, values[:-3], values[-3:])
 
@@ -95,6 +99,19 @@ def test_a_repeated_launch_skips_dispatch_unless_it_is_aligned_otherwise(gpu):
         x = memory[start : start + 64]
         assert torch.equal(compiled(x), scaled(x)) and gpu.dispatches == dispatches
     assert len(gpu.tiles) == 5 and not gpu.timings
+
+
+def test_kernels_with_the_same_text_and_other_types_are_launched_as_their_own(gpu):
+    def twice(x, y):
+        return (x * x).cumsum(0), (y * y).cumsum(0)
+
+    inputs = torch.randn(64), torch.randn(64, dtype=torch.float64)
+    torch.testing.assert_close(sw.compile(twice, kernels="triton")(*inputs), twice(*inputs))
+    (kernel,) = sw.explain(scaled, example_inputs=inputs[0], kernels="triton").kernels
+    loaded, _ = typical_launch(kernel)
+    for x in inputs:
+        loaded([x, result := torch.empty_like(x)], ((1, 64),))
+        assert torch.equal(result, scaled(x))
 
 
 def test_the_fastest_tile_is_kept_on_disk(gpu, tmp_path):
