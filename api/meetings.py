@@ -30,8 +30,9 @@ def phase_of(
     change: Callable[[], str],
 ) -> Phase:
     """A recompile for another local size changes no signature, and so waits for nobody."""
-    name, signature = function.__name__, digest(graph)
+    name = function.__name__
     shared = {axis for axes, _, _ in host.collectives[PHASES.index(name)] for axis in axes} - set(local_axes)
+    signature = digest(graph) if shared else "0"
 
     def meet() -> None:
         if rt.board is not None and shared:

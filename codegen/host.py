@@ -19,12 +19,14 @@ from ..dialects.ops import Op, Value, primitive_of, producer, type_of
 from ..dialects.primitives import Average, Cast, Collective, Constant, Grad, Output, Wait
 from ..errors import IRError
 from ..sharding.sizes import Expr, Shape, Size, symbols_of, to_python
-from .aten_calls import CALLS, inlined_port, returns_list, torch_dtype
+from .aten_calls import CALLS, returns_list
 from .buffers import Buffers
 from .collective_calls import shard_call, start_call
 from .kernel_calls import write_kernel_call
 from .merged_calls import is_merged_away, merged, merged_call
 from .naming import Namer, comment, short_path
+from .pointwise_calls import inlined_port
+from .spelling import torch_dtype
 from .triton.kernels import HEADER as KERNEL_HEADER
 from .triton.kernels import KernelSource, KernelWriter
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from ..dialects.kernel import KernelOp
 from ..dialects.ops import Op, Value, producer, type_of
 from ..sharding.tensor_type import TensorType
-from .aten_calls import torch_dtype
 from .naming import comment
+from .spelling import torch_dtype
 
 if TYPE_CHECKING:
     from .host import HostWriter

@@ -4,14 +4,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..dialects.ops import Op, Value, type_of
 from ..dialects.primitives import Matmul, Pointwise, Reduce, Reshape, Transpose
+from ..sharding.costs import LARGE_BYTES
 from ..sharding.dtypes import is_float
 from ..sharding.tensor_type import TensorType
 
 if TYPE_CHECKING:
     from .host import HostWriter
 
-# A product this large gets its memory from the runtime, which knows how to touch it cheaply.
-LARGE_BYTES = 8 << 20
 # From these rows and bytes of weight on, a linear layer has a routine of its own.
 WIDE_ROWS, WIDE_BYTES = 128, 2 << 20
 

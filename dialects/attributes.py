@@ -1,10 +1,10 @@
 """The dialect's type and attributes: thin xDSL wrappers around plain values."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, LocationAttr, NameLoc, StringAttr, UnknownLoc
 from xdsl.ir import Data, TypeAttribute
@@ -20,6 +20,7 @@ from .literals import build_record, format_fields, read_fields, read_type
 from .primitive import PRIMITIVES, Primitive
 from .program_info import ProgramInfo
 
+_Record = TypeVar("_Record", bound=Hashable)
 # The mesh of the function that is being parsed: a type's spelling depends on the axes' sizes.
 parsing_mesh: ContextVar[Mesh | None] = ContextVar("parsing_mesh", default=None)
 
@@ -81,17 +82,24 @@ class PrimitiveAttr(Data[Primitive]):
         printer.print_string(f"<{self.data.name} {format_fields(self.data, skip=('kind',))}>")
 
 
-@irdl_attr_definition
-class InfoAttr(Data[ProgramInfo]):
-    name = "sw.info"
+class RecordAttr(Data[_Record]):
+    """A dataclass, written as its fields."""
+
+    record: ClassVar[Any]
 
     @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> ProgramInfo:
+    def parse_parameter(cls, parser: AttrParser) -> _Record:
         with angled_text(parser) as reader:
-            return build_record(ProgramInfo, read_fields(reader, None))
+            return build_record(cls.record, read_fields(reader, None))
 
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{format_fields(self.data)}>")
+
+
+@irdl_attr_definition
+class InfoAttr(RecordAttr[ProgramInfo]):
+    name = "sw.info"
+    record = ProgramInfo
 
 
 class Origin(NamedTuple):

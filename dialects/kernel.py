@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self, cast
 
 from xdsl.dialects.builtin import LocationAttr
-from xdsl.ir import Block, Data, OpTraits, Region
+from xdsl.ir import Block, OpTraits, Region
 from xdsl.irdl import irdl_attr_definition
-from xdsl.parser import AttrParser, Parser
+from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator
 
@@ -16,7 +16,7 @@ from ..sharding.mesh import Mesh
 from ..sharding.sizes import Size, total
 from ..sharding.tensor_type import TensorType
 from .access import fits_in_kernel, reads, reduced_position, reduced_sizes
-from .attributes import angled_text, raw_text
+from .attributes import RecordAttr, raw_text
 from .indexing import Index, Position, flatten, unflatten, variable, weighted
 from .literals import build_record, format_fields, read_fields
 from .ops import (
@@ -86,16 +86,9 @@ class KernelInfo:
 
 
 @irdl_attr_definition
-class KernelAttr(Data[KernelInfo]):
+class KernelAttr(RecordAttr[KernelInfo]):
     name = "sw.kernel_info"
-
-    @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> KernelInfo:
-        with angled_text(parser) as reader:
-            return build_record(KernelInfo, read_fields(reader, None))
-
-    def print_parameter(self, printer: Printer) -> None:
-        printer.print_string(f"<{format_fields(self.data)}>")
+    record = KernelInfo
 
 
 class KernelOp(InferTypesInterface):

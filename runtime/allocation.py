@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# From this size on, malloc tends to hand back new pages and not ones that the last step freed.
-LARGE_BYTES = 8 << 20
+from ..sharding.costs import LARGE_BYTES
+
 _HUGE_PAGE = 2 << 20
 
 _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
@@ -22,6 +22,10 @@ def empty(shape: Sequence[int] | int, like: Tensor) -> Tensor:
         length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
         _madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def large_mm(left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(left, right, out=empty((len(left), right.shape[1]), left))
 
 
 class Scratch:

@@ -14,9 +14,10 @@ from .. import torch_internals as internals
 from ..errors import CommunicationError
 from ..sharding.mesh import Mesh
 from .cuts import Cut, geometry
-from .groups import Arrival, Finish, Group, ProcessGroup, waiting
+from .groups import Arrival, Finish, Group
 from .native_group import NativeGroup
 from .noticeboard import Noticeboard
+from .process_group import ProcessGroup, waiting
 from .seeding import SEEDS, draw_seed, kept_with
 
 _SEED_STEP = 0x2545F4914F6CDD1D

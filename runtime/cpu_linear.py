@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from .. import torch_internals as internals
-from .allocation import LARGE_BYTES, empty
+from .allocation import large_mm
 
 
 @cache
@@ -30,6 +30,4 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         return internals.onednn_linear(
             x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous()
         )
-    if bias is None and len(x) * len(weight) * x.element_size() >= LARGE_BYTES:
-        return torch.mm(x, weight.t(), out=empty((len(x), len(weight)), x))
-    return linear(x, weight, bias)
+    return large_mm(x, weight.t()) if bias is None else linear(x, weight, bias)

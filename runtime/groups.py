@@ -4,18 +4,14 @@ On gloo these beat its own collectives. Large tensors travel on their own, from 
 into where they belong, and small ones share a message.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import CommunicationError
-from .allocation import Scratch, empty
+from .allocation import empty
 from .cuts import Cut, geometry
 
 # A collective that has started. Calling it waits, and gives the results.
@@ -25,14 +21,7 @@ Message: TypeAlias = tuple[int, Tensor]
 # Below this, copying into a shared message is cheaper than a message of one's own.
 OWN_MESSAGE_BYTES = 256 << 10
 
-_ALIGN = 64
-_COMBINE = {"sum": torch.add, "avg": torch.add, "max": torch.maximum, "min": torch.minimum}
-REDUCE_OPS = {
-    "sum": dist.ReduceOp.SUM,
-    "avg": dist.ReduceOp.SUM,
-    "max": dist.ReduceOp.MAX,
-    "min": dist.ReduceOp.MIN,
-}
+COMBINE = {"sum": torch.add, "avg": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 class Arrival(NamedTuple):
@@ -69,13 +58,6 @@ def unpacked(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         return [flat.view(shapes[0])]
     pieces = flat.split_with_sizes([torch.Size(shape).numel() for shape in shapes])
     return [piece.view(shape) for piece, shape in zip(pieces, shapes)]
-
-
-def _in_order(plan: list[list[int]], messages: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
-    results = {}
-    for members, message in zip(plan, messages):
-        results.update(zip(members, unpacked(message, [like[index].shape for index in members])))
-    return [results[index] for index in range(len(like))]
 
 
 class Group:
@@ -163,9 +145,9 @@ class Group:
             for reduction, first, second, *rest in zip(
                 reductions, *(terms[rank] for rank in range(self.size))
             ):
-                total = _COMBINE[reduction](first, second, out=first if self.index else second)
+                total = COMBINE[reduction](first, second, out=first if self.index else second)
                 for term in rest:
-                    _COMBINE[reduction](total, term, out=total)
+                    COMBINE[reduction](total, term, out=total)
                 totals.append(total.div_(self.size) if reduction == "avg" else total)
             return totals
 
@@ -224,97 +206,3 @@ class Group:
     ) -> Finish:
         """The tensors at the indices in `spent` may be overwritten."""
         return self._reduce(dict.fromkeys(range(self.size), tensors), reductions, tag)
-
-
-class ProcessGroup(Group):
-    """For gloo, and any other backend whose own collectives are not known to be good.
-
-    With a `timeout`, waiting blocks the host for at most that long.
-    """
-
-    def __init__(self, group: Any, timeout: timedelta | None = None) -> None:
-        super().__init__(dist.get_world_size(group), dist.get_rank(group))
-        self.group, self.timeout = group, timeout
-        self.scratch = Scratch()
-
-    def transfer(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Callable[[], None]:
-        try:
-            # Receives go first: gloo sends nothing until the receiver says that it is ready.
-            works = [dist.irecv(t, group=self.group, tag=tag, group_src=peer) for peer, t in receives]
-            works += [dist.isend(t, group=self.group, tag=tag, group_dst=peer) for peer, t in sends]
-        except RuntimeError as error:
-            raise CommunicationError.of("a message", error) from error
-        return waiting(works, sends, self.timeout)
-
-    def all_reduce(
-        self, tensors: Sequence[Tensor], reductions: Sequence[str], tag: int, spent: Sequence[int]
-    ) -> Finish:
-        if self.size > 2 and could_drop_nan(tensors, reductions):
-            return super().all_reduce(tensors, reductions, tag, spent)
-        if self.size > 2:
-            return self.native_all_reduce(tensors, reductions, spent, OWN_MESSAGE_BYTES)
-        # Two ranks trade their terms in one round, and each adds them up.
-        plan = message_plan([(t.numel(), t.dtype) for t in tensors], OWN_MESSAGE_BYTES, reductions)
-        own = [packed([tensors[index] for index in members]) for members in plan]
-        starts = [0, *itertools.accumulate(-(-message.nbytes // _ALIGN) * _ALIGN for message in own)]
-        buffer = self.scratch.take(starts[-1], own[0])
-        theirs = [buffer[at : at + m.nbytes].view(m.dtype).view(m.shape) for at, m in zip(starts, own)]
-        sends, receives = ([(self.peers[0], m) for m in side if m.numel()] for side in (own, theirs))
-        wait = self.transfer(sends, receives, tag)
-
-        def finish() -> list[Tensor]:
-            wait()
-            totals = []
-            for (first, *_), mine, other in zip(plan, own, theirs):
-                is_ours = first in spent or mine is not tensors[first]
-                total = _COMBINE[reductions[first]](mine, other, out=mine if is_ours else None)
-                totals.append(self.averaged(total, reductions[first]))
-            self.scratch.give_back(buffer)
-            return _in_order(plan, totals, tensors)
-
-        return finish
-
-    def reduce_op(self, reduction: str) -> Any:
-        return REDUCE_OPS[reduction]
-
-    def averaged(self, total: Tensor, reduction: str) -> Tensor:
-        is_undivided = reduction == "avg" and self.reduce_op(reduction) == dist.ReduceOp.SUM
-        return total.div_(self.size) if is_undivided else total
-
-    def native_all_reduce(
-        self, tensors: Sequence[Tensor], reductions: Sequence[str], spent: Sequence[int], limit: int
-    ) -> Finish:
-        plan = message_plan([(tensor.numel(), tensor.dtype) for tensor in tensors], limit, reductions)
-        # Always dense: gloo reduces a strided view wrongly, and says nothing.
-        messages = [packed([tensors[index] for index in members]) for members in plan]
-        messages = [
-            m.clone() if m is tensors[ids[0]] and ids[0] not in spent else m for m, ids in zip(messages, plan)
-        ]
-        kinds = [reductions[members[0]] for members in plan]
-        works = [
-            dist.all_reduce(m, self.reduce_op(kind), self.group, async_op=True)
-            for m, kind in zip(messages, kinds)
-        ]
-
-        def finish() -> list[Tensor]:
-            waiting(works, timeout=self.timeout)()
-            return _in_order(plan, [*map(self.averaged, messages, kinds)], tensors)
-
-        return finish
-
-
-def waiting(
-    works: Sequence[Any], keep_alive: object = None, timeout: timedelta | None = None
-) -> Callable[[], None]:
-    """On CUDA, waiting only orders the current stream after the collective, so buffers may then be freed."""
-    limit, unfinished = () if timeout is None else (timeout,), list(works)
-
-    def wait(_: object = keep_alive) -> None:
-        try:
-            # Waiting twice for one of gloo's messages would wait for the next.
-            while unfinished:
-                unfinished.pop().wait(*limit)
-        except RuntimeError as error:
-            raise CommunicationError.of("a collective", error) from error
-
-    return wait

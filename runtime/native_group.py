@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .cuts import Cut, geometry
-from .groups import Finish, Message, ProcessGroup, could_drop_nan, message_plan, packed, waiting
+from .groups import Finish, Message, could_drop_nan, message_plan, packed
+from .process_group import ProcessGroup, waiting
 
 # A tensor this large fills the links on its own, and then nothing is copied in or out.
 OWN_CALL_BYTES = 4 << 20

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, silu
 
-from .allocation import empty
+from .allocation import large_mm
 from .attention import attention, attention_backward
 from .cpu_linear import wide_linear
 from .float8 import scaled_matmul
@@ -23,6 +23,7 @@ __all__ = [
     "embedding",
     "embedding_backward",
     "gelu",
+    "large_mm",
     "linear",
     "pick",
     "scaled_matmul",
@@ -40,10 +41,6 @@ _MIXERS = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 <<
 
 def silu_(x: Tensor) -> Tensor:
     return silu(x, inplace=True)
-
-
-def large_mm(left: Tensor, right: Tensor) -> Tensor:
-    return torch.mm(left, right, out=empty((len(left), right.shape[1]), left))
 
 
 def copy(x: Tensor) -> Tensor:

@@ -25,10 +25,11 @@ class _Signposted:
 
     def __init__(self, rt: Communicator, name_of: Callable[[int], str]) -> None:
         self._rt, self._frame_at = rt, cache(lambda line: named_frame(name_of(line)))
-        vars(self).update({kind: partial(self._start, getattr(rt, kind)) for kind in _COLLECTIVES})
+        vars(self).update({kind: partial(self._start, kind) for kind in _COLLECTIVES})
 
-    def _start(self, collective: Callable[..., Handle], *arguments: Any, **options: Any) -> Handle:
-        return self._frame_at(sys._getframe(1).f_lineno)(partial(collective, **options), *arguments)
+    def _start(self, kind: str, *arguments: Any, **options: Any) -> Handle:
+        start = partial(getattr(self._rt, kind), *arguments, **options)
+        return self._frame_at(sys._getframe(1).f_lineno)(start)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._rt, name)

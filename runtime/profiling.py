@@ -28,10 +28,10 @@ def collective_at(source: str, number: int, phase: str) -> str | None:
 
 
 def named_frame(name: str) -> Callable[..., Any]:
-    """A function that calls its first argument on the rest, and shows in stack traces as `name`."""
+    """A function that calls its argument, and shows in stack traces as `name`."""
 
-    def call(function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(*arguments)
+    def call(function: Callable[[], Any]) -> Any:
+        return function()
 
     name = name.encode(errors="replace").decode()
     call.__code__ = call.__code__.replace(co_name=name, co_qualname=name)

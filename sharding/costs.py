@@ -9,6 +9,8 @@ from .sizes import Size, evaluate
 from .tensor_type import TensorType
 
 UNKNOWN_SIZE = 128
+# From this size on, malloc tends to hand back new pages and not ones that the last step freed.
+LARGE_BYTES = 8 << 20
 _LARGEST = 1 << 96
 
 

@@ -59,15 +59,13 @@ def observe(module):
     generator = torch.Generator().manual_seed(1)
     trained = [output for output in outputs if output.requires_grad]
     if trained:
-        torch.autograd.backward(
-            trained, [torch.randn(t.shape, generator=generator).to(t.dtype) for t in trained]
-        )
+        torch.autograd.backward(trained, [torch.randn(t.shape, generator=generator).to(t) for t in trained])
     return [*outputs, *(whole(parameter.grad) for parameter in module.parameters()), *module.buffers()]
 
 
-def samples_of(name, count):
+def samples_of(name, count, device):
     torch.manual_seed(0)
-    samples = list(OPERATORS[name].sample_inputs("cpu", torch.float32, requires_grad=True))
+    samples = list(OPERATORS[name].sample_inputs(device, torch.float32, requires_grad=True))
     return random.Random(name).sample(samples, min(count, len(samples)))
 
 
@@ -79,9 +77,8 @@ def verdict(mesh, name, index, sample):
     except Exception:
         return None, ""
     try:
-        sw.compile(
-            module, mesh, [sw.TensorParallel("tp", random_layouts(module, f"{name} {index}"))], batch="global"
-        )
+        plan = [sw.TensorParallel("tp", random_layouts(module, f"{name} {index}"))] if mesh else ()
+        sw.compile(module, mesh, plan, batch="global")
         for position, pair in enumerate(zip(observe(module), expected, strict=True)):
             assert_close(*pair, f"result {position}", TOLERANCE, scale=0.1)
     except sw.ShardwrightError as error:
@@ -91,12 +88,13 @@ def verdict(mesh, name, index, sample):
     return "right", ""
 
 
-def sweep(mesh, names, count):
+def sweep(mesh, names, count, device="cpu"):
     """For each operator, the verdict of its worst sample."""
     warnings.simplefilter("ignore")
     verdicts = {}
     for name in names:
-        found = [verdict(mesh, name, index, sample) for index, sample in enumerate(samples_of(name, count))]
+        samples = samples_of(name, count, device)
+        found = [verdict(mesh, name, index, sample) for index, sample in enumerate(samples)]
         if found := [item for item in found if item[0]]:
             verdicts[name] = max(found, key=lambda item: ("right", "refused", "wrong").index(item[0]))
     return verdicts

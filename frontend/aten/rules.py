@@ -68,7 +68,7 @@ def _all_but(site: Site, dims: Collection[int]) -> Labels:
 @_rule(
     "elu_backward hardtanh_backward hardswish hardswish_backward hardsigmoid_backward leaky_relu_backward "
     "mish_backward softplus_backward softshrink_backward hardshrink_backward log_sigmoid_backward "
-    "floor_divide "
+    "floor_divide leaky_relu "
     "_prelu_kernel _prelu_kernel_backward complex polar _conj _conj_physical _neg_view"
 )
 def _pointwise(site: Site) -> Labels | None:

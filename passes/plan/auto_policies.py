@@ -11,12 +11,12 @@ from ...errors import IRError
 from ...sharding.costs import sent_bytes
 from ...sharding.hardware import Hardware
 from ...sharding.placement import WHOLE, Placement, split
-from ...sharding.reshard import step_kind
 from ...sharding.tensor_type import Layout, TensorType
 from ..lower.bucket import DEFAULT_BUCKET_BYTES
 from ..lower.memory import OPTIMIZER_STATES
 from ..lower.timing import arithmetic_seconds, kernel_seconds
 from ..propagate.options import LocalOp, Node, fits
+from ..propagate.policy import Move
 from ..propagate.relayout import Option, underlying
 from .tensor_parallel import TensorParallelPolicy
 
@@ -185,13 +185,8 @@ class TimePolicy(SettledPolicy):
     def traits(self, value: Value) -> Hashable:
         return value in self._held, value in self.weights, value in self._parameters
 
-    def move_cost(
-        self, value: Value, tensor: TensorType, have: Placement, need: Placement, last: bool
-    ) -> float | None:
-        if have == need:
-            return 0.0
-        if need.is_partial or (kind := step_kind(have, need)) is None:
-            return None
+    def step_cost(self, move: Move) -> float:
+        value, tensor, kind, have, need, last = move
         if value in self._parameters:
             tensor = self._in_use(value)
         before, after = (self._bytes(value) * self.share(tensor, placement) for placement in (have, need))

@@ -12,7 +12,7 @@ from ...sharding.tensor_type import TensorType
 from ..func_pass import FuncPass
 from ..propagate.assign import assign
 from ..propagate.options import Node, fits
-from ..propagate.policy import LOCAL_COPY, WORK, Policy
+from ..propagate.policy import LOCAL_COPY, WORK, Move, Policy
 from ..propagate.relayout import Option, require_plannable, underlying
 
 # Moving a weight to its activations is FSDP's job. Here it happens only if no op can use it in place.
@@ -143,13 +143,11 @@ class TensorParallelPolicy(Policy):
         kept_whole = any(not self._is_open(w) and type_of(w).placement(self.axis) == WHOLE for w in weights)
         return node in self.heavy and not kept_whole
 
-    def move_cost(
-        self, value: Value, tensor: TensorType, have: Placement, need: Placement, last: bool
-    ) -> float | None:
-        cost = super().move_cost(value, tensor, have, need, last)
-        if cost and have != WHOLE and self.weights.get(value) in self._users:
-            return cost + MOVING_A_WEIGHT * (1 + self.units(tensor))
-        return cost + LATER_CALLS * self.units(tensor) if cost and value in self._cached else cost
+    def step_cost(self, move: Move) -> float:
+        cost, units = super().step_cost(move), self.units(move.tensor)
+        if cost and move.have != WHOLE and self.weights.get(move.value) in self._users:
+            return cost + MOVING_A_WEIGHT * (1 + units)
+        return cost + LATER_CALLS * units if cost and move.value in self._cached else cost
 
 
 @dataclass(frozen=True)

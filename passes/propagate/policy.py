@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from ...dialects.func import FuncOp
 from ...dialects.ops import Value, type_of
@@ -20,6 +21,17 @@ LOCAL_COPY = 1e-5
 WORK = 10.0
 # A rank may do this many times its fair share before that counts as work left unshared.
 IMBALANCE = 1.34
+
+
+class Move(NamedTuple):
+    """One collective of this `kind`. A `last` one makes a gradient, which travels in a bucket."""
+
+    value: Value
+    tensor: TensorType
+    kind: str
+    have: Placement
+    need: Placement
+    last: bool
 
 
 class Policy:
@@ -123,11 +135,15 @@ class Policy:
     def move_cost(
         self, value: Value, tensor: TensorType, have: Placement, need: Placement, last: bool
     ) -> float | None:
-        """None if it cannot be done. A `last` move makes a gradient, which travels in a bucket."""
+        """None if it cannot be done."""
         if have == need:
             return 0.0
         if need.is_partial or (kind := step_kind(have, need)) is None:
             return None
+        return self.step_cost(Move(value, tensor, kind, have, need, last))
+
+    def step_cost(self, move: Move) -> float:
+        _, tensor, kind, have, _, last = move
         if have == WHOLE:
             return 2 * LOCAL_COPY
         traffic = self.traffic.get(kind, 1 / self.ways)

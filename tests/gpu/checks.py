@@ -29,6 +29,7 @@ from torch.utils.checkpoint import checkpoint
 import shardwright as sw
 
 HAS_TRANSFORMERS = importlib.util.find_spec("transformers") is not None
+OPERATOR_PARTS = 32
 ATTENTION_FORMS = [
     (SDPBackend.FLASH_ATTENTION, torch.bfloat16, None),
     (SDPBackend.EFFICIENT_ATTENTION, torch.float32, "learned"),
@@ -240,6 +241,16 @@ def dropout_never_waits(device):
             torch.cuda.set_sync_debug_mode("default")
 
 
+def operators(device, part):
+    import operator_sweep
+
+    verdicts = operator_sweep.sweep(None, list(operator_sweep.OPERATORS)[part::OPERATOR_PARTS], 2, device)
+    wrong = [f"{name}: {detail}" for name, (outcome, detail) in verdicts.items() if outcome == "wrong"]
+    refused = [name for name, (outcome, _) in verdicts.items() if outcome == "refused"]
+    print(f"        {len(verdicts)} operators, of which these are refused: {refused}")
+    assert verdicts and not wrong, "\n".join(wrong)
+
+
 def wide_offsets(device, count):
     x = torch.zeros(count // 1024, 1024, dtype=torch.int8, device=device)
     x[-1] = 3
@@ -328,6 +339,9 @@ def on_one_device(device, toy, folder):
         yield f"attention dropout: {name}", partial(attention_dropout, device, None, *form)
     for seed in range(2 if toy else 100):
         yield f"random program {seed}", partial(fusible.check, seed, device)
+    # Torch's own samples need this package.
+    for part in range(OPERATOR_PARTS) if not toy and importlib.util.find_spec("expecttest") else ():
+        yield f"operators, part {part}", partial(operators, device, part)
     yield "64-bit offsets", partial(wide_offsets, device, 1 << 12 if toy else (1 << 31) + (1 << 20))
     if device == "cuda":
         if HAS_TRANSFORMERS:

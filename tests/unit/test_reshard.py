@@ -17,7 +17,7 @@ from shardwright.dialects.primitives import Output
 from shardwright.dialects.program_info import Argument, ProgramInfo
 from shardwright.passes.lower.bucket import BucketPass
 from shardwright.passes.lower.partition import PartitionPass
-from shardwright.runtime import groups, native_group
+from shardwright.runtime import groups, native_group, process_group
 from shardwright.runtime.communicator import Communicator
 from shardwright.runtime.loading import load_source
 from shardwright.runtime.thread_group import run_on_threads
@@ -74,7 +74,10 @@ def test_every_pair(mesh):
     run_on_threads(mesh, torch.device("cpu"), lambda rt: check_pairs(rt, programs))
 
 
-KINDS = {"gloo": groups.ProcessGroup, "native": partial(native_group.NativeGroup, device=torch.device("cpu"))}
+KINDS = {
+    "gloo": process_group.ProcessGroup,
+    "native": partial(native_group.NativeGroup, device=torch.device("cpu")),
+}
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
@@ -87,7 +90,7 @@ def test_every_pair_on_real_ranks(mesh, kind):
         rt = Communicator.on(device_mesh)
         rt.groups = {axis: kind(device_mesh.get_group(axis)) for axis in mesh.axes}
         check_pairs(rt, programs[::2])
-        groups.OWN_MESSAGE_BYTES = native_group.OWN_CALL_BYTES = 0
+        groups.OWN_MESSAGE_BYTES = process_group.OWN_MESSAGE_BYTES = native_group.OWN_CALL_BYTES = 0
         check_pairs(rt, programs[1::2])
 
     on_ranks(dict(zip(mesh.axes, mesh.sizes)), work)
