@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..dialects.ops import Op, Value, types_of
-from ..dialects.primitives import Backward
+from ..dialects.primitives import Attention, Backward
 from ..dialects.primitives.boundary import Boundary
-from ..errors import MismatchError, ShardingError
+from ..errors import MismatchError, ShardingError, UnsupportedError
 from ..passes.propagate.relayout import is_derived
 from ..runtime.dtensors import layout_of
 from .compilation import Compilation
@@ -199,6 +199,16 @@ def _compiled(
 ) -> tuple[_Run, Any, Any]:
     module, inputs = _plain_copy(module, inputs)
     compilation = dry_compilation(module, mesh, plan, inputs, options, all_gradients=True)
+    for op in compilation.func.ops():
+        if (
+            isinstance(op.primitive, Attention)
+            and op.primitive.dropout
+            and compilation.settings.mesh.ranks > 1
+        ):
+            raise UnsupportedError(
+                "cannot check dropout inside a GPU's attention kernel, whose mask depends on the plan.\n"
+                f"  At {op.origin}\n  Set its chance to 0, or check the module on the CPU."
+            )
     return _Run(compilation), module, inputs
 
 

@@ -1,6 +1,7 @@
 """A step's seed, and how torch's own random kernels draw the same numbers on every rank that has it."""
 
 import hashlib
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,8 @@ from torch import Tensor
 from ..errors import UnsupportedError
 
 SEEDS = 1 << 62
+# `check` runs its ranks on threads, which share the generator.
+_GENERATOR_LOCK = threading.RLock()
 
 
 def mixed(number: int) -> int:
@@ -46,11 +49,12 @@ def seeded_generator(seed: Tensor, stream: int, what: str) -> Iterator[None]:
             "  Take it out of the model, or run the step without a graph."
         )
     generator = torch.cuda.default_generators[seed.get_device()] if seed.is_cuda else torch.default_generator
-    state, kept = generator.get_state(), kept_with(seed)
-    if "value" not in kept:
+    if "value" not in (kept := kept_with(seed)):
         kept["value"] = int(seed)
-    generator.manual_seed((kept["value"] ^ stream) % (1 << 63))
-    try:
-        yield
-    finally:
-        generator.set_state(state)
+    with _GENERATOR_LOCK:
+        state = generator.get_state()
+        generator.manual_seed((kept["value"] ^ stream) % (1 << 63))
+        try:
+            yield
+        finally:
+            generator.set_state(state)

@@ -9,6 +9,7 @@ from ...dialects.primitives import (
     Cast,
     Collective,
     Concat,
+    Grad,
     Opaque,
     Output,
     Pointwise,
@@ -57,7 +58,7 @@ def wanted_order(value: Value) -> Order | None:
         match op.primitive if isinstance(op, Op) else None:
             case Output(order=order):
                 return _tidied(value, order or _row_major(value))
-            case Collective():
+            case Collective() | Grad():
                 return _row_major(value)
             case Opaque(orders=orders) if use.index < len(orders) and (order := orders[use.index]):
                 return _tidied(value, order)

@@ -6,8 +6,8 @@ from ...dialects.access import has_kernel_types
 from ...dialects.builder import Rewriter
 from ...dialects.decompositions import DECOMPOSITIONS
 from ...dialects.func import FuncOp
-from ...dialects.ops import Op, Value, type_of, types_of
-from ...dialects.primitives import Collective, Reduce, Wait
+from ...dialects.ops import Op, Value, primitive_of, type_of, types_of
+from ...dialects.primitives import Cast, Collective, Grad, Reduce, Transpose, Wait
 from ...errors import IRError
 from ...sharding.dtypes import accumulator, is_float
 from .collectives import as_slice, packed, unpacked
@@ -39,6 +39,11 @@ def _parts(rewriter: Rewriter, op: Op, orders: Orders) -> Sequence[Value] | None
         return unpacked(rewriter, op)
     if isinstance(primitive, Collective):
         return as_slice(rewriter, op, primitive) or packed(rewriter, op, primitive)
+    if isinstance(primitive, Grad) and isinstance(primitive_of(op.operands[0]), Transpose):
+        # It leaves row-major, and a kernel makes that copy several times faster than ATen.
+        (x,) = rewriter.operands(op)
+        is_turned = orders.of(op.operands[0]) != tuple(range(type_of(x).rank))
+        return rewriter.emit(primitive, rewriter.one(Cast(type_of(x).dtype), x)) if is_turned else None
     if not isinstance(primitive, (Reduce, *DECOMPOSITIONS)) or not has_kernel_types(op):
         return None
     if isinstance(primitive, Reduce):

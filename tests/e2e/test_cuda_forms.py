@@ -108,6 +108,11 @@ def test_attention_dropout_differs_between_shards():
     on_ranks({"dp": 2}, dropped_weights, flash)
 
 
+def test_check_says_that_it_cannot_compare_attention_dropout():
+    with pytest.raises(sw.ShardwrightError, match="cannot check dropout inside a GPU's attention"):
+        sw.check(block(flash, dropout=0.1), {"dp": 2}, [sw.FSDP("dp")], example_inputs=torch.randn(4, 6, 16))
+
+
 NORMS = {
     "rms": (lambda m, x: aten._fused_rms_norm(x, [8], m.norm.weight, 1e-5)[0], lambda: nn.RMSNorm(8, 1e-5)),
     "batch": (
