@@ -31,6 +31,7 @@ CALL_MODULE = torch.nn.Module._call_impl.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 GROUPED_MM = torch.ops.aten._grouped_mm.default
+UNIQUE = torch.ops.aten._unique.default
 
 any_autocast_enabled = _C._is_any_autocast_enabled
 without_autocast = _C._DisableAutocast

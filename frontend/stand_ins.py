@@ -1,4 +1,4 @@
-"""Shape functions for the ops whose fake kernels refuse what eager accepts."""
+"""Shape functions for the ops whose fake kernels disagree with eager."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,4 +17,9 @@ def _grouped_mm(
     return left.new_empty((*groups, left.shape[-2], right.shape[-1]), dtype=out_dtype)
 
 
-STAND_INS: dict[Any, Callable[..., Any]] = {internals.GROUPED_MM: _grouped_mm}
+def _unique(*arguments: Any, **options: Any) -> Any:
+    """Before torch 2.13, the fake kernel says that there is one distinct value."""
+    raise internals.SHAPE_DEPENDENT[0](internals.UNIQUE)
+
+
+STAND_INS: dict[Any, Callable[..., Any]] = {internals.GROUPED_MM: _grouped_mm, internals.UNIQUE: _unique}

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import mangle_type
 
 from ..errors import UnsupportedError
@@ -39,7 +40,7 @@ class Call(NamedTuple):
         return max(self.tensors, key=torch.numel)
 
     def constants(self, tile: Tile) -> tuple[Any, ...]:
-        return tile.rows, tile.columns, self.index_type
+        return tile.rows, tile.columns, self.index_type, *[tile.stages] * bool(tile.stages)
 
 
 def _span(tensor: Tensor) -> int:
@@ -102,7 +103,15 @@ class Kernel:
         grid = kernel_tiles.grid(self.schedule, spaces, tile)
         if 0 in grid:
             return
-        compiled = self._run(call, tile)
+        while True:
+            try:
+                compiled = self._run(call, tile)
+                break
+            except OutOfResources:
+                # Each stage takes shared memory. Their number changes no result.
+                if tile.stages < 2:
+                    raise
+                tile = tile._replace(stages=tile.stages - 1)
         # On ROCm it also specializes on the size of each tensor's storage.
         if not torch.version.hip:
             if len(self._launches) >= _MAX_REMEMBERED:

@@ -10,14 +10,16 @@ Spaces: TypeAlias = Sequence[tuple[int, int]]
 POINTWISE = ("flat", "tiled", "transposed")
 # The interpreter pays for each program, and little for a program's size.
 INTERPRETED_ELEMENTS = 1 << 15
+_ROWS_TO_FILL_A_GPU = 512
 
 
 class Tile(NamedTuple):
-    """`warps` counts those of 32 threads."""
+    """`warps` counts those of 32 threads. A loop that loads ahead has `stages` turns under way at once."""
 
     rows: int
     columns: int
     warps: int = 4
+    stages: int = 0
 
 
 def _power_of_two(count: int) -> int:
@@ -40,6 +42,15 @@ def _filled(elements: int, columns: int, each: int) -> Tile:
     return Tile(rows, columns, max(1, min(16, rows * columns // (32 * each))))
 
 
+def _warps_abreast(columns: int) -> Tile:
+    """16 elements a thread, with the warps side by side.
+
+    If they were stacked, Triton would lay a row of weights out otherwise, and move the tile to and fro.
+    """
+    rows = 1 if columns > 2048 else max(2, 512 // columns)
+    return Tile(rows, columns, max(1, rows * columns // 512))
+
+
 def candidates(schedule: str, spaces: Spaces, item_bytes: int) -> list[Tile]:
     """The best guess comes first. `item_bytes` is that of the largest tensor's elements.
 
@@ -58,14 +69,21 @@ def candidates(schedule: str, spaces: Spaces, item_bytes: int) -> list[Tile]:
             return [_filled(count, _width(columns, count), each) for count, each in shapes] + squares[:1]
         case "transposed":
             return [*squares, Tile(128, 64, 8)]
+        case "rows" if 512 < columns <= 1024:
+            return [_warps_abreast(1024)]
         case "rows":
             return [_filled(1024, _power_of_two(columns), 8 if columns <= 2048 else 16)]
+        case "looped" if columns > 1024 and rows >= _ROWS_TO_FILL_A_GPU:
+            return [Tile(1, 2048, 4, stages=3)]
         case "looped":
-            return [_filled(1024, min(4096, max(32, _power_of_two(columns))), 8)]
+            return [_filled(1024, min(4096, max(32, _power_of_two(columns))), 8)._replace(stages=3)]
         case "rows_and_columns":
-            return [_filled(4096, _power_of_two(spaces[0][1]), 8)]
+            return [_warps_abreast(_power_of_two(spaces[0][1]))._replace(stages=3)]
         case "split_columns":
-            return [_filled(2048, _width(spaces[0][1], 256), 8)]
+            return [_warps_abreast(_width(spaces[0][1], 256))]
+        case "columns" if rows > 64 and columns < 1 << 15:
+            # A few partial sums: tall, so that their loads do not wait for each other.
+            return [_filled(16 * min(256, _power_of_two(rows)), 16, 16)]
     # Narrow blocks, so that there are enough programs, unless the rows are too few to fill a tile.
     wanted = max(32, _power_of_two(columns // 128), 1024 // _power_of_two(rows))
     return [_filled(1024, min(1024, _power_of_two(columns), wanted), 8)]
@@ -75,7 +93,8 @@ def interpreted(schedule: str, spaces: Spaces) -> Tile:
     rows, columns = (_power_of_two(max(sizes)) for sizes in zip(*spaces))
     if schedule not in ("rows", "rows_and_columns"):
         columns = min(columns, INTERPRETED_ELEMENTS)
-    return Tile(max(1, min(rows, INTERPRETED_ELEMENTS // columns)), columns)
+    stages = int(schedule in ("looped", "rows_and_columns"))
+    return Tile(max(1, min(rows, INTERPRETED_ELEMENTS // columns)), columns, stages=stages)
 
 
 def grid(schedule: str, spaces: Spaces, tile: Tile) -> tuple[int, int, int]:

@@ -60,6 +60,8 @@ def load_widths(compiled, source):
             pointer = re.search(r"tl\.load\((\w+)", lines[int(place[2]) - 1]) if place[1] == "1" else None
         elif pointer and (load := re.search(r"ld\.global\S*?(?:\.v(\d))?\.[bufs](\d+)\s", instruction)):
             widths.setdefault(pointer[1], set()).add(int(load[1] or 1) * int(load[2]))
+        elif pointer and (copy := re.search(r"cp\.async\.c[ag]\.shared\.global.*\], (0x\w+)", instruction)):
+            widths.setdefault(pointer[1], set()).add(8 * int(copy[1], 16))
     return widths
 
 

@@ -10,10 +10,10 @@ from ...dialects.access import Bound, Read, reads
 from ...dialects.indexing import Digit, Index, Position, flatten, variable
 from ...dialects.kernel import KernelOp, Space, is_odd_row
 from ...dialects.literals import Scalar
-from ...dialects.ops import Op, Value, primitive_of, producer, type_of
+from ...dialects.ops import Op, Value, primitive_of, producer, type_of, types_of
 from ...dialects.primitives import Cast, Concat, Constant, Iota, Pick, Pointwise, Random
 from ...sharding.costs import CostModel
-from ...sharding.sizes import Size
+from ...sharding.sizes import Shape, Size
 from ..naming import Namer, comment
 from . import expressions
 from .expressions import TYPES, Term, held_as
@@ -39,12 +39,13 @@ class Body:
     def __init__(self, kernel: KernelOp, operand_names: Sequence[str], costs: CostModel) -> None:
         self.kernel, self._operand_names, self._costs = kernel, operand_names, costs
         self.namer = Namer()
-        for name in "row column element first start tile split ROWS COLUMNS INDEX".split():
+        for name in "row column element first start tile split ROWS COLUMNS INDEX STAGES".split():
             self.namer.fresh(name)
         self.tensors: dict[Tensor, str] = {}
         self.sizes: dict[Size, str] = {}
         self.streams: dict[int, str] = {}
         self.lines: list[str] = []
+        self.constants = ["ROWS", "COLUMNS", "INDEX"]
         # The loop variables' extents, and those of them whose tiles can reach past the end.
         self.extents: dict[str, Size] = {}
         self.masked: set[str] = set()
@@ -75,6 +76,11 @@ class Body:
             terms = {key: term for key, term in self._terms.items() if "column" not in term.variables}
             names = {key: term for key, term in self._names.items() if "column" not in term.variables}
         self._terms, self._names = terms, names
+
+    def pipelined(self, steps: str) -> str:
+        """The header of a loop that loads ahead, so that memory is busy while the threads share a sum."""
+        self.constants[3:] = ["STAGES"]
+        return f"for start in tl.range({steps}, num_stages=STAGES):"
 
     def define(self, wish: str, text: str, variables: frozenset[str], op: Op | None = None) -> Term:
         if text not in self._names:
@@ -107,7 +113,8 @@ class Body:
     def should_skew(self, space: Space) -> bool:
         typical = self._costs.estimate(space.columns)
         step = 8 if isinstance(space.columns, int) else ALIGNMENT
-        return is_odd_row(typical, step) and space.rows != 1
+        counts = [tensor.numel for tensor in types_of([*self.kernel.operands, *self.kernel.results])]
+        return is_odd_row(typical, step) and space.rows != 1 and space.count("element") in counts
 
     def skewed_columns(self, space: Space, start: str) -> None:
         """Loads take whole aligned vectors, even where those reach into the next row."""
@@ -193,10 +200,29 @@ class Body:
         address = name + (f" + ({text})" if len(steps) > 1 else f" + {text}" if steps else "")
         # A bound on other variables cannot make this address invalid.
         needed = tuple(b for b in bounds if not (own := self._variables(b.index)) or own & variables)
-        conditions = self._condition(needed)
-        load = f"tl.load({address}{self.mask(variables, conditions)})"
+        if self._stops_short_of_rows(tensor.shape, position, needed):
+            # The row's own end is a mask that lets whole vectors through. What lies before it is harmless.
+            column = position[-1]
+            needed = (*(b for b in needed if b.index != column), Bound(column, tensor.shape[-1], False))
+            conditions, masked = self._condition(needed), variables - {"column"}
+        else:
+            conditions, masked = self._condition(needed), variables
+        load = f"tl.load({address}{self.mask(masked, conditions)})"
         variables = variables.union(*(term.variables for term in conditions))
         return self.define(f"{name}_value", expressions.loaded(load, tensor.dtype), variables)
+
+    def _stops_short_of_rows(self, shape: Shape, position: Position, bounds: Bounds) -> bool:
+        """Whether the columns run along the tensor's rows, and leave out only their padding."""
+        columns = self.extents.get("column")
+        if self.skewed or columns is None or not position or position[-1] != variable("column", columns):
+            return False
+        if any("column" in self._variables(index) for index in position[:-1]):
+            return False
+        ends = [columns, *(bound.limit for bound in bounds if bound.index == position[-1])]
+        length = self._costs.estimate(shape[-1])
+        return length % ALIGNMENT == 0 and any(
+            0 < length - self._costs.estimate(end) < ALIGNMENT for end in ends
+        )
 
     def _compute(self, value: Value, position: Position, found: Mapping[Read, Term]) -> Term:
         op, dtype, terms = producer(value), type_of(value).dtype, list(found.values())

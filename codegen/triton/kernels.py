@@ -112,7 +112,7 @@ class KernelWriter:
         parameters = [body.tensors[tensor] for tensor in tensors]
         parameters += [stride for index in strided for stride in body.strides(tensors[index].index)]
         parameters += [*body.sizes.values(), *body.streams.values()]
-        parameters += [f"{constant}: tl.constexpr" for constant in ("ROWS", "COLUMNS", "INDEX")]
+        parameters += [f"{constant}: tl.constexpr" for constant in body.constants]
         decorator = f"@kernel({schedule!r}{f', strided={tuple(strided)}' * bool(strided)})"
         lines = "".join(f"    {line}\n" for line in body.lines)
         types = {"operand": types_of(op.operands), "result": types_of(op.results), "partials": partials}

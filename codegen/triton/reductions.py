@@ -30,14 +30,17 @@ def splits(space: Space, reduces_rows: bool) -> Size | None:
     """
     rows, columns = space
     if reduces_rows:
-        # Two programs for each of an H100's multiprocessors.
-        return call("min", call("div", rows + 15, 16), 264)
+        assert isinstance(columns, int)
+        # An H100 has 132 multiprocessors, and the narrower the rows, the more programs each can hold.
+        each = 1 if columns > 4096 else 2 if columns > 1024 else 4 if columns > 512 else 8
+        return call("min", call("div", rows + 15, 16), 132 * each)
     if (isinstance(rows, int) and rows <= _FEW_ROWS) or (
         isinstance(columns, int) and columns >= _MANY_COLUMNS
     ):
         return None
-    enough = call("min", 1024, call("div", columns + (1 << 18), call("max", columns, 1)))
-    return call("min", call("div", rows + 63, 64), enough)
+    # About a million partial sums, which makes 32 programs for each multiprocessor.
+    enough = call("min", 4096, call("div", columns + (1 << 20), call("max", columns, 1)))
+    return call("min", call("div", rows + 31, 32), enough)
 
 
 def _online_maximum(op: Op) -> Op | None:
@@ -149,7 +152,7 @@ class Reducer:
         if count is not None:
             body.line("split = tl.program_id(1).to(INDEX)")
         steps = f"0, {rows}, ROWS" if count is None else f"split * ROWS, {rows}, tl.num_programs(1) * ROWS"
-        with body.block(f"for start in range({steps}):"):
+        with body.block(body.pipelined(steps) if self.along_rows else f"for start in range({steps}):"):
             self._rows_from("start")
             self._whole_rows(accumulators)
         if count is None:
@@ -206,7 +209,7 @@ class Reducer:
         names = {op: self._accumulator(op, "(ROWS, 1)" if op in online else "(ROWS, COLUMNS)") for op in ops}
         skews = body.should_skew(self.space)
         end = f"{columns} + {ALIGNMENT - 1}" if skews else columns
-        with body.block(f"for start in range(0, {end}, COLUMNS):", hoisting=True):
+        with body.block(body.pipelined(f"0, {end}, COLUMNS"), hoisting=True):
             body.skewed_columns(self.space, "start") if skews else self._columns_from("start")
             for op in ops:
                 if op in online:

@@ -6,6 +6,7 @@ from ...dialects.func import FuncOp
 from ...dialects.kernel import KernelOp
 from ..func_pass import FuncPass
 from ..lower.partition import PartitionPass
+from .align import align_matmuls
 from .graph import Graph
 from .groups import Grouper
 from .members import Members
@@ -26,6 +27,7 @@ class FusePass(FuncPass):
         if any(isinstance(op, KernelOp) for op in func.block.ops):
             return
         PartitionPass().run(func)
+        align_matmuls(func)
         decompose(func)
         graph = Graph(func)
         members = Members(graph)

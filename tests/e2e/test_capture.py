@@ -334,3 +334,10 @@ def test_what_no_graph_can_hold_is_refused():
             sw.compile(nn.LazyLinear(2), mesh)
 
     on_ranks({"dp": 1}, work)
+
+
+def test_a_gradient_that_needs_distinct_indices_is_refused():
+    fill = sw.compile(lambda x, index, value: x.index_fill(0, index, value))
+    filled = fill(torch.ones(3, 2), torch.tensor([0, 0, 2]), torch.tensor(2.0, requires_grad=True))
+    with pytest.raises(sw.ShardwrightError, match="depends on a tensor's values"):
+        filled.sum().backward()

@@ -1,6 +1,7 @@
 """Whole programs with `kernels="triton"`, which on a CPU run in Triton's interpreter."""
 
 import models
+import odd_sizes
 import pytest
 from cases import CASES
 from ranks import on_ranks
@@ -51,3 +52,8 @@ def test_model_on_one_device(name):
 @pytest.mark.parametrize("axes", [{"dp": 2}, {"tp": 2}, {"dp": 2, "tp": 2}], ids=str)
 def test_models_on_a_mesh(axes):
     on_ranks(axes, check_models, ["llama", "gpt2"])
+
+
+def test_odd_matmuls_are_padded():
+    odd_sizes.check(None)
+    on_ranks({"tp": 2}, odd_sizes.check)

@@ -18,6 +18,7 @@ import shardwright as sw
 from shardwright.api.kernels import typical_launch
 from shardwright.runtime import kernel_interpreter, kernel_launch, kernel_tiles, kernel_tuning
 from shardwright.runtime.kernel_launch import Kernel
+from shardwright.runtime.kernel_tiles import Tile
 
 
 class Driver:
@@ -49,8 +50,9 @@ class Driver:
                 assert not promises or number % 16 == 0
             for value, expected in zip(values, source.signature.values()):
                 assert not torch.is_tensor(value) or mangle_type(value) == expected
-            self.tiles.append((*values[-3:-1], metadata.num_warps))
-            kernel_interpreter.interpret(source.fn, grid, values[:-3], values[-3:])
+            first = source.fn.arg_names.index("ROWS")
+            self.tiles.append(Tile(*values[first : first + 2], metadata.num_warps, *values[first + 3 :]))
+            kernel_interpreter.interpret(source.fn, grid, values[:first], values[first:])
 
         return launch
 
@@ -127,6 +129,13 @@ def test_the_fastest_tile_is_kept_on_disk(gpu, tmp_path):
         gpu.fastest = 2
         run_anew(x)
         assert gpu.tiles[-1] == tiles[2] and json.loads(entry.read_text()) == list(tiles[2])
+
+
+def test_a_loop_loads_less_far_ahead_on_a_card_with_less_shared_memory(gpu, monkeypatch):
+    monkeypatch.setattr(triton.compiler.compiler, "max_shared_mem", lambda _: 20 << 10)
+    x = torch.randn(2, 16384)
+    torch.testing.assert_close(sw.compile(lambda x: x.amax(1), kernels="triton")(x), x.amax(1))
+    assert [tile.stages for tile in gpu.tiles] == [2]
 
 
 def test_nothing_is_timed_while_a_graph_is_captured(gpu, tmp_path):

@@ -40,9 +40,9 @@ sw.func @short_rows mesh() (%x: !sw.tensor<f32[n, 1000]>) {
 // A longer one takes two passes, since one finds both the maximum and the sum.
 // CHECK-LABEL: # 'long_rows'
 // CHECK:       @kernel('looped'
-// CHECK:       for start in range(0, 32768, COLUMNS):
+// CHECK:       for start in tl.range(0, 32768, COLUMNS, num_stages=STAGES):
 // CHECK:       running_max, running_sum = fn.online_softmax(
-// CHECK:       for start in range(0, 32768, COLUMNS):
+// CHECK:       for start in tl.range(0, 32768, COLUMNS, num_stages=STAGES):
 // CHECK-NOT:   for start
 // CHECK:       tl.store(
 sw.func @long_rows mesh() (%x: !sw.tensor<f32[n, 32768]>) {
