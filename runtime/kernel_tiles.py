@@ -76,7 +76,7 @@ def candidates(schedule: str, spaces: Spaces, item_bytes: int) -> list[Tile]:
         case "looped" if columns > 1024 and rows >= _ROWS_TO_FILL_A_GPU:
             return [Tile(1, 2048, 4, stages=3)]
         case "looped":
-            return [_filled(1024, min(4096, max(32, _power_of_two(columns))), 8)._replace(stages=3)]
+            return [_filled(1024, min(4096, max(32, _power_of_two(columns))), 8)._replace(stages=1)]
         case "rows_and_columns":
             return [_warps_abreast(_power_of_two(spaces[0][1]))._replace(stages=3)]
         case "split_columns":

@@ -242,6 +242,7 @@ def small_limits(wide=False):
     """Makes small tensors take the schedules, the many programs and the 64-bit offsets of large ones."""
     limits = [
         (kernel_tiles, "INTERPRETED_ELEMENTS", 256),
+        (kernel_tiles, "_ROWS_TO_FILL_A_GPU", 1),
         (kernel, "MAX_HELD_COLUMNS", 8),
         (reductions, "_FEW_ROWS", 4),
         (prepare, "LONG_REDUCTION", 64),

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 import transformers as hf
@@ -39,14 +40,14 @@ def step_of(config, shape, mesh=None, plan=()):
     return sw.explain(model, mesh, plan, example_inputs=batch, kernels="triton", outputs="loss")
 
 
-def registers_and_stack(compiled):
-    """For each thread. What does not fit in the registers is spilled to the stack."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
+def registers_and_spills(compiled):
+    """For each thread. The stack's size would not do, as `sin` and `cos` keep a table there."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(compiled.asm["ptx"])
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--fmad=false", "--gpu-name=sm_90a", "kernel.ptx"]
+        usage = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", usage)))
+    return int(re.search(r"Used (\d+) registers", usage)[1]), spills
 
 
 def load_widths(compiled, source):
@@ -80,8 +81,8 @@ def check_on_sm_90(kernel, tile_count=None):
     most = 0
     for tile in launchable.tiles(call)[:tile_count]:
         compiled = launchable.compile("sm_90", call, tile)
-        (registers, stack), widths = registers_and_stack(compiled), load_widths(compiled, kernel.source)
-        assert stack == 0, f"{kernel} spills {stack} bytes with {tile}"
+        (registers, spills), widths = registers_and_spills(compiled), load_widths(compiled, kernel.source)
+        assert spills == 0, f"{kernel} spills {spills} bytes with {tile}"
         narrow = {
             name: widths.get(name) for name, bits in streamed.items() if min(widths.get(name, [0])) < bits
         }

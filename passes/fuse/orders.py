@@ -51,26 +51,8 @@ def _across_reshape(source: Value, order: Order, target: Value) -> Order | None:
     return _tidied(target, [new[old.index(dim)] for dim in order if dim in old])
 
 
-def wanted_order(value: Value) -> Order | None:
-    """The order that spares a user of `value` a copy."""
-    for use in value.uses:
-        op = use.operation
-        match op.primitive if isinstance(op, Op) else None:
-            case Output(order=order):
-                return _tidied(value, order or _row_major(value))
-            case Collective() | Grad():
-                return _row_major(value)
-            case Opaque(orders=orders) if use.index < len(orders) and (order := orders[use.index]):
-                return _tidied(value, order)
-            case Transpose(order) if inner := wanted_order(op.results[0]):
-                return _tidied(value, [order[dim] for dim in inner])
-            case Reshape():
-                result = op.results[0]
-                if _across_reshape(result, _row_major(result), value) is None:
-                    return _row_major(value)
-                if inner := wanted_order(result):
-                    return _across_reshape(result, inner, value)
-    return None
+def _is_repeated(operand: Value, result: Value) -> bool:
+    return type_of(operand).rank == type_of(result).rank and type_of(operand).shape != type_of(result).shape
 
 
 class Orders:
@@ -88,7 +70,30 @@ class Orders:
         return self._orders.get(value) or _row_major(value)
 
     def to_write(self, value: Value) -> Order:
-        return wanted_order(value) or self.of(value)
+        return self._wanted(value) or self.of(value)
+
+    def _wanted(self, value: Value) -> Order | None:
+        """The order that spares a user of `value` a copy, or loads that jump about."""
+        for use in value.uses:
+            op = use.operation
+            match op.primitive if isinstance(op, Op) else None:
+                case Output(order=order):
+                    return _tidied(value, order or _row_major(value))
+                case Collective() | Grad():
+                    return _row_major(value)
+                case Opaque(orders=orders) if use.index < len(orders) and (order := orders[use.index]):
+                    return _tidied(value, order)
+                case Pointwise() if _is_repeated(value, op.results[0]):
+                    return _tidied(value, self.of(op.results[0]))
+                case Transpose(order) if inner := self._wanted(op.results[0]):
+                    return _tidied(value, [order[dim] for dim in inner])
+                case Reshape():
+                    result = op.results[0]
+                    if _across_reshape(result, _row_major(result), value) is None:
+                        return _row_major(value)
+                    if inner := self._wanted(result):
+                        return _across_reshape(result, inner, value)
+        return None
 
     def innermost(self, value: Value) -> int | None:
         return next((dim for dim in reversed(self.of(value)) if type_of(value).shape[dim] != 1), None)

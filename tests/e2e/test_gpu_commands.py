@@ -34,5 +34,5 @@ def test_test_gpu(outputs):
 
 def test_bench_gpu(outputs):
     text, status = outputs["bench-gpu"]
-    assert status == 0 and "times torch.compile's" in text, text
+    assert status == 0 and "1.00 times ours" in text, text
     assert text.count("of a copy") > 20 and "SwiGLU: ours" in text

@@ -1,5 +1,6 @@
 """What `run.py` runs. Each check compares with eager on the same device."""
 
+import contextlib
 import copy
 import importlib.util
 import itertools
@@ -8,6 +9,7 @@ from functools import partial
 import decoder
 import faults
 import fusible
+import odd_sizes
 import torch
 import torch.nn.functional as F
 from cases import CASES
@@ -241,6 +243,11 @@ def dropout_never_waits(device):
             torch.cuda.set_sync_debug_mode("default")
 
 
+def random_program(seed, device):
+    with fusible.small_limits(seed % 4 == 3) if seed % 2 else contextlib.nullcontext():
+        fusible.check(seed, device)
+
+
 def operators(device, part):
     import operator_sweep
 
@@ -284,6 +291,8 @@ def cuda_graph(device):
 def _anywhere(device, toy, mesh):
     for dtype in (torch.float32, torch.bfloat16)[: 1 if toy else None]:
         yield f"Llama in {dtype}", partial(llama, device, mesh, dtype)
+    if not toy:
+        yield "odd matmuls", partial(odd_sizes.check, mesh, device)
     if not toy and HAS_TRANSFORMERS:
         import models
 
@@ -330,15 +339,19 @@ def on_one_device(device, toy, folder):
         print("Without transformers, Hugging Face's models are left out.")
     elif toy:
         yield "Hugging Face's gpt2", partial(hugging_face, device, None, "gpt2")
-    sizes = (decoder.TOY, 2, 8) if toy else (decoder.Sizes(vocabulary=32000), 2, 512)
+    sizes = (decoder.TOY, 2, 8) if toy else (decoder.Sizes(vocabulary=32000), 2, 1024)
     for name, found in list(families(*sizes, device).items())[: 1 if toy else None]:
         yield name, partial(family, name, *found)
+    # Narrow rows take other tiles.
+    for width in () if toy else (128, 768):
+        for name, found in list(families(decoder.Sizes(width, 3 * width, 2, 1), 4, 4099, device).items())[:4]:
+            yield f"{name}, {width} wide", partial(family, name, *found)
     for form in ATTENTION_FORMS[: 2 if toy else None]:
         name = f"{form[0].name}, {form[1]}, {form[2] or 'no'} mask"
         yield f"attention: {name}", partial(attention, device, *form)
         yield f"attention dropout: {name}", partial(attention_dropout, device, None, *form)
     for seed in range(2 if toy else 100):
-        yield f"random program {seed}", partial(fusible.check, seed, device)
+        yield f"random program {seed}", partial(random_program, seed, device)
     # Torch's own samples need this package.
     for part in range(OPERATOR_PARTS) if not toy and importlib.util.find_spec("expecttest") else ():
         yield f"operators, part {part}", partial(operators, device, part)

@@ -14,7 +14,7 @@ DEVICE = "cuda" if CARDS else "cpu"
 PROCESSES = multiprocessing.get_context("spawn" if CARDS else "fork")
 
 
-def join_mesh(rank, axes, folder, timeout_seconds=120):
+def join_mesh(rank, axes, folder):
     ranks = torch.Size(axes.values()).numel()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -23,7 +23,7 @@ def join_mesh(rank, axes, folder, timeout_seconds=120):
     if ranks > CARDS:
         # NCCL refuses two ranks on one card, unless it takes them for two machines.
         os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"}
-    limit = datetime.timedelta(seconds=timeout_seconds)
+    limit = datetime.timedelta(minutes=2)
     backend = "nccl" if CARDS else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", limit, world_size=ranks, rank=rank)
     return init_device_mesh(DEVICE, tuple(axes.values()), mesh_dim_names=tuple(axes))

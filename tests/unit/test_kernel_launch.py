@@ -132,8 +132,9 @@ def test_the_fastest_tile_is_kept_on_disk(gpu, tmp_path):
 
 
 def test_a_loop_loads_less_far_ahead_on_a_card_with_less_shared_memory(gpu, monkeypatch):
-    monkeypatch.setattr(triton.compiler.compiler, "max_shared_mem", lambda _: 20 << 10)
-    x = torch.randn(2, 16384)
+    monkeypatch.setattr(triton.compiler.compiler, "max_shared_mem", lambda _: 6 << 10)
+    monkeypatch.setattr(kernel_tiles, "_ROWS_TO_FILL_A_GPU", 1)
+    x = torch.randn(2, 16384, dtype=torch.bfloat16)
     torch.testing.assert_close(sw.compile(lambda x: x.amax(1), kernels="triton")(x), x.amax(1))
     assert [tile.stages for tile in gpu.tiles] == [2]
 
