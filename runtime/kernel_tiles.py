@@ -77,10 +77,15 @@ def candidates(schedule: str, spaces: Spaces, item_bytes: int) -> list[Tile]:
             return [Tile(1, 2048, 4, stages=3)]
         case "looped":
             return [_filled(1024, min(4096, max(32, _power_of_two(columns))), 8)._replace(stages=1)]
+        case "rows_and_columns" if 512 < spaces[0][1] <= 1024:
+            # Two rows would be a little faster, but may spill.
+            return [Tile(1, 1024, 4, stages=3)]
         case "rows_and_columns":
             return [_warps_abreast(_power_of_two(spaces[0][1]))._replace(stages=3)]
         case "split_columns":
             return [_warps_abreast(_width(spaces[0][1], 256))]
+        case "split_transposed":
+            return [_filled(2048, _width(spaces[0][1], 256), 8)]
         case "columns" if rows > 64 and columns < 1 << 15:
             # A few partial sums: tall, so that their loads do not wait for each other.
             return [_filled(16 * min(256, _power_of_two(rows)), 16, 16)]

@@ -3,11 +3,10 @@
 On sm_90 each tile that tuning may choose is checked: nothing spills, and large tensors load 128 bits at once.
 """
 
+import contextlib
+import io
 import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import torch
 import transformers as hf
@@ -40,14 +39,14 @@ def step_of(config, shape, mesh=None, plan=()):
     return sw.explain(model, mesh, plan, example_inputs=batch, kernels="triton", outputs="loss")
 
 
-def registers_and_spills(compiled):
-    """For each thread. The stack's size would not do, as `sin` and `cos` keep a table there."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(compiled.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--fmad=false", "--gpu-name=sm_90a", "kernel.ptx"]
-        usage = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", usage)))
-    return int(re.search(r"Used (\d+) registers", usage)[1]), spills
+def compiled_with_usage(launchable, call, tile):
+    """With a thread's registers and spills. The stack's size would not do: `sin` may keep a table there."""
+    knobs = triton.knobs
+    with knobs.nvidia.scope(), knobs.compilation.scope(), contextlib.redirect_stdout(io.StringIO()) as log:
+        knobs.nvidia.dump_ptxas_log = knobs.compilation.always_compile = True
+        compiled = launchable.compile("sm_90", call, tile)
+    spills, registers = re.search(r"(\d+) bytes spill stores.*Used (\d+) reg", log.getvalue(), re.S).groups()
+    return compiled, int(registers), int(spills)
 
 
 def load_widths(compiled, source):
@@ -80,8 +79,8 @@ def check_on_sm_90(kernel, tile_count=None):
     }
     most = 0
     for tile in launchable.tiles(call)[:tile_count]:
-        compiled = launchable.compile("sm_90", call, tile)
-        (registers, spills), widths = registers_and_spills(compiled), load_widths(compiled, kernel.source)
+        compiled, registers, spills = compiled_with_usage(launchable, call, tile)
+        widths = load_widths(compiled, kernel.source)
         assert spills == 0, f"{kernel} spills {spills} bytes with {tile}"
         narrow = {
             name: widths.get(name) for name, bits in streamed.items() if min(widths.get(name, [0])) < bits

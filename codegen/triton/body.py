@@ -51,6 +51,8 @@ class Body:
         self.masked: set[str] = set()
         # The space that is being walked, if its tiles are skewed.
         self.skewed: Space | None = None
+        # Whether some load runs down the rows of the tile.
+        self.reads_transposed = False
         # What a schedule has computed for the reductions.
         self.reduced: dict[Value, Term] = {}
         self._terms: dict[Request, Term] = {}
@@ -191,6 +193,8 @@ class Body:
         if self.skewed and not is_strided and not bounds and offset == self.skewed.index("element"):
             load = expressions.loaded(f"tl.load({name} + element, element_mask)", tensor.dtype)
             return self.define(f"{name}_value", load, offset.variables)
+        is_down = any(digit[:2] == ("row", 1) and weight == 1 for digit, weight in offset.terms)
+        self.reads_transposed |= is_down and "column" in offset.variables and not is_strided
         if is_strided:
             steps = [(i, stride) for i, stride in zip(position, self.strides(value.index)) if i != Index()]
         else:

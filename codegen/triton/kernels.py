@@ -85,7 +85,8 @@ class KernelWriter:
         partials = [
             TensorType(accumulator_of(item), (count, space.columns)) for item in reducer.along_columns
         ]
-        schedule = "rows_and_columns" if reducer.along_rows else "split_columns"
+        schedule = "split_transposed" if body.reads_transposed else "split_columns"
+        schedule = "rows_and_columns" if reducer.along_rows else schedule
         totals, rest = self._body(op), Space(count, space.columns)
         Reducer(totals, space).write_totals(count)
         first = self._launch(name, body, schedule, [space, rest], partials)

@@ -32,7 +32,7 @@ def splits(space: Space, reduces_rows: bool) -> Size | None:
     if reduces_rows:
         assert isinstance(columns, int)
         # An H100 has 132 multiprocessors, and the narrower the rows, the more programs each can hold.
-        each = 1 if columns > 4096 else 2 if columns > 1024 else 4 if columns > 512 else 8
+        each = 1 if columns > 4096 else 2 if columns > 1024 else 8
         return call("min", call("div", rows + 15, 16), 132 * each)
     if (isinstance(rows, int) and rows <= _FEW_ROWS) or (
         isinstance(columns, int) and columns >= _MANY_COLUMNS

@@ -14,6 +14,7 @@ def test_random_programs_equal_eager_and_compile():
             error.add_note(f"with seed {seed}")
             raise
     pointwise, along_rows = {"flat", "tiled", "transposed"}, {"rows", "looped"}
-    assert set(by_schedule) == pointwise | along_rows | {"columns", "split_columns", "rows_and_columns"}
+    along_columns = {"columns", "split_columns", "split_transposed", "rows_and_columns"}
+    assert set(by_schedule) == pointwise | along_rows | along_columns
     for kernel, call in by_schedule.values():
         assert kernel.compile("sm_90", call).asm["cubin"]
