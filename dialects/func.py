@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Self, cast
 
 from xdsl.dialects.builtin import StringAttr
@@ -128,6 +129,12 @@ class FuncOp(LocatedOp):
             for op in cast(Iterable[LocatedOp], self.block.ops):
                 if not isinstance(op, Op) or (isinstance(op.primitive, Collective) and op.primitive.source):
                     op.fail("it works on a rank's own tensors.\n  Give its function {partitioned = true}.")
+            for (value, argument), axis in product(self.arguments, self.info.axes("fsdp")):
+                if argument.role in ("param", "shared") and type_of(value).placement(axis) == VARYING:
+                    self.fail(
+                        f"FSDP cannot gather {argument.name!r}, which varies along {axis!r}.\n"
+                        "  Make it whole or split, or an input."
+                    )
             return
         for value, argument in self.arguments:
             if any(placement != VARYING for _, placement in type_of(value).layout):

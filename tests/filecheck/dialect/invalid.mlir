@@ -82,3 +82,9 @@ sw.func @use_before_definition () {
 sw.func @unknown_parameter (%x: !sw.tensor<f32[4, 2]>) {
   %y = sw.transpose %x {dims = [1, 0]} : !sw.tensor<f32[2, 4]>
 }
+
+// -----
+// CHECK: FSDP cannot gather 'w', which varies along 'dp'
+sw.func @varying_parameter mesh(dp = 2) {plan = [{axis = "dp", role = "fsdp"}]} (%w: !sw.tensor<f32[4] varying[dp]> param) {
+  sw.output %w
+}
