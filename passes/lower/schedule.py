@@ -103,9 +103,16 @@ class _Scheduler(Rewriter):
     def _prefetch(self) -> None:
         while self.gathers and len(self.prefetched) < self.prefetch:
             op = self.gathers[0]
-            if op in self.done or any(value.owner in self.in_flight for value in op.operands):
+            if self._must_follow_current(op) or any(value.owner in self.in_flight for value in op.operands):
                 return
             self.place(op)
+
+    def _must_follow_current(self, op: Op) -> bool:
+        """Whether it is, or needs, an op that is being placed and still waits for its operands."""
+        if op in self.done:
+            return op not in self.in_flight
+        missing = [value for value in op.operands if value not in self.values]
+        return any(self._must_follow_current(producer(value)) for value in missing)
 
     def place(self, op: Op) -> None:
         if op in self.done:
