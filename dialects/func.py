@@ -129,10 +129,11 @@ class FuncOp(LocatedOp):
             for op in cast(Iterable[LocatedOp], self.block.ops):
                 if not isinstance(op, Op) or (isinstance(op.primitive, Collective) and op.primitive.source):
                     op.fail("it works on a rank's own tensors.\n  Give its function {partitioned = true}.")
-            for (value, argument), axis in product(self.arguments, self.info.axes("fsdp")):
-                if argument.role in ("param", "shared") and type_of(value).placement(axis) == VARYING:
+            shared_axes = (*self.info.axes("fsdp"), *self.info.local_axes)
+            for (value, argument), axis in product(self.arguments, shared_axes):
+                if argument.is_trained and type_of(value).placement(axis) == VARYING:
                     self.fail(
-                        f"FSDP cannot gather {argument.name!r}, which varies along {axis!r}.\n"
+                        f"the parameter {argument.name!r} varies along the data axis {axis!r}.\n"
                         "  Make it whole or split, or an input."
                     )
             return

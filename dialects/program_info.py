@@ -33,6 +33,10 @@ class Argument:
         if self.role not in ROLES or any(pin.how not in PINS for pin in self.pins):
             raise IRError(f"an argument's role is one of {ROLES}, and a pin one of {PINS}")
 
+    @property
+    def is_trained(self) -> bool:
+        return self.role in ("param", "shared")
+
     def pin(self, axis: str) -> Pin | None:
         return next((pin for pin in self.pins if pin.axis == axis), None)
 

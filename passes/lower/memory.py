@@ -100,7 +100,7 @@ class _Liveness:
         for value, argument in func.arguments:
             kind = PARAMETERS if argument.role in ("param", "shared", "buffer") else ACTIVATIONS
             self.of[value] = self.hold(func.info.costs.local_bytes(type_of(value)), kind, 0, self.end, value)
-            if argument.role in ("param", "shared"):
+            if argument.is_trained:
                 self.parameters[argument.name] = self.of[value]
 
     def hold(self, count: int, kind: str, first: int, last: int, value: Value) -> Buffer:

@@ -134,7 +134,7 @@ class Float8Pass(FuncPass):
         argument, tensor = func.info.arguments[value.index], type_of(value)
         is_tiled = tensor.rank == 2 and all(isinstance(n, int) and n % _TILE == 0 for n in tensor.shape)
         is_named = any(fnmatchcase(argument.name, pattern) for pattern in self.weights)
-        return argument.role in ("param", "shared") and tensor.dtype in _WIDE and is_tiled and is_named
+        return argument.is_trained and tensor.dtype in _WIDE and is_tiled and is_named
 
     def run(self, func: FuncOp) -> None:
         require_plannable(func, self.name)

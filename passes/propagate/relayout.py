@@ -3,7 +3,7 @@
 Reshards are derived, never given: what a function fixes is the types of its arguments and outputs.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from ...dialects.builder import Rewriter
@@ -36,12 +36,33 @@ def underlying(value: Value) -> Value:
     return value
 
 
+def _ends_in_gradient(value: Value, parameters: Container[str]) -> bool:
+    """Whether it is only resharded, and then returned as the gradient of one of `parameters`."""
+    reached = [value]
+    while reached:
+        for user in (use.operation for use in reached.pop().uses):
+            primitive = user.primitive if isinstance(user, Op) else None
+            if isinstance(primitive, Reshard):
+                reached.append(user.results[0])
+            elif not (isinstance(primitive, Grad) and primitive.of in parameters):
+                return False
+    return True
+
+
 def is_plannable(func: FuncOp) -> bool:
-    """Whether its layouts can still change: it has no communication that was written out."""
-    written = (Collective, Wait) if func.info.local_axes else (Collective, Wait, Average)
-    return not func.info.partitioned and all(
-        isinstance(op, Op) and not isinstance(op.primitive, written) for op in func.block.ops
-    )
+    """Whether its layouts can still change: it has no communication that was written out.
+
+    The only averages that `Relayout` derives again are those of parameters' gradients over local batches.
+    """
+    parameters = {argument.name for argument in func.info.arguments if argument.is_trained}
+
+    def is_written(op: Op) -> bool:
+        if isinstance(op.primitive, Average):
+            is_local = set(op.primitive.axes) <= set(func.info.local_axes)
+            return not (is_local and _ends_in_gradient(op.results[0], parameters))
+        return isinstance(op.primitive, Collective | Wait)
+
+    return not (func.info.partitioned or func.has_kernels or any(map(is_written, func.ops())))
 
 
 def require_plannable(func: FuncOp, name: str) -> None:
@@ -69,7 +90,7 @@ class Relayout(Rewriter):
         self.info, self.cleared = info, cleared
         self._arguments = {argument.name: value for value, argument in zip(self.block.args, info.arguments)}
         roles = zip(self.block.args, info.arguments)
-        self._parameters = {value for value, argument in roles if argument.role in ("param", "shared")}
+        self._parameters = {value for value, argument in roles if argument.is_trained}
         self._versions: dict[Value, dict[TensorType, Value]] = {}
         self._outputs: dict[int, Value] = {}
 

@@ -84,7 +84,7 @@ sw.func @unknown_parameter (%x: !sw.tensor<f32[4, 2]>) {
 }
 
 // -----
-// CHECK: FSDP cannot gather 'w', which varies along 'dp'
+// CHECK: the parameter 'w' varies along the data axis 'dp'
 sw.func @varying_parameter mesh(dp = 2) {plan = [{axis = "dp", role = "fsdp"}]} (%w: !sw.tensor<f32[4] varying[dp]> param) {
   sw.output %w
 }

@@ -49,3 +49,14 @@ sw.func @heads mesh(tp = 2) (%plain: !sw.tensor<f32[36@tp]>, %factored: !sw.tens
   %mine = sw.reshard %heads {to = <f32[9@tp, 4]>} : !sw.tensor<f32[9@tp, 4]>
   sw.output %mine
 }
+
+// An average that is no parameter's gradient was written on purpose, and stays.
+// CHECK-LABEL: @mean_of_batches
+// CHECK:       sw.average
+// CHECK-NEXT:  sw.all_reduce
+sw.func @mean_of_batches mesh(dp = 2, tp = 2) {plan = [{axis = "dp", role = "data", local = true}]} (
+    %x: !sw.tensor<f32[4@tp] varying[dp]>) {
+  %parts = sw.average %x {axes = ["dp"]} : !sw.tensor<f32[4@tp] partial_avg[dp]>
+  %mean = sw.reshard %parts {to = <f32[4@tp]>} : !sw.tensor<f32[4@tp]>
+  sw.output %mean
+}
