@@ -8,4 +8,9 @@ from operator_sweep import OPERATORS, run
 def test_a_slice_of_torchs_operators():
     verdicts = run(sorted(OPERATORS, key=lambda name: zlib.crc32(name.encode()))[:50], count=2)
     assert {name: detail for name, (outcome, detail) in verdicts.items() if outcome == "wrong"} == {}
-    assert sum(outcome == "right" for outcome, _ in verdicts.values()) >= 0.95 * 50
+    # One operator has no sample with a verdict. In torch 2.11, quantile reads a tensor's value.
+    assert len(verdicts) >= 49
+    assert {name for name, (outcome, _) in verdicts.items() if outcome != "right"} <= {
+        "to_sparse",
+        "quantile",
+    }
