@@ -94,7 +94,7 @@ def mutated(text, rng):
     if move < 0.2:
         first, second = rng.randrange(len(lines)), rng.randrange(len(lines))
         line = lines.pop(first) if move < 0.15 else lines[first]
-        return "".join(lines[:second] + [line] * (move > 0.1) + lines[second:])
+        return "".join(lines[:second] + [line] * (move > 0.1) + lines[second:]) or " "
     kinds = [*map(_kind, tokens)]
     kind = rng.choice(sorted(set(kinds)))
     at = rng.choice([index for index, other in enumerate(kinds) if other == kind])

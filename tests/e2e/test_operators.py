@@ -10,7 +10,5 @@ def test_a_slice_of_torchs_operators():
     assert {name: detail for name, (outcome, detail) in verdicts.items() if outcome == "wrong"} == {}
     # One operator has no sample with a verdict. In torch 2.11, quantile reads a tensor's value.
     assert len(verdicts) >= 49
-    assert {name for name, (outcome, _) in verdicts.items() if outcome != "right"} <= {
-        "to_sparse",
-        "quantile",
-    }
+    refused = {name for name, (outcome, _) in verdicts.items() if outcome != "right"}
+    assert refused <= {"to_sparse", "quantile"}
