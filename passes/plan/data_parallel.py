@@ -80,7 +80,14 @@ class DataParallelPass(FuncPass):
         require_plannable(func, self.name)
         if func.mesh.size(self.axis) == 1:
             func.info = info
-        elif self.batch == "local":
+            return
+        for value, argument in func.arguments:
+            if argument.is_trained and type_of(value).placement(self.axis) == VARYING:
+                raise ShardingError(
+                    f"{self.name} cannot train {argument.name!r}, which varies along {self.axis!r}.\n"
+                    "  Make it whole or split, or an input."
+                )
+        if self.batch == "local":
             _use_local_batches(func, info, self.axis)
         else:
             assign(GlobalBatchPolicy(func, info, self.axis))
