@@ -124,3 +124,26 @@ def geometry(cut: Cut, ways: int) -> Geometry:
     is_one_run = len(parts) == 1 and parts[0][0] == 1
     starts = tuple(chunk_start(parts[0][1], ways, index) * parts[0][2] for index in range(ways))
     return Geometry(cut[0], parts, ways, sum(lengths), lengths, starts if is_one_run else None)
+
+
+class Route(NamedTuple):
+    """By rank, the places of the items to send and how many arrive. `order` sorts all that arrived."""
+
+    sent: list[Tensor]
+    arriving: list[int]
+    order: Tensor
+
+
+@lru_cache(maxsize=128)
+def recut_route(source: Cut, target: Cut, ways: int, index: int, device: torch.device) -> Route:
+    """For rank `index`, between two cuts of one dimension. It is kept, since a copy to a GPU waits for it."""
+    before, after = (geometry((0, *cut[1:]), ways) for cut in (source, target))
+    items = torch.arange(before.size, device="cpu")
+
+    def places(holder: Tensor, other: Tensor) -> Tensor:
+        return torch.isin(holder, other).nonzero()[:, 0]
+
+    had, gets = before.take(items, index), after.take(items, index)
+    sent = [places(had, after.take(items, rank)).to(device) for rank in range(ways)]
+    arrived = [places(gets, before.take(items, rank)) for rank in range(ways)]
+    return Route(sent, [*map(len, arrived)], torch.cat(arrived).argsort().to(device))

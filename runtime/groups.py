@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .allocation import empty
-from .cuts import Cut, geometry
+from .cuts import Cut, geometry, recut_route
 
 # A collective that has started. Calling it waits, and gives the results.
 Finish: TypeAlias = Callable[[], list[Tensor]]
@@ -168,29 +168,21 @@ class Group:
             started = [self.all_to_all([tensor], [pair], tag) for tensor, pair in zip(tensors, cuts)]
             return lambda: [finish()[0] for finish in started]
         (tensor,), dim = tensors, cuts[0][0][0]
-        before, after = (geometry((0, *cut[1:]), self.size) for cut in cuts[0])
-        items = torch.arange(before.size)
-
-        def places(holder: Tensor, other: Tensor) -> Tensor:
-            return torch.isin(holder, other).nonzero()[:, 0].to(tensor.device)
-
-        ranks = range(self.size)
-        had, gets = before.take(items, self.index), after.take(items, self.index)
-        pieces = {rank: [tensor.index_select(dim, places(had, after.take(items, rank)))] for rank in ranks}
-        targets = {rank: places(gets, before.take(items, rank)) for rank in ranks}
+        route = recut_route(*cuts[0], self.size, self.index, tensor.device)
+        pieces = {rank: [tensor.index_select(dim, places)] for rank, places in enumerate(route.sent)}
 
         def shape(length: int) -> list[int]:
             return [*tensor.shape[:dim], length, *tensor.shape[dim + 1 :]]
 
         own = {self.index: pieces.pop(self.index)}
         receive = self.exchange(
-            pieces, {p: [Arrival(shape(len(targets[p])), tensor)] for p in self.peers}, tag
+            pieces, {p: [Arrival(shape(route.arriving[p]), tensor)] for p in self.peers}, tag
         )
 
         def finish() -> list[Tensor]:
             arrived = receive() | own
-            joined = torch.cat([arrived[rank][0] for rank in ranks], dim)
-            return [joined.index_select(dim, torch.cat([targets[rank] for rank in ranks]).argsort())]
+            joined = torch.cat([arrived[rank][0] for rank in range(self.size)], dim)
+            return [joined.index_select(dim, route.order)]
 
         return finish
 
