@@ -57,7 +57,7 @@ class TensorParallelPolicy(Policy):
 
     def output_cost(self, value: Value, tensor: TensorType, placement: Placement) -> float:
         is_cached = value in self._cached
-        return LATER_CALLS * is_cached * self.units(tensor) * self.unshared(self.share(tensor, placement))
+        return LATER_CALLS * is_cached * self.unshared(self.share(tensor, placement), self.units(tensor))
 
     def _weight_ports(self, node: Node) -> list[tuple[int, Value]]:
         operands = enumerate(node.ports[: len(node.op.operands)])
@@ -100,7 +100,7 @@ class TensorParallelPolicy(Policy):
         if value in self._vocabularies and placement.dim != 0:
             share = 1.0
         touched = max(sum(map(self.units, node.local.ports)) for node, _ in self._users[value] if node.local)
-        return WORK * (1 + touched) * self.unshared(share)
+        return WORK * self.unshared(share, 1 + touched)
 
     def _pinned_dim(self, value: Value, pin: Pin) -> int:
         """Column-wise splits what reaches the result, and row-wise what is summed over. -1 is whole."""

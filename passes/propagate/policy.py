@@ -21,6 +21,9 @@ LOCAL_COPY = 1e-5
 WORK = 10.0
 # A rank may do this many times its fair share before that counts as work left unshared.
 IMBALANCE = 1.34
+# Within that, evenness only breaks ties. Beside a few tokens a weight is hundreds of units, and must not buy
+# collectives with them.
+TIE_UNITS = 4.0
 
 
 class Move(NamedTuple):
@@ -109,8 +112,10 @@ class Policy:
         size = tensor.shape[placement.dim]
         return self._estimate(placement.local_size(size, self.ways, 0)) / max(1, self._estimate(size))
 
-    def unshared(self, share: float) -> float:
-        return max(0.0, share - min(IMBALANCE / self.ways, 0.75)) + 0.01 * share
+    def unshared(self, share: float, units: float) -> float:
+        """How many of `units` count as not shared out, if the fullest rank has this `share` of them."""
+        excess = max(0.0, share - min(IMBALANCE / self.ways, 0.75))
+        return excess * units + 0.01 * share * min(units, TIE_UNITS)
 
     def op_cost(self, node: Node, option: Option) -> float:
         if node.local is None:
@@ -128,7 +133,7 @@ class Policy:
             placement.is_partial or bool(placement.parts) for placement in option.operands
         )
         if shares_work:
-            return cost + WORK * (sum(units) + 4 * LATENCY) * self.unshared(min(shares))
+            return cost + WORK * self.unshared(min(shares), sum(units) + 4 * LATENCY)
         touched = sum(unit * share for unit, share in zip(units, shares))
         return cost + self.memory_traffic * touched * (not local.primitive.is_view)
 

@@ -43,6 +43,17 @@ def test_a_layer_costs_four_all_reduces(family):
     assert sent_by_kind(three) - sent_by_kind(one) == {"all_reduce": 2 * 4 * ACTIVATION_BYTES}
 
 
+@pytest.mark.parametrize("length", [1, 16, 1024])
+def test_uneven_heads_cost_no_more_collectives_on_a_few_tokens(length):
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 4096, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 9, "num_key_value_heads": 3}
+    batch = {"input_ids": torch.ones(1, length, dtype=torch.long)}
+    with torch.no_grad():
+        report = sw.explain(llama(**sizes).eval(), {"tp": 2}, sw.TensorParallel("tp"), example_inputs=batch)
+    # The embedding, the layer's two, and the logits.
+    assert [call.kind for call in report.collectives] == ["all_reduce"] * 3 + ["all_gather"]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sequence_parallelism_sends_the_same_bytes(family):
     plan = [sw.TensorParallel("tp", sequence=True)]
