@@ -135,8 +135,7 @@ class Route(NamedTuple):
 
 
 @lru_cache(maxsize=128)
-def recut_route(source: Cut, target: Cut, ways: int, index: int, device: torch.device) -> Route:
-    """For rank `index`, between two cuts of one dimension. It is kept, since a copy to a GPU waits for it."""
+def _route(source: Cut, target: Cut, ways: int, index: int, device: torch.device) -> Route:
     before, after = (geometry((0, *cut[1:]), ways) for cut in (source, target))
     items = torch.arange(before.size, device="cpu")
 
@@ -147,3 +146,15 @@ def recut_route(source: Cut, target: Cut, ways: int, index: int, device: torch.d
     sent = [places(had, after.take(items, rank)).to(device) for rank in range(ways)]
     arrived = [places(gets, before.take(items, rank)) for rank in range(ways)]
     return Route(sent, [*map(len, arrived)], torch.cat(arrived).argsort().to(device))
+
+
+# A CUDA graph goes on reading these, and holds no reference to them.
+_CAPTURED: dict[int, Route] = {}
+
+
+def recut_route(source: Cut, target: Cut, ways: int, index: int, device: torch.device) -> Route:
+    """For rank `index`, between two cuts of one dimension. It is kept, since a copy to a GPU waits for it."""
+    route = _route(source, target, ways, index, device)
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        _CAPTURED[id(route)] = route
+    return route
