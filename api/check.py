@@ -199,12 +199,8 @@ def _compiled(
 ) -> tuple[_Run, Any, Any]:
     module, inputs = _plain_copy(module, inputs)
     compilation = dry_compilation(module, mesh, plan, inputs, options, all_gradients=True)
-    for op in compilation.func.ops():
-        if (
-            isinstance(op.primitive, Attention)
-            and op.primitive.dropout
-            and compilation.settings.mesh.ranks > 1
-        ):
+    for op in compilation.func.ops() if compilation.settings.mesh.ranks > 1 else ():
+        if isinstance(op.primitive, Attention) and op.primitive.dropout:
             raise UnsupportedError(
                 "cannot check dropout inside a GPU's attention kernel, whose mask depends on the plan.\n"
                 f"  At {op.origin}\n  Set its chance to 0, or check the module on the CPU."

@@ -4,6 +4,8 @@ The vendor's kernels for those are about six times slower. The padding is writte
 the operand, and the kernels that read the product skip it.
 """
 
+from functools import cached_property
+
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, primitive_of, producer, type_of
@@ -24,10 +26,14 @@ def _rounded_up(size: Size) -> Size:
 class _Aligner(Rewriter):
     def __init__(self, func: FuncOp) -> None:
         super().__init__(func)
-        self._estimate, self._orders = func.info.costs.estimate, Orders(list(func.ops()))
+        self._estimate = func.info.costs.estimate
         self.odd = {op: sides for op in func.ops() if (sides := self._odd_sides(op))}
         self._padded: dict[tuple[Value, tuple[bool, ...]], Value] = {}
         self._replaced: set[Op] = set()
+
+    @cached_property
+    def _orders(self) -> Orders:
+        return Orders(list(self.func.ops()))
 
     def _odd_sides(self, op: Op) -> tuple[bool, ...] | None:
         """Which of `m, k, n` are the length of a row in memory, and an odd one."""
