@@ -32,11 +32,11 @@ lint: .venv/installed
 	$(BIN)/pyright
 
 test-ops: .venv/installed
-	$(BIN)/python tests/operator_sweep.py
+	$(BIN)/python tests/support/operator_sweep.py
 
 test-kernels: .venv/installed
-	$(BIN)/python tests/kernel_targets.py
-	$(BIN)/python tests/kernel_sweep.py 1000 400 sm_90
+	$(BIN)/python tests/support/kernel_targets.py
+	$(BIN)/python tests/support/kernel_sweep.py 1000 400 sm_90
 
 test-versions:
 	set -e; for version in $(VERSIONS); do \
@@ -46,10 +46,10 @@ test-versions:
 	done
 
 test-install:
-	$(PYTHON) tests/installs.py "$(TORCH)"
+	$(PYTHON) tests/support/installs.py "$(TORCH)"
 
 test-fuzz: .venv/installed
-	$(BIN)/python tests/fuzz.py
+	$(BIN)/python tests/support/fuzz.py
 
 bench: .venv/installed
 	$(BIN)/python bench/step.py

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .api.check import check
-    from .api.checkpoint import load_checkpoint, save_checkpoint
     from .api.entry import compile, no_sync, shard
     from .api.explain import explain
-    from .api.export import export
-    from .api.materialize import materialize
     from .api.plans import FSDP, Auto, DataParallel, TensorParallel
+    from .api.state.checkpoint import load_checkpoint, save_checkpoint
+    from .api.state.export import export
+    from .api.state.materialize import materialize
     from .errors import ShardwrightError
     from .frontend.aten.user_rules import register_rule
 
@@ -24,12 +24,12 @@ _HOMES = {
     "check": "api.check",
     "compile": "api.entry",
     "explain": "api.explain",
-    "export": "api.export",
-    "load_checkpoint": "api.checkpoint",
-    "materialize": "api.materialize",
+    "export": "api.state.export",
+    "load_checkpoint": "api.state.checkpoint",
+    "materialize": "api.state.materialize",
     "no_sync": "api.entry",
     "register_rule": "frontend.aten.user_rules",
-    "save_checkpoint": "api.checkpoint",
+    "save_checkpoint": "api.state.checkpoint",
     "shard": "api.entry",
 }
 

@@ -14,9 +14,9 @@ from ..dialects.primitives import Attention, Backward
 from ..dialects.primitives.boundary import Boundary
 from ..errors import MismatchError, ShardingError, UnsupportedError
 from ..passes.propagate.relayout import is_derived
-from ..runtime.dtensors import layout_of
-from .compilation import Compilation
-from .compiled import Compiled
+from ..runtime.tensors.dtensors import layout_of
+from .driver.compilation import Compilation
+from .driver.compiled import Compiled
 from .entry import require_callable
 from .explain import dry_compilation
 from .plans import AxisRole

@@ -9,15 +9,15 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import ShardingError
-from ..runtime.team import Team
-from .agreement import require_same, setup_facts
-from .compilation import assumed_slots, without_collection
-from .compiled import Compiled, example_capture, target_of
-from .owner import Owner
-from .pins import Choice, initial_choices
-from .planning import RECIPE
+from ..runtime.comm.team import Team
+from .driver.compilation import assumed_slots, without_collection
+from .driver.compiled import Compiled, example_capture, target_of
+from .driver.owner import Owner
+from .driver.pins import Choice, initial_choices
+from .driver.planning import RECIPE
 from .plans import AxisRole, checked_plan
 from .precision import require_matching_patterns
+from .ranks.facts import require_same, setup_facts
 from .settings import OPTIONS, Settings, live_mesh
 
 _Subject = TypeVar("_Subject", bound=Callable[..., Any])

@@ -9,16 +9,16 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import ShardingError
 from ..passes import progress
-from ..runtime.dtensors import type_with
+from ..runtime.tensors.dtensors import type_with
 from ..sharding.hardware import Hardware, find_hardware
 from ..sharding.tensor_type import TensorType
-from .compilation import Compilation, assumed_slots, without_collection
-from .compiled import example_capture
-from .decisions import Decisions
+from .driver.compilation import Compilation, assumed_slots, without_collection
+from .driver.compiled import example_capture
+from .driver.pins import initial_choices
+from .driver.planning import inferred_choices, resolved, with_layouts_by_name
 from .entry import owner_of, require_callable
-from .pins import initial_choices
-from .planning import inferred_choices, resolved, with_layouts_by_name
 from .plans import Auto, AxisRole, checked_plan
+from .ranks.decisions import Decisions
 from .reporting.report import Report
 from .settings import OPTIONS, Settings, described_mesh
 

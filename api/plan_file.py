@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..errors import ShardingError, ShardwrightError
-from ..passes.plan.auto_recipe import BATCH_ROLES, LAYER_ROLES, AxisPass
+from ..passes.plan.auto.recipe import BATCH_ROLES, LAYER_ROLES, AxisPass
 from ..sharding.hardware import PROFILES, Hardware, hardware_from
 from ..sharding.json_file import read_json, write_json
 from ..sharding.limits import MAX_PLAN_PARAMETERS

@@ -10,7 +10,7 @@ import torch
 from ..dialects.program_info import AxisPlan
 from ..errors import ShardingError
 from ..passes.func_pass import FuncPass
-from ..passes.plan.auto_recipe import AxisPass
+from ..passes.plan.auto.recipe import AxisPass
 from ..passes.plan.data_parallel import DataParallelPass, FSDPPass
 from ..passes.plan.tensor_parallel import TensorParallelPass
 from ..sharding.hardware import Hardware, find_hardware

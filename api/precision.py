@@ -12,7 +12,7 @@ from ..errors import ShardingError
 from ..passes.func_pass import FuncPass
 from ..passes.precision.float8 import Float8Pass
 from ..passes.precision.masters import MasterWeightsPass, NarrowGathersPass, narrowed_gathers
-from ..runtime.dtensors import type_with
+from ..runtime.tensors.dtensors import type_with
 from ..sharding.tensor_type import TensorType
 from .settings import Settings
 

@@ -8,14 +8,14 @@ from typing import TypeAlias
 
 from ..dialects.func import FuncOp
 from ..errors import ShardingError
+from ..passes.analysis.memory import Memory, memory_of
 from ..passes.func_pass import FuncPass
-from ..passes.lower.memory import Memory, memory_of
 from ..passes.lower.recompute import RecomputePass, layers_of
 from ..passes.pipeline import LowerPass
 from ..passes.trials import lowering_trials, trial
 from ..sharding.costs import format_bytes
-from .decisions import Decisions
 from .plans import FSDP
+from .ranks.decisions import Decisions
 from .settings import Settings
 
 logger = logging.getLogger("shardwright")

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..dialects.program_info import ProgramInfo
 from ..errors import ShardingError, UnsupportedError
-from ..runtime.communicator import mesh_of
+from ..runtime.comm.communicator import mesh_of
 from ..sharding.mesh import Mesh
 from ..versions import triton_problem
 from .plans import FSDP, Plan

@@ -14,10 +14,10 @@ from ..dialects.primitive import Primitive
 from ..dialects.primitives import Output
 from ..dialects.program_info import Argument, ProgramInfo
 from ..passes.pipeline import LowerPass
-from ..runtime.communicator import Communicator
-from ..runtime.dtensors import gather, shard_of
-from ..runtime.loading import load_source
-from ..runtime.thread_group import run_on_threads
+from ..runtime.comm.communicator import Communicator
+from ..runtime.comm.thread_group import run_on_threads
+from ..runtime.step.loading import load_source
+from ..runtime.tensors.dtensors import gather, shard_of
 from ..sharding.mesh import Mesh
 from ..sharding.placement import SUM
 from ..sharding.tensor_type import TensorType

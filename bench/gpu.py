@@ -21,7 +21,7 @@ from gpu_timing import DEVICE, require_close, seconds, torch_compiled
 from torch import Tensor
 
 import shardwright as sw
-from shardwright.runtime.kernel_launch import Kernel
+from shardwright.runtime.kernels.launch import Kernel
 
 # Kernels that move this much should reach this share of a copy's bandwidth.
 LARGE_BYTES, TARGET_SHARE = 64 << 20, 0.85

@@ -19,9 +19,9 @@ import shardwright as sw
 from shardwright.dialects.ops import types_of
 from shardwright.dialects.sw import functions, parse_module
 from shardwright.runtime import allocation
-from shardwright.runtime.communicator import Communicator
-from shardwright.runtime.kernel_launch import Kernel
-from shardwright.runtime.loading import load_source
+from shardwright.runtime.comm.communicator import Communicator
+from shardwright.runtime.kernels.launch import Kernel
+from shardwright.runtime.step.loading import load_source
 from shardwright.torch_internals import FakeTensorMode, TorchDispatchMode
 
 HIDDEN, INNER, HEADS, KEY_HEADS, BATCH, LENGTH = 4096, 14336, 32, 8, 2, 4096

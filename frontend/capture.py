@@ -12,15 +12,15 @@ from torch import nn
 from .. import torch_internals as internals
 from ..dialects.attributes import Origin
 from ..errors import CaptureError, ShardwrightError
-from .effects import Effects, EffectWriter, Slot
 from .errors import refusal, value_dependence
-from .guards import Guard
 from .origins import current_origin, origin_of_error
-from .state import Place, State
+from .python.effects import Effects, EffectWriter, Slot
+from .python.guards import Guard
+from .python.state import Place, State
+from .python.watch import watching
 from .symbolic import History, Symbols
 from .trace import CAPTURE_SEED, Trace
 from .tracer import Tracer
-from .watch import watching
 
 
 class Input(NamedTuple):

@@ -10,8 +10,8 @@ from xdsl.ir import Block
 
 from ..dialects.func import FuncOp
 from ..dialects.program_info import ProgramInfo
+from .analysis.memory import memory_of
 from .func_pass import FuncPass
-from .lower.memory import memory_of
 from .lower.regather import RegatherPass
 from .pipeline import LowerPass
 

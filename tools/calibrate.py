@@ -16,7 +16,7 @@ from ..api.explain import explain
 from ..api.plans import FSDP, OneAxis, TensorParallel
 from ..errors import ShardwrightError
 from ..runtime import ops
-from ..runtime.communicator import Communicator
+from ..runtime.comm.communicator import Communicator
 from ..sharding.costs import Link, Network, format_bytes, format_seconds
 from ..sharding.hardware import PROFILES, Hardware, calibration_path
 from .measure import device_type, launch, seconds_of

@@ -16,7 +16,7 @@ from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 from torch.profiler import ProfilerActivity, profile
 
 from ..api.entry import owner_of
-from ..runtime.process_group import ProcessGroup
+from ..runtime.comm.process_group import ProcessGroup
 
 
 def device_type(ranks: int) -> str:

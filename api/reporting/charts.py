@@ -5,8 +5,8 @@ from html import escape
 
 from ...dialects.attributes import origin_of
 from ...dialects.ops import Op
-from ...passes.lower.memory import ACTIVATIONS, COMMUNICATION, GRADIENTS, OPTIMIZER, PARAMETERS
-from ...passes.lower.timing import Span
+from ...passes.analysis.memory import ACTIVATIONS, COMMUNICATION, GRADIENTS, OPTIMIZER, PARAMETERS
+from ...passes.analysis.timing import Span
 from ...sharding.costs import format_bytes, format_seconds
 from .summary import Facts, source_line
 

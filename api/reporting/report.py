@@ -5,15 +5,15 @@ from collections.abc import Mapping
 
 from ...errors import ShardwrightError
 from ...passes import progress
-from ...passes.lower.memory import memory_of
-from ...passes.lower.timing import timeline_of
+from ...passes.analysis.memory import memory_of
+from ...passes.analysis.timing import timeline_of
 from ...sharding.hardware import Hardware
 from ...sharding.json_file import write_text
 from ...sharding.tensor_type import TensorType
-from ..compilation import Compilation, without_collection
-from ..kernels import kernels_of
+from ..driver.compilation import Compilation, without_collection
 from ..plan_file import write_plan
 from ..settings import Settings
+from .kernels import kernels_of
 from .page import page_of
 from .summary import Facts, summary_of
 from .traffic import collectives_of, fallbacks_of

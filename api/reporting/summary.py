@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ...dialects.attributes import Origin
 from ...dialects.func import FuncOp
-from ...passes.lower.memory import Memory
-from ...passes.lower.timing import Timeline
-from ...passes.propagate.layers import layer_of
+from ...passes.analysis.layers import layer_of
+from ...passes.analysis.memory import Memory
+from ...passes.analysis.timing import Timeline
 from ...sharding.costs import format_bytes, format_seconds
 from ...sharding.hardware import Hardware
 from ...sharding.syntax import printable

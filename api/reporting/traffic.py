@@ -7,11 +7,11 @@ from ...dialects.attributes import Origin
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, primitive_of, type_of, types_of
 from ...dialects.primitives import Backward, Collective, Opaque, Reshard
-from ...passes.lower.traffic import bytes_sent, collective_of, held_bytes
+from ...passes.analysis.traffic import bytes_sent, collective_of, held_bytes
 from ...sharding.costs import CostModel, sent_bytes
 from ...sharding.reshard import find_chain
 from ...sharding.tensor_type import TensorType
-from ..compilation import Snapshot
+from ..driver.compilation import Snapshot
 
 
 @dataclass(frozen=True)

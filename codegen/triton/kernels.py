@@ -21,8 +21,8 @@ from .reductions import Reducer, accumulator_of, splits
 
 HEADER = """import triton
 import triton.language as tl
-from shardwright.runtime import kernel_functions as fn
-from shardwright.runtime.kernel_launch import kernel
+from shardwright.runtime.kernels import functions as fn
+from shardwright.runtime.kernels.launch import kernel
 """
 _LONGEST_LINE = 110
 

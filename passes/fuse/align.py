@@ -11,7 +11,7 @@ from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, primitive_of, producer, type_of
 from ...dialects.primitives import Matmul, Pad, Pointwise, Reduce, Slice, Transpose
 from ...sharding.sizes import Size, call
-from .orders import Orders
+from ..analysis.orders import Orders
 
 # With a side shorter than this, copying an operand would cost about as much as the product.
 MIN_SIDE = 256

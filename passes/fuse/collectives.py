@@ -18,8 +18,8 @@ from ...dialects.primitives import (
     Wait,
 )
 from ...sharding.tensor_type import TensorType
+from ..analysis.orders import Order, inverse
 from .graph import users, viewed
-from .orders import Order, inverse
 
 
 def as_slice(rewriter: Rewriter, op: Op, shard: Collective) -> Sequence[Value] | None:

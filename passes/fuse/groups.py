@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ...dialects.ops import Op, Value, producer, type_of
 from ...dialects.primitives import Backward
-from ..lower.traffic import collective_of
+from ..analysis.traffic import collective_of
 from .graph import Graph, users
 from .members import Layout, Members
 

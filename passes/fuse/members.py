@@ -8,8 +8,8 @@ from ...dialects.indexing import Index, Position, unflatten, variable
 from ...dialects.kernel import Space
 from ...dialects.ops import Value, primitive_of, producer, type_of
 from ...dialects.primitives import Reduce
+from ..analysis.orders import Order, Orders, inverse
 from .graph import Graph
-from .orders import Order, Orders, inverse
 from .prepare import LONG_REDUCTION
 
 Access = tuple[Value, Position]

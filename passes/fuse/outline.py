@@ -9,10 +9,10 @@ from ...dialects.builder import Builder, Rewriter
 from ...dialects.kernel import KernelInfo, KernelOp, is_odd_row
 from ...dialects.ops import Op, Value, primitive_of, producer, type_of
 from ...dialects.primitives import Embedding, Matmul, Reduce, Yield
+from ..analysis.orders import inverse
 from .graph import Graph, is_view, users
 from .groups import Group
 from .members import Members
-from .orders import inverse
 
 
 class Outliner(Rewriter):

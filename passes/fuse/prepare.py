@@ -10,8 +10,8 @@ from ...dialects.ops import Op, Value, primitive_of, type_of, types_of
 from ...dialects.primitives import Cast, Collective, Grad, Reduce, Transpose, Wait
 from ...errors import IRError
 from ...sharding.dtypes import accumulator, is_float
+from ..analysis.orders import Orders
 from .collectives import as_slice, packed, unpacked
-from .orders import Orders
 
 # A reduction of more elements than this into each result is shared among several programs.
 LONG_REDUCTION = 1 << 16

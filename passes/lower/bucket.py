@@ -12,8 +12,8 @@ from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, type_of, types_of
 from ...dialects.primitives import Collective
+from ..analysis.traffic import collective_of, gradient_sinks, gradient_tail, held_bytes, is_parameter_gather
 from ..func_pass import FuncPass
-from .traffic import collective_of, gradient_sinks, gradient_tail, held_bytes, is_parameter_gather
 
 DEFAULT_BUCKET_BYTES = 16 << 20
 # Other collectives merge only when they are so small that latency is all they cost.

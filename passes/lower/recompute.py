@@ -13,8 +13,8 @@ from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, producer, types_of
 from ...dialects.primitives import Collective, Opaque, Output
 from ...errors import IRError
+from ..analysis.traffic import collective_of
 from ..func_pass import FuncPass
-from .traffic import collective_of
 
 # A module's path up to its first place in a list, such as "model.layers.3".
 _REPEATED = re.compile(r"(.*?\.)??\d+(?=\.|$)")

@@ -6,8 +6,8 @@ from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, type_of
 from ...dialects.primitives import Cast, Collective, Constant, Iota
+from ..analysis.traffic import is_parameter_gather
 from ..func_pass import FuncPass
-from .traffic import is_parameter_gather
 
 DEFAULT_KEEP_BYTES = 32 << 20
 

@@ -8,8 +8,8 @@ from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, primitive_of, producer, types_of
 from ...dialects.primitives import Average, Cast, Collective, Grad, Wait
+from ..analysis.traffic import collective_of, is_parameter_gather
 from ..func_pass import FuncPass
-from .traffic import collective_of, is_parameter_gather
 
 
 def _delivers_gradients(ops: Sequence[Op]) -> set[Op]:

@@ -14,8 +14,8 @@ from ...dialects.ops import Op, Value, type_of, types_of
 from ...dialects.primitives import Cast, Collective, Grad
 from ...errors import IRError
 from ...sharding.dtypes import DTYPES, is_float
+from ..analysis.traffic import collective_of, gradient_tail, is_parameter_gather
 from ..func_pass import FuncPass
-from ..lower.traffic import collective_of, gradient_tail, is_parameter_gather
 
 
 def _require_partitioned(func: FuncOp, name: str) -> None:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from ...dialects.ops import Op, Value, type_of
 from ...dialects.primitives import Backward, Grad, Output
 from ...sharding.placement import WHOLE
-from .layers import layer_of
+from ..analysis.layers import layer_of
 from .options import fits
 from .policy import Policy
 from .relayout import Option, Relayout, underlying

@@ -14,10 +14,10 @@ from reference import TOLERANCE, assert_close, assert_same_gradients, assert_sam
 from torch.distributed.tensor import Replicate, Shard
 
 import shardwright as sw
-from shardwright.api import planning
+from shardwright.api.driver import planning
 from shardwright.api.plans import PlannedAxis
-from shardwright.passes.plan import auto_search
-from shardwright.passes.plan.auto_recipe import AxisPass
+from shardwright.passes.plan.auto import search as auto_search
+from shardwright.passes.plan.auto.recipe import AxisPass
 
 
 def check_cases(mesh, plan, stride=1):

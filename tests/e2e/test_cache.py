@@ -15,8 +15,8 @@ from torch.distributed.tensor import Shard
 from training import batch_at, own_loss
 
 import shardwright as sw
-from shardwright.api import cache
-from shardwright.api.compilation import Compilation
+from shardwright.api.driver import cache
+from shardwright.api.driver.compilation import Compilation
 
 
 @pytest.fixture

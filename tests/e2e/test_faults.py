@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 import shardwright as sw
-from shardwright.runtime.process_group import ProcessGroup
+from shardwright.runtime.comm.process_group import ProcessGroup
 
 
 class Net(nn.Module):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from training import batch_at, sent_types, train
 
 import shardwright as sw
-from shardwright.runtime.float8 import emulated, native
+from shardwright.runtime.ops.float8 import emulated, native
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwright as sw
 from shardwright.api.plans import PlannedAxis
-from shardwright.passes.plan.auto_recipe import AxisPass
-from shardwright.runtime.communicator import Communicator
+from shardwright.passes.plan.auto.recipe import AxisPass
+from shardwright.runtime.comm.communicator import Communicator
 from shardwright.tools.measure import peak_bytes
 
 KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute")

@@ -177,5 +177,5 @@ def test_wide_linears_take_any_strides(uses_onednn):
     module, eager = compiled_beside_eager(Program(forward, **layers))
     x = torch.randn(1024, 500)
     assert "ops.wide_linear" in sw.explain(module, example_inputs=(x,)).source
-    with mock.patch("shardwright.runtime.cpu_linear._is_amd", lambda: uses_onednn):
+    with mock.patch("shardwright.runtime.ops.cpu_linear._is_amd", lambda: uses_onednn):
         assert_same_step(module, eager, x)

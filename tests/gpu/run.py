@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "bench")]
+sys.path[:0] = [str(ROOT / "tests/support"), str(ROOT / "bench")]
 
 import checkout  # noqa: E402, F401
 import checks  # noqa: E402

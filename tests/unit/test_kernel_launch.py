@@ -15,10 +15,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
 import shardwright as sw
-from shardwright.api.kernels import typical_launch
-from shardwright.runtime import kernel_interpreter, kernel_launch, kernel_tiles, kernel_tuning
-from shardwright.runtime.kernel_launch import Kernel
-from shardwright.runtime.kernel_tiles import Tile
+from shardwright.api.reporting.kernels import typical_launch
+from shardwright.runtime.kernels import interpreter as kernel_interpreter
+from shardwright.runtime.kernels import launch as kernel_launch
+from shardwright.runtime.kernels import tiles as kernel_tiles
+from shardwright.runtime.kernels import tuning as kernel_tuning
+from shardwright.runtime.kernels.launch import Kernel
+from shardwright.runtime.kernels.tiles import Tile
 
 
 class Driver:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import shardwright as sw
-from shardwright.passes.plan import auto_search
+from shardwright.passes.plan.auto import search as auto_search
 from shardwright.passes.propagate import assign
 from shardwright.passes.propagate.solver import End, Link, Problem, solve
 from shardwright.sharding.placement import SUM, WHOLE, split

@@ -17,10 +17,10 @@ from shardwright.dialects.primitives import Output
 from shardwright.dialects.program_info import Argument, ProgramInfo
 from shardwright.passes.lower.bucket import BucketPass
 from shardwright.passes.lower.partition import PartitionPass
-from shardwright.runtime import groups, native_group, process_group
-from shardwright.runtime.communicator import Communicator
-from shardwright.runtime.loading import load_source
-from shardwright.runtime.thread_group import run_on_threads
+from shardwright.runtime.comm import groups, native_group, process_group
+from shardwright.runtime.comm.communicator import Communicator
+from shardwright.runtime.comm.thread_group import run_on_threads
+from shardwright.runtime.step.loading import load_source
 from shardwright.sharding.costs import CostModel
 from shardwright.sharding.mesh import Mesh
 from shardwright.sharding.placement import SUM, WHOLE, Part, split

@@ -1,0 +1,1 @@
+"""Finding, compiling and calling programs; the cache; dumps."""

@@ -1,0 +1,221 @@
+"""What stands in for a module's `forward`, or for a function: it finds or compiles the program for a call."""
+
+import copy
+import functools
+import inspect
+import logging
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from ...errors import CommunicationError, RankError, ShardingError, ShardwrightError
+from ...frontend.capture import Capture, Target, capture
+from ...frontend.python.guards import Match
+from ...frontend.python.state import Transparent
+from ...frontend.python.watch import is_capturing
+from ...frontend.symbolic import History
+from ...runtime.tensors.dtensors import layout_of
+from ...runtime.tensors.parameters import Changes
+from ..ranks.facts import Facts, argument_facts, first_difference, mode_facts, require_same, value_facts
+from ..settings import Settings, split_inputs
+from .compilation import without_collection
+from .owner import Owner
+from .program import Program
+
+logger = logging.getLogger("shardwright")
+
+MAX_PROGRAMS = 32
+
+_UNSPLIT = ("input", "buffer", "constant")
+_OTHER_CHANGE = "an attribute, a hook, a global or something inside an argument has changed"
+_SAME_MODE = "Call train, eval, no_grad, autocast and requires_grad_ alike on all ranks."
+_SAME_PATH = "Use the same parameters on all ranks, with the same values."
+_SAME_BATCH = (
+    'These ranks must run the same code on the same batch. Only along a data axis with batch="local" may '
+    "they differ."
+)
+
+
+def original_forward(module: nn.Module) -> Callable[..., Any]:
+    own = vars(module).get("forward")
+    own = own.wrapped if isinstance(own, Compiled) else own
+    return own or types.MethodType(type(module).forward, module)
+
+
+def target_of(subject: Callable[..., Any], settings: Settings, path: str = "") -> Target:
+    options = path, settings.outputs, layout_of, settings.fsdp_dtype("param_dtype")
+    if isinstance(subject, nn.Module):
+        return Target(original_forward(subject), subject, *options)
+    function = subject.wrapped if isinstance(subject, Compiled) and subject.module is None else subject
+    return Target(function, None, *options)
+
+
+def example_capture(subject: Callable[..., Any], settings: Settings, example_inputs: Any) -> Capture:
+    """For planning, when the module may not yet be on the GPU that its inputs are on."""
+    args, kwargs = split_inputs(example_inputs)
+    devices = [tensor.device for tensor in _tensors_in([args, kwargs])]
+    device = next((device for device in devices if device.type not in ("cpu", "meta")), None)
+    return capture(replace(target_of(subject, settings), device=device), args, kwargs, History(), "none")
+
+
+def _tensors_in(value: object) -> list[torch.Tensor]:
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return [value] if isinstance(value, torch.Tensor) else [x for item in items for x in _tensors_in(item)]
+
+
+class Compiled(Transparent):
+    """`wrapped` is the function, or the module's own `forward` attribute if it had one."""
+
+    def __init__(self, owner: Owner, module: nn.Module | None, wrapped: Any, path: str) -> None:
+        self.owner, self.module, self.wrapped, self.path = owner, module, wrapped, path
+        self.compiles = 0
+        self._programs: list[Program] = []
+        self._history = History()
+        self._habits: dict[object, tuple[int, ...]] = {}
+        self._last_compiled_for: Facts = {}
+        # Whether the next call begins with the ranks comparing theirs.
+        self._compares = owner is not None and owner.device_mesh is not None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy compiles again: programs are tied to the objects that they were captured from."""
+        return (
+            Compiled,
+            (None, None, None, self.path),
+            {k: vars(self)[k] for k in ("owner", "module", "wrapped", "_compares")},
+        )
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.wrapped or types.MethodType(type(self.module).forward, self.module)  # pyright: ignore
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        """So that code which inspects `forward` finds what it would on the original."""
+        if name not in (*functools.WRAPPER_ASSIGNMENTS, "__code__", "__self__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            # An outer `torch.compile` must not trace the compiler.
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
+        if is_capturing():
+            return self.__wrapped__(*args, **kwargs)
+        if self._compares:
+            program, match = self._find_together(args, kwargs)
+        else:
+            program, match = self._find(args, kwargs)
+        return program(match)
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match]:
+        programs = self._programs
+        for program in programs:
+            if (match := program.guard(args, kwargs)) is not None:
+                if program.changes_seen != Changes.count and not program.still_fits_parameters():
+                    programs.remove(program)
+                    break
+                if program is not programs[0]:
+                    programs.remove(program)
+                    programs.insert(0, program)
+                return program, match
+        return self._add_program(args, kwargs)
+
+    def _may_run_alone(self) -> bool:
+        """Whether this is a submodule that sends nothing, so that one rank alone may call it."""
+        info = self.owner.settings.info
+        is_replicated = set(info.mesh.axes) == set(info.local_axes) & set(info.axes("data"))
+        if self.module is None or self.module is self.owner.root:
+            return False
+        return is_replicated or next(self.module.parameters(), None) is None
+
+    def _find_together(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match]:
+        """The first call, and with `debug` every one: no rank runs unless all can, and all agree."""
+        if self._may_run_alone():
+            self._compares = False
+            return self._find(args, kwargs)
+        team, settings = self.owner.team, self.owner.settings
+        # Ranks with the same place along the data axes share a batch.
+        place = dict(zip(settings.mesh.axes, self.owner.communicator().coordinate))
+        batch = [place[axis] for axis in settings.info.local_axes]
+        before = copy.deepcopy(self._history), list(self._programs)
+        try:
+            with team.sharing_errors(f"compile {self.path or 'the module'}"):
+                require_same(team, mode_facts(self.module, self.path), _SAME_MODE)
+                program, match = self._find(args, kwargs)
+                plain = value_facts(program.capture, match[0], ("param",))
+                require_same(team, plain | program.traffic, _SAME_PATH)
+                shares = len(self.owner.communicator().ranks_beside(settings.info.local_axes)) > 1
+                inputs = value_facts(program.capture, match[0], _UNSPLIT) | program.graph if shares else {}
+                inputs["the sizes"] = str(match[1] * shares)
+                causes, origins = argument_facts(args, kwargs), program.origins
+                require_same(team, inputs, _SAME_BATCH, among=tuple(batch), causes=causes, origins=origins)
+        except Exception:
+            # Otherwise a rank that saw another shape would go on to compile another program.
+            self._history, self._programs[:] = before
+            raise
+        self._compares = settings.debug
+        return program, match
+
+    def _add_program(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match]:
+        self.owner.adopt_new_parameters()
+        with without_collection():
+            program = self._compile(args, kwargs)
+        facts = mode_facts(self.module, self.path) | argument_facts(args, kwargs)
+        if self._last_compiled_for:
+            difference = first_difference(facts, self._last_compiled_for)
+            program.change = "{} is {}, and was {}".format(*difference) if difference else _OTHER_CHANGE
+        self.compiles, self._last_compiled_for = self.compiles + 1, facts
+        name = self.path or type(self.module if self.module is not None else self.wrapped).__name__
+        logger.info("compiled %s (%d so far): %s", name, self.compiles, program.change)
+        if self.compiles == MAX_PROGRAMS:
+            logger.warning(
+                "%s has compiled %d times, the last because %s. Pass values that change as tensors.",
+                name,
+                MAX_PROGRAMS,
+                program.change,
+            )
+        if (match := program.guard(args, kwargs)) is None:
+            raise ShardwrightError(
+                "the program's state changed while it was compiled.\n  Call it from one thread."
+            )
+        self._programs[:] = [program, *self._programs[: MAX_PROGRAMS - 1]]
+        return program, match
+
+    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+        """Sizes become symbols once any has changed. Where that fails, fewer do."""
+        target = target_of(
+            self.module if self.module is not None else self.wrapped, self.owner.settings, self.path
+        )
+
+        def attempt(reach: str) -> Capture:
+            return capture(target, args, kwargs, self._history, reach)
+
+        static = None if self._history.note_arguments(args, kwargs) else attempt("none")
+        for reach in ("all", "changed") if static is None or static.symbols.wanted else ():
+            try:
+                program = self._program(attempt(reach))
+                if program.guard(args, kwargs) is not None:
+                    return program
+            except (RankError, CommunicationError):
+                raise
+            except Exception as error:  # Whatever is wrong with the program itself shows again below.
+                logger.debug("cannot compile for all sizes (%s): %s", reach, error, exc_info=True)
+        return self._program(static or attempt("none"))
+
+    def _program(self, captured: Capture) -> Program:
+        for item in captured.inputs:
+            if item.example.is_meta:
+                raise ShardingError(
+                    f"{item.name!r} is on the meta device and has no values to compute with.\n"
+                    "  Fill the module first, or look at it with sw.explain."
+                )
+        with torch.no_grad():
+            return Program(captured, self.owner, self._habits)

@@ -1,0 +1,231 @@
+"""A capture that can be called: it runs the generated code and replays the effects."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from ... import torch_internals as internals
+from ...errors import BackwardError, UnsupportedError
+from ...frontend.capture import Capture
+from ...frontend.python.guards import Match
+from ...runtime.step.autograd import Executable, Sizes, apply_step
+from ...runtime.step.loading import load_source
+from ...runtime.tensors.dtensors import in_layout, layout_of, like, own_part, wrapper
+from ...runtime.tensors.parameters import Changes
+from ...runtime.tensors.subclasses import HeldDTensor
+from ...sharding.ownership import with_sizes
+from ...sharding.sizes import Expr
+from ...sharding.tensor_type import TensorType
+from ..ranks.agreement import PHASES, data_traffic, phase_of
+from ..ranks.facts import Facts
+from .compilation import assumed_slots, without_collection
+
+if TYPE_CHECKING:
+    from .owner import Owner
+
+Convert = Callable[[Tensor, Sizes], Tensor]
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """The addresses between which its elements lie."""
+    tensor = own_part(tensor)
+    extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) + 1
+    return tensor.data_ptr(), tensor.data_ptr() + extent * tensor.element_size() * bool(tensor.numel())
+
+
+class Program:
+    """`habits` remembers, for a list of outputs, which of them got gradients last time."""
+
+    def __init__(self, capture: Capture, owner: "Owner", habits: dict[object, tuple[int, ...]]) -> None:
+        self.capture, self.owner, self.guard = capture, owner, capture.guard
+        self._habits, self._habit = habits, tuple(capture.outputs)
+        self._executables: dict[tuple[int, ...], Executable] = {}
+        self._wrappers: dict[object, Callable[[Sizes], Callable[[Tensor], Tensor]]] = {}
+        self._assumed = assumed_slots(capture)
+        self._inputs: list[int] = []
+        self._takes_seed = False
+        self._local_axes = owner.settings.info.local_axes
+        self._writes = [
+            (slot, out.input) for slot, out in enumerate(capture.outputs) if out.input is not None
+        ]
+        self._is_differentiable = any(output.differentiable for output in capture.outputs)
+        # For comparing with other ranks: how the call that compiled it differs from the one before,
+        # its ops with their origins, and its collectives along the data axes.
+        self.change = "it is the first"
+        self.graph: Facts = {}
+        self.origins: Facts = {}
+        self.traffic: Facts = {}
+        self._current()
+        self._layouts = self._parameter_layouts()
+        self.changes_seen = Changes.count
+
+    def _parameter_layouts(self) -> list[object]:
+        examples = (self.capture.inputs[index] for index in self._inputs)
+        return [layout_of(item.example) for item in examples if item.role == "param"]
+
+    def still_fits_parameters(self) -> bool:
+        self.changes_seen = Changes.count
+        return self._parameter_layouts() == self._layouts
+
+    def _current(self) -> Executable:
+        slots = self._habits.get(self._habit, self._assumed) if self._habits else self._assumed
+        return self._executables.get(slots) or self._compile(slots)
+
+    def _variant(self, slots: tuple[int, ...]) -> Executable:
+        if not set(slots) <= self.capture.trace.incoming.keys():
+            error = self.capture.backward_error
+            raise BackwardError(f"backward could not be compiled: {error}") from error
+        self._habits[self._habit] = slots
+        return self._current()
+
+    def _compile(self, slots: tuple[int, ...]) -> Executable:
+        with without_collection():
+            compilation = self.owner.plan(self.capture, slots)
+            host = compilation.lower()
+        namespace, rt = load_source(host.source), self.owner.communicator(compilation.device)
+        self._inputs = [index for index in compilation.inputs if index is not None]
+        self._takes_seed = None in compilation.inputs
+        trace, examples = self.capture.trace, compilation.examples
+        wrap_output, unwrap_incoming, wrap_gradient = {}, {}, {}
+        for slot in host.forward_slots:
+            tensor = compilation.output_types[slot].without(self._local_axes)
+            mesh = self.owner.output_mesh if slot in compilation.free else None
+            if mesh is not None and (tensor.layout or self.capture.outputs[slot].use == "returned"):
+                usual = HeldDTensor if self.capture.outputs[slot].use == "held" else DTensor
+                wrap_output[slot] = self._wrapping(tensor, mesh, host.symbols, usual)
+                unwrap_incoming[slot] = partial(self._unwrap, tensor, mesh, host.symbols)
+            elif (device := trace.outputs[slot].device) != rt.device:
+                wrap_output[slot], unwrap_incoming[slot] = _moving(device), _moving(rt.device)
+        for index in host.gradients:
+            if isinstance(example := examples[index], DTensor):
+                tensor = compilation.argument_types[index].without(
+                    set(self._local_axes) - set(dict(layout_of(example) or ()))
+                )
+                wrap_gradient[index] = self._wrapping(tensor, example.device_mesh, host.symbols)
+            elif example is not None and example.device != rt.device:
+                wrap_gradient[index] = _moving(example.device)
+        phases, graph, is_variant = {}, compilation.graph, bool(self._executables)
+
+        def change() -> str:
+            return "other outputs got gradients than before" if is_variant else self.change
+
+        for name in filter(namespace.__contains__, PHASES):
+            phases[name] = phase_of(host, namespace[name], rt, self._local_axes, graph, change)
+            self.traffic |= {} if is_variant else data_traffic(host, name, self._local_axes)
+        if not is_variant:
+            self.graph, self.origins = graph, compilation.origins
+        self._executables[slots] = Executable(
+            forward=phases["forward"],
+            backward=phases.get("backward"),
+            rt=rt,
+            names=[argument.name for argument in compilation.func.info.arguments],
+            slots=slots,
+            variant=self._variant,
+            distributed=[index for index, example in enumerate(examples) if isinstance(example, DTensor)],
+            elsewhere=[
+                i for i, example in enumerate(examples) if example is not None and example.device != rt.device
+            ],
+            wrap_output=wrap_output,
+            unwrap_incoming=unwrap_incoming,
+            wrap_gradient=wrap_gradient,
+            constant_slots=[
+                slot for slot in host.forward_slots if not self.capture.outputs[slot].differentiable
+            ],
+            backward_slots=host.backward_slots,
+            gradients=host.gradients,
+            overwritten=host.overwritten,
+            saved_arguments=host.saved_arguments,
+            saved_slots=host.saved_slots,
+        )
+        return self._executables[slots]
+
+    def _concrete(self, tensor: TensorType, symbols: tuple[str, ...], sizes: Sizes) -> TensorType:
+        rt = self.owner.communicator()
+        values = dict(zip(symbols, sizes)) | rt.mesh.rank_values(rt.coordinate)
+        return with_sizes(tensor, values).canonical(rt.mesh)
+
+    def _wrapping(
+        self, tensor: TensorType, mesh: DeviceMesh, symbols: tuple[str, ...], usual: type[DTensor] = DTensor
+    ) -> Convert:
+        if not any(isinstance(size, Expr) for size in tensor.shape):
+            wrap = wrapper(tensor, mesh, usual)
+            return lambda local, sizes: wrap(local)
+        # A cache's tensors have one type between them, and it has new sizes on every call.
+        for_sizes = self._wrappers.setdefault(
+            (tensor, mesh, symbols, usual),
+            lru_cache(1)(lambda sizes: wrapper(self._concrete(tensor, symbols, sizes), mesh, usual)),
+        )
+        return lambda local, sizes: for_sizes(sizes)(local)
+
+    def _unwrap(
+        self, tensor: TensorType, mesh: DeviceMesh, symbols: tuple[str, ...], grad: Tensor, sizes: Sizes
+    ) -> Tensor:
+        return internals.local_of(in_layout(grad, self._concrete(tensor, symbols, sizes).layout, mesh))
+
+    def __call__(self, match: Match) -> Any:
+        tensors, sizes, objects = match
+        step, given = self._current(), tensors
+        if self._writes:
+            self._require_apart(tensors)
+            # Backward reads them as they were.
+            written = {index for _, index in self._writes} if self._is_differentiable else ()
+            given = [tensor.clone() if index in written else tensor for index, tensor in enumerate(tensors)]
+        arguments = [given[index] for index in self._inputs]
+        if self._takes_seed:
+            step.forward.prepare()
+            arguments.append(step.rt.seed(self._local_axes))
+        if self._is_differentiable:
+            has_effects = self.capture.backward_effects is not None
+            after = partial(self._after_backward, tensors, sizes, objects) if has_effects else None
+            outputs = apply_step(step, sizes, after, *arguments)
+        else:
+            with torch.no_grad():
+                outputs = step.run(arguments, sizes)[0]
+        if self._writes:
+            self._write_back(dict(enumerate(outputs)), tensors)
+        return self.capture.effects(outputs, sizes, objects)
+
+    def _after_backward(
+        self, tensors: list[Tensor], sizes: Sizes, objects: Any, outputs: dict[int, Tensor]
+    ) -> None:
+        self._write_back(outputs, tensors)
+        if self.capture.backward_effects is not None:
+            self.capture.backward_effects(
+                [*map(outputs.get, range(len(self.capture.outputs)))], sizes, objects
+            )
+
+    def _write_back(self, outputs: dict[int, Tensor], tensors: list[Tensor]) -> None:
+        for slot, index in self._writes:
+            if slot in outputs:
+                target, value = tensors[index], outputs[slot]
+                if isinstance(target, DTensor) and value.requires_grad:
+                    name = self.capture.inputs[index].name
+                    raise UnsupportedError(
+                        f"forward writes to the DTensor {name!r} under autograd.\n  Write to a clone."
+                    )
+                with torch.set_grad_enabled(value.requires_grad):
+                    target.copy_(like(value, target) if isinstance(target, DTensor) else value)
+
+    def _require_apart(self, tensors: list[Tensor]) -> None:
+        """The graph takes its inputs to be separate, so a write to one would not show in another."""
+        written = {index for _, index in self._writes}
+        spans = sorted((*_span(tensors[index]), index) for index in {*self._inputs, *written})
+        reach: dict[bool, tuple[int, int]] = {True: (0, 0), False: (0, 0)}
+        for start, stop, index in spans:
+            for is_written, (end, other) in reach.items():
+                if start < min(end, stop) and (is_written or index in written):
+                    names = [self.capture.inputs[i].name for i in (other, index)]
+                    raise UnsupportedError(
+                        f"{names[0]!r} and {names[1]!r} share memory, and forward writes to one of them.\n"
+                        "  Pass a clone of one, or pass one and take the view inside forward."
+                    )
+            reach[index in written] = max(reach[index in written], (stop, index))
+
+
+def _moving(device: torch.device) -> Convert:
+    return lambda tensor, sizes: tensor.to(device)

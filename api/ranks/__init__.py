@@ -1,0 +1,1 @@
+"""What ranks compare and agree on."""

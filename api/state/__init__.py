@@ -1,0 +1,1 @@
+"""A sharded module's values on disk: checkpoints, `materialize` and `export`."""

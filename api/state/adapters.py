@@ -1,0 +1,50 @@
+"""The conventions of `peft`, for filling and exporting a model that it has wrapped."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import ShardwrightError
+from ...runtime.comm.team import Team
+from ...runtime.tensors.dtensors import whole_of
+
+
+def is_wrapper(module: object) -> bool:
+    return hasattr(module, "peft_config") and hasattr(module, "get_base_model")
+
+
+def name_in_base(module: Any, name: str) -> str | None:
+    """What a tensor was called before the model was wrapped, or None if an adapter added it."""
+    parts = name.removeprefix("base_model.model.").split(".")
+    if "modules_to_save" in parts[:-2]:
+        del parts[parts.index("modules_to_save") : parts.index("modules_to_save") + 2]
+    if not set(parts).isdisjoint(module.peft_config):
+        return None
+    return ".".join(part for part in parts if part not in ("base_layer", "original_module"))
+
+
+def initialize(module: Any) -> None:
+    """The layers' own initializers would not leave a new adapter without effect."""
+    for name, config in module.peft_config.items():
+        how = getattr(config, "init_lora_weights", None)
+        if how not in (True, False, "gaussian"):
+            raise ShardwrightError(
+                f"the adapter {name!r} cannot be initialized from the meta device.\n"
+                "  Use LoRA with init_lora_weights=True, or wrap a model that has its weights."
+            )
+        for layer in module.modules():
+            if hasattr(type(layer), "reset_lora_parameters"):
+                layer.reset_lora_parameters(name, how)
+
+
+def export(module: Any, folder: Path, team: Team, dtype: torch.dtype | None) -> None:
+    """Their library knows their format, and picks them by name from what it is given."""
+    state = {
+        name: whole_of(tensor).to("cpu", dtype if tensor.is_floating_point() else None)
+        for name, tensor in module.state_dict(keep_vars=True).items()
+        if tensor.requires_grad or not set(name.split(".")).isdisjoint(module.peft_config)
+    }
+    with team.together(f"export to {folder}"):
+        if not team.rank:
+            module.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)

@@ -1,0 +1,79 @@
+"""`export`: writes a sharded module as a folder that plain PyTorch and Hugging Face open."""
+
+import contextlib
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...runtime.comm.team import Team
+from ...runtime.tensors import weights
+from ...runtime.tensors.dtensors import whole_of
+from . import adapters
+from .materialize import persistent_tensors, require_values
+
+
+def _write_weights(tensors: dict[str, Tensor], folder: Path, team: Team, dtype: torch.dtype | None) -> None:
+    def stored(tensor: Tensor) -> torch.dtype:
+        return dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
+
+    # The widest first, so that every tensor is aligned.
+    tensors = dict(sorted(tensors.items(), key=lambda item: -stored(item[1]).itemsize))
+    shapes = {name: torch.empty(t.shape, dtype=stored(t), device="meta") for name, t in tensors.items()}
+    unfinished, file = folder / f"{weights.WEIGHTS}.unfinished", None
+    with contextlib.ExitStack() as stack:
+        with team.together(f"export to {folder}"):
+            if not team.rank:
+                folder.mkdir(parents=True, exist_ok=True)
+                stack.callback(unfinished.unlink, missing_ok=True)
+                file = stack.enter_context(unfinished.open("wb"))
+                file.write(weights.header(shapes))
+        for tensor in tensors.values():
+            whole = whole_of(tensor)
+            with team.together(f"export to {folder}"):
+                if file is not None:
+                    file.writelines(weights.contents(whole.to(stored(tensor))))
+        with team.together(f"export to {folder}"):
+            if file is not None:
+                file.flush()
+                os.fsync(file.fileno())
+                unfinished.replace(folder / weights.WEIGHTS)
+                (folder / weights.INDEX).unlink(missing_ok=True)
+
+
+def _write_configuration(module: Any, folder: Path, dtype: torch.dtype | None) -> None:
+    if hasattr(getattr(module, "config", None), "save_pretrained"):
+        config = copy.deepcopy(module.config)
+        config.architectures = [type(module).__name__]
+        config.dtype = dtype or getattr(module, "dtype", None)
+        config.save_pretrained(folder)
+    if hasattr(getattr(module, "generation_config", None), "save_pretrained"):
+        module.generation_config.save_pretrained(folder)
+
+
+def export(module: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
+    """Write whole weights, and a Hugging Face model's configuration. Call it on all ranks.
+
+    One tensor is gathered at a time, and the first rank writes it, as `dtype` if that is given.
+    Of a `peft` model, the adapters are written.
+    """
+    team, folder = Team.of(module), Path(folder)
+    require_values(module, "export")
+    if adapters.is_wrapper(module):
+        adapters.export(module, folder, team, dtype)
+        return
+    # `from_pretrained` ties weights again by itself, and `load_state_dict` needs every name.
+    tied = getattr(module, "all_tied_weights_keys", None) or {}
+    tensors = {
+        name: tensor
+        for tensor, names in persistent_tensors(module)
+        for name in names
+        if tied.get(name) not in names
+    }
+    _write_weights(tensors, folder, team, dtype)
+    with team.together(f"export to {folder}"):
+        if not team.rank:
+            _write_configuration(module, folder, dtype)

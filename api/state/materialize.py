@@ -1,0 +1,145 @@
+"""`materialize`: gives a module that was built on the meta device its values, a shard on each rank."""
+
+import difflib
+import os
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import ShardingError, ShardwrightError
+from ...runtime.comm.team import Team
+from ...runtime.tensors.dtensors import empty_on
+from ...runtime.tensors.initializers import initial_values
+from ...runtime.tensors.parameters import install
+from ...runtime.tensors.weights import Stored, stored_tensors
+from ..entry import owner_of
+from . import adapters
+
+_Module = TypeVar("_Module", bound=nn.Module)
+_LISTED = 8
+
+
+class Named(NamedTuple):
+    """A tensor of a module with all its names, of which tied weights have several."""
+
+    tensor: Tensor
+    names: list[str]
+
+
+def persistent_tensors(module: nn.Module) -> list[Named]:
+    found: dict[int, Named] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor):
+            found.setdefault(id(tensor), Named(tensor, [])).names.append(name)
+    return list(found.values())
+
+
+def require_values(module: nn.Module, action: str) -> None:
+    for tensor, names in persistent_tensors(module):
+        if tensor.is_meta:
+            raise ShardwrightError(
+                f"cannot {action} {names[0]!r}, which is on the meta device.\n  Fill it with sw.materialize."
+            )
+
+
+def refuse(source: object, problems: list[str], remedy: str) -> None:
+    if problems:
+        more = [f"And {len(problems) - _LISTED} more."] * (len(problems) > _LISTED)
+        lines = [f"{source} does not fit the module: {problems[0]}", *problems[1:_LISTED], *more]
+        raise ShardwrightError("\n  ".join([*lines, f"Nothing was changed. {remedy}"]))
+
+
+def mismatch(name: str, shape: Any, key: str | None, shapes: Mapping[str, Any]) -> list[str]:
+    """What is wrong with the stored tensor `key` as the value of `name`, if anything is."""
+    if key is None:
+        close = difflib.get_close_matches(name, [k for k in shapes if k[-8:] == name[-8:]][:50], 1, 0.9)
+        return [f"{name!r} is missing{f' (there is {close[0]!r})' if close else ''}."]
+    if tuple(shapes[key]) != tuple(shape):
+        return [f"{name!r} is stored with shape {list(shapes[key])}, but should be {list(shape)}."]
+    return []
+
+
+def require_settled_layouts(module: nn.Module) -> None:
+    """Otherwise each rank would be filled with whole parameters, and split them at the first call."""
+    owner = owner_of(module)
+    if owner is None or owner.is_inferred or not any(parameter.is_meta for parameter in module.parameters()):
+        return
+    axes, choices = owner.planned.info.axes("tensor", "auto"), owner.choices
+    for name, parameter in module.named_parameters():
+        pins = choices[id(parameter)].pins if id(parameter) in choices else {}
+        for axis in axes:
+            if axis not in pins or pins[axis].how != "fixed":
+                raise ShardingError(
+                    f"cannot fill {name!r} yet: its layout along {axis!r} is still to be inferred.\n"
+                    "  Pass example_inputs to sw.compile."
+                )
+
+
+def computed_values(
+    module: nn.Module, given: Collection[int], team: Team, last: Callable[[Any], object] | None = None
+) -> dict[int, Tensor]:
+    """From the initializers, by id, a value for each tensor on the meta device that is not `given`."""
+    named = (*module.named_parameters(), *module.named_buffers())
+    wanted = {id(tensor): name for name, tensor in named if tensor.is_meta and id(tensor) not in given}
+    has_adapters = adapters.is_wrapper(module) and any(id(p) in wanted for p in module.parameters())
+    more = [adapters.initialize] * has_adapters + ([last] if last else [])
+    values = initial_values(module, wanted, team, more) if wanted else {}
+    if unset := [name for key, name in wanted.items() if key not in values]:
+        raise ShardwrightError(
+            f"nothing gives {', '.join(map(repr, unset[:_LISTED]))} a value: what a constructor "
+            "computes on the meta device is lost.\n  Set it in a reset_parameters() method of its module, "
+            "or assign a real tensor to it first. Nothing was changed."
+        )
+    return values
+
+
+def _sources(module: nn.Module, path: Path, strict: bool) -> list[tuple[Tensor, Stored]]:
+    stored = stored_tensors(path)
+    shapes = {key: entry.shape for key, entry in stored.items()}
+    # Hugging Face saves a model with or without the head that wraps it.
+    prefix = f"{getattr(module, 'base_model_prefix', '')}."
+    found, problems, is_wrapped = [], [], adapters.is_wrapper(module)
+    for tensor, names in persistent_tensors(module):
+        known = [adapters.name_in_base(module, name) for name in names] if is_wrapped else names
+        known = [name for name in known if name is not None]
+        spellings = [*names, *known, *(n.removeprefix(prefix) for n in known), *(prefix + n for n in known)]
+        key = next((name for name in spellings if name in stored), None)
+        if key is not None or (strict and known):
+            problems += mismatch(names[0], tensor.shape, key, shapes)
+        if key is not None:
+            found.append((tensor, stored[key]))
+    refuse(path, problems, "Pass this model's weights, or strict=False to initialize what they lack.")
+    return found
+
+
+def materialize(
+    module: _Module,
+    source: str | os.PathLike[str] | Callable[[_Module], object] | None = None,
+    *,
+    strict: bool = True,
+) -> _Module:
+    """Fill a module in place, and return it. Call it on all ranks, after `compile` or `shard`.
+
+    Args:
+        source: A safetensors file or a Hugging Face folder, of which each rank reads its own slices.
+            With None, the module's own initializers fill what is on the meta device, with the same
+            values under any plan. A function is called with the module after them, as one more.
+        strict: If false, tensors that the files lack are initialized, or keep the values they have.
+    """
+    team, sources = Team.of(module), []
+    require_settled_layouts(module)
+    if source is not None and not callable(source):
+        with team.together(f"read {source}"):
+            sources = _sources(module, Path(source), strict)
+    given = {id(tensor) for tensor, _ in sources}
+    values = computed_values(module, given, team, source if callable(source) else None)
+    with team.together(f"read {source}"), torch.no_grad():
+        for tensor, stored in sources:
+            if tensor.is_meta:
+                values[id(tensor)] = empty_on(tensor, team.device)
+            stored.read_into(values.get(id(tensor), tensor))
+    install(module, values)
+    return module

@@ -1,0 +1,240 @@
+"""Writes the function that rebuilds a call's result from the graph's outputs, and replays its writes."""
+
+import builtins
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import nn
+
+from ... import torch_internals as internals
+from ...dialects.attributes import Origin
+from ...sharding.sizes import to_python
+from ..errors import refusal
+from ..origins import is_library
+from ..tracer import Alias, Memory, Tracer
+from .guards import BY_VALUE, UNIQUE
+from .snapshots import ITEMS, MISSING, SLOTS, Entries, Items, refill, slot_names
+from .source import FunctionWriter, tuple_text
+from .state import State, is_plain_container, rebuilt_tuple
+
+# From the graph's outputs, the symbols' values and the guard's objects.
+Effects: TypeAlias = Callable[[Any, tuple[int, ...], tuple[Any, ...]], Any]
+
+
+class Slot(NamedTuple):
+    """An output of the graph. It is "returned", kept in a module or a container as "state", "held" by
+    some other object, or is the new value of an input that was "written"."""
+
+    tensor: torch.Tensor
+    use: str
+    input: int | None = None
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict):
+        yield from dict.values(value)
+    elif isinstance(value, list | tuple | set | deque):
+        yield from value
+    elif isinstance(value, types.FunctionType):
+        yield from (SLOTS.get(cell, "cell_contents") for cell in value.__closure__ or ())
+    elif isinstance(value, types.MethodType):
+        yield value.__self__
+    if not isinstance(value, type | types.ModuleType):
+        yield from getattr(value, "__dict__", {}).values()
+        yield from (SLOTS.get(value, name) for name in slot_names(value))
+
+
+class EffectWriter(FunctionWriter):
+    """`outputs` is the mode that `compile` was given. `where` is blamed for what cannot be replayed."""
+
+    def __init__(self, state: State, tracer: Tracer, slots: list[Slot], outputs: str, where: Origin) -> None:
+        super().__init__()
+        self.state, self.tracer, self.slots, self.mode, self.where = state, tracer, slots, outputs, where
+        self._built: dict[int, tuple[object, str]] = {}
+        self._pending: list[tuple[str, torch.Tensor, str]] = []
+        self._names = {name: name for name in map(state.symbols.name, state.symbols.sources)}
+
+    def _tensors_in(self, value: object, seen: set[int]) -> Iterator[torch.Tensor]:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif id(value) not in seen and id(value) not in self.state.known:
+            seen.add(id(value))
+            for part in _parts(value):
+                yield from self._tensors_in(part, seen)
+
+    def expression(self, value: Any, use: str) -> str:
+        """Code that makes `value` again, with real tensors."""
+        if self.mode == "loss" and use == "returned" and self._is_dropped(value):
+            return "None"
+        if isinstance(value, torch.SymInt):
+            return to_python(self.state.symbols.size(value), self._names)
+        if isinstance(value, torch.SymFloat | torch.SymBool):
+            return self.constant(float(value) if isinstance(value, torch.SymFloat) else bool(value))
+        if isinstance(value, torch.Size | slice):
+            parts = value if isinstance(value, torch.Size) else (value.start, value.stop, value.step)
+            text = tuple_text([self.expression(part, use) for part in parts])
+            return f"torch.Size({text})" if isinstance(value, torch.Size) else f"slice{text}"
+        if isinstance(value, UNIQUE + BY_VALUE):
+            if isinstance(value, str) and "FakeTensor(" in value:
+                cause = (
+                    "a tensor is formatted as text, and its values are not known when the step is compiled."
+                )
+                raise refusal(cause, self.where, "Pass the tensor itself, or format it outside the module.")
+            return self.constant(value)
+        if id(value) in self.state.known:
+            return self.state.guards.object(self.state.known[id(value)][1])
+        if id(value) not in self._built:
+            self._built[id(value)] = value, self._new(value, use)
+        return self._built[id(value)][1]
+
+    def _is_dropped(self, value: object) -> bool:
+        if isinstance(value, torch.Tensor):
+            return value.dim() > 0
+        tensors = [] if is_plain_container(value) else list(self._tensors_in(value, set()))
+        return bool(tensors) and all(tensor.dim() > 0 for tensor in tensors)
+
+    def _new(self, value: Any, use: str) -> str:
+        if isinstance(value, torch.Tensor):
+            if isinstance(value, nn.Parameter):
+                cause = "a parameter is made during forward."
+                raise refusal(
+                    cause, self.where, "Make it in __init__, or call the module once before compiling."
+                )
+            self._pending.append((f"t{len(self._pending)}", value, use))
+            return self._pending[-1][0]
+        if isinstance(value, tuple):
+            items = tuple_text([self.expression(item, use) for item in value])
+            rebuild = f"{self.constant(rebuilt_tuple)}({self.constant(type(value))}, {items})"
+            return self.variable(items if type(value) is tuple else rebuild)
+        has_state = hasattr(value, "__dict__") or slot_names(value)
+        is_code = isinstance(
+            value, type | types.ModuleType | types.FunctionType | types.MethodType | nn.Module
+        )
+        holds_tensors = any(True for _ in self._tensors_in(value, set()))
+        if is_plain_container(value) and not is_code:
+            return self._new_object(value, use)
+        if has_state and not is_code and (holds_tensors or not is_library(type(value).__module__)):
+            return self._new_object(value, use if self.mode == "loss" and use == "returned" else "held")
+        if holds_tensors or isinstance(value, Iterator):
+            cause = f"a {type(value).__name__} made during forward outlives it, and cannot be made again."
+            raise refusal(cause, self.where, "Return tensors in tuples, lists, dicts or plain objects.")
+        return self.constant(value)
+
+    def _new_object(self, value: Any, use: str) -> str:
+        bases = (OrderedDict, defaultdict, dict, list, set, deque, types.SimpleNamespace, object)
+        base = self.constant(next(base for base in bases if isinstance(value, base)))
+        name = self.variable(f"{base}.__new__({self.constant(type(value))})")
+        self._built[id(value)] = value, name
+        if isinstance(value, defaultdict):
+            self.lines.append(f"{name}.default_factory = {self.expression(value.default_factory, use)}")
+        if isinstance(value, deque):
+            self.lines.append(f"{base}.__init__({name}, (), {value.maxlen})")
+        for key, item in value.items() if isinstance(value, dict) else ():
+            self._add(f"{base}.__setitem__({name}, {self.expression(key, use)}, {{}})", item, use)
+        if isinstance(value, list | set | deque):
+            self._add(f"{self.constant(refill)}({name}, {{}})", tuple(value), use)
+        for key, item in getattr(value, "__dict__", {}).items():
+            self._add(f"{name}.__dict__[{self.constant((key,))}[0]] = {{}}", item, use)
+        for key in slot_names(value):
+            if (item := SLOTS.get(value, key)) is not MISSING:
+                self._add(f"object.__setattr__({name}, {key!r}, {{}})", item, use)
+        return name
+
+    def _add(self, statement: str, value: object, use: str) -> None:
+        before, _, after = statement.rpartition("{}")
+        expression = self.expression(value, use)
+        self.lines.append(before + expression + after)
+
+    def replay_writes(self, writes_before: dict[Memory, int]) -> None:
+        """Of containers, and of the inputs that were written more often than `writes_before` says."""
+        for memory in self.tracer.input_memories:
+            if memory.writes > writes_before.get(memory, 0):
+                self.slots.append(Slot(memory.root, "written", memory.input))
+        for snapshot in list(self.state.snapshots.values()):
+            use = "held" if id(snapshot.target) in self.state.held else "state"
+            if isinstance(snapshot, Entries):
+                self._replay_entries(snapshot, use)
+            else:
+                self._replay_items(snapshot, use)
+            snapshot.settle()
+
+    def _replay_entries(self, entries: Entries, use: str) -> None:
+        for key, value in entries.changes():
+            if type(value) is int and key in entries.paths:
+                self.state.symbols.history.counters.add(entries.paths[key])
+            target = self.state.guards.object(entries.source)
+            put = f"{self.constant(entries.store.put)}({target}, {self.expression(key, use)}, {{}})"
+            if entries.store is ITEMS and not entries.whole and isinstance(value, types.ModuleType):
+                entries.original[key] = value  # A lazy import, which may as well stay done.
+            elif value is MISSING:
+                self.lines.append(put.removesuffix("{})") + f"{self.constant(MISSING)})")
+            else:
+                self._add(put, value, use)
+
+    def _replay_items(self, items: Items, use: str) -> None:
+        if change := items.change():
+            appended, values = change
+            target = self.state.guards.object(items.source)
+            statement = f"{target}.extend({{}})" if appended else f"{self.constant(refill)}({target}, {{}})"
+            self._add(statement, tuple(values), use)
+
+    def replay_print(self, values: tuple[object, ...], options: dict[str, Any]) -> None:
+        keywords = "".join(f", {name}={self.constant(option)}" for name, option in options.items())
+        self._add(f"{self.constant(builtins)}.print(*{{}}{keywords})", values, "state")
+
+    def replay_seeding(self) -> None:
+        """The program called `torch.manual_seed`, and leaves the generator as it is now."""
+        self.lines.append(f"torch.manual_seed({torch.initial_seed()})")
+        self.lines.append(f"torch.set_rng_state({self.constant(torch.get_rng_state())})")
+
+    def _bind_tensors(self, is_plain: Callable[[int], bool]) -> list[str]:
+        """Outputs that share memory in eager are views of one output, or of an input, here too."""
+        sharing: dict[Memory, list[Alias]] = defaultdict(list)
+        for _, tensor, use in self._pending:
+            if use == "state" or (use == "returned" and self.mode != "sharded"):
+                sharing[self.tracer.alias(tensor).memory].append(self.tracer.alias(tensor))
+        lines, bases = [], {}
+        for name, tensor, use in self._pending:
+            alias = self.tracer.alias(tensor)
+            memory = alias.memory
+            of_input = memory.input is not None and is_plain(memory.input)
+            is_shared = alias in sharing[memory] and (of_input or len(sharing[memory]) > 1)
+            if not is_shared or (tensor.requires_grad and not memory.root.requires_grad):
+                self.slots.append(Slot(tensor, use))
+                lines.append(f"{name} = outputs[{len(self.slots) - 1}]")
+                continue
+            if memory not in bases and of_input:
+                bases[memory] = self.state.guards.object(self.state.guards.tensors[memory.input or 0])
+            elif memory not in bases:
+                self.slots.append(Slot(memory.root, "state"))
+                bases[memory] = f"outputs[{len(self.slots) - 1}]"
+            lines.append(f"{name} = {self._view(bases[memory], alias)}")
+        return lines
+
+    def _view(self, base: str, alias: Alias) -> str:
+        if alias.memory.root.requires_grad and not alias.tensor.requires_grad:
+            base += ".detach()"
+        for call, index in alias.views:
+            names = [argument.name for argument in internals.schema(call.op).arguments[1:]]
+            values = [tuple(item) if isinstance(item, list) else item for item in call.arguments[1:]]
+            texts = [
+                tuple_text([self.expression(part, "state") for part in item])
+                if isinstance(item, tuple)
+                else self.expression(item, "state")
+                for item in values
+            ]
+            if call.op is torch.ops.aten.as_strided.default:
+                texts[-1] += f" + {base}.storage_offset()"
+            base = (
+                f"{self.constant(call.op)}({base}{''.join(f', {n}={text}' for n, text in zip(names, texts))})"
+            )
+            base += f"[{index}]" if "List" in str(internals.schema(call.op).returns[0].type) else ""
+        return base
+
+    def finish(self, result: str, is_plain: Callable[[int], bool]) -> Effects:
+        sizes = [f"{tuple_text(list(self._names))} = sizes"] if self._names else []
+        lines = [*sizes, *self._bind_tensors(is_plain), *self.lines, f"return {result}"]
+        return self.build("effects", "outputs, sizes, objects", lines)

@@ -1,0 +1,46 @@
+"""Python functions written at run time. Users' objects enter them as constants, never as text."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...sharding.sizes import chunk, chunk_start
+
+
+class FunctionWriter:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._namespace: dict[str, Any] = {
+            "torch": torch,
+            "math": math,
+            "chunk": chunk,
+            "chunk_start": chunk_start,
+        }
+        self._constants: dict[int, str] = {}
+        self._variables = 0
+
+    def constant(self, value: object) -> str:
+        if value is None or type(value) in (bool, str) or (type(value) is int and abs(value) < 1 << 64):
+            return repr(value)
+        if id(value) not in self._constants:
+            self._constants[id(value)] = f"c{len(self._constants)}"
+            self._namespace[self._constants[id(value)]] = value
+        return self._constants[id(value)]
+
+    def variable(self, expression: str) -> str:
+        if expression.isidentifier():
+            return expression
+        self._variables += 1
+        self.lines.append(f"v{self._variables} = {expression}")
+        return f"v{self._variables}"
+
+    def build(self, name: str, parameters: str, lines: list[str]) -> Callable[..., Any]:
+        text = f"def {name}({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
+        exec(compile(text, f"<shardwright {name}>", "exec"), self._namespace)
+        return self._namespace[name]
+
+
+def tuple_text(items: list[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"

@@ -1,0 +1,137 @@
+"""Sees what the user's code reads while it is traced: attributes of modules, globals and closures."""
+
+import builtins
+import cProfile
+import dis
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ... import torch_internals as internals
+from ..origins import is_library_frame
+from .state import State
+
+# Watching patches `nn.Module` for all threads, so only one may do it at a time.
+_lock = threading.RLock()
+_local = threading.local()
+
+
+def is_capturing() -> bool:
+    return getattr(_local, "active", False)
+
+
+class _CodeFacts(NamedTuple):
+    globals: tuple[str, ...]
+    names: frozenset[str]
+    # Variables, and offsets of attribute loads, whose value is only ever appended to.
+    only_appended: frozenset[str]
+    appending_offsets: frozenset[int]
+
+
+@lru_cache(maxsize=4096)
+def _facts(code: CodeType) -> _CodeFacts:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    appended, read, offsets = set(), set(), set()
+    for step, following in zip(steps, steps[1:]):  # noqa: RUF007
+        appends = following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval == "append"
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_FAST"):
+            (appended if appends else read).add(step.argval)
+        elif step.opname == "LOAD_ATTR" and appends:
+            offsets.update(range(step.offset, following.offset))
+    used = dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL"))
+    texts = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
+    return _CodeFacts(
+        tuple(used), frozenset((*code.co_names, *texts)), frozenset(appended - read), frozenset(offsets)
+    )
+
+
+class _Watcher:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.thread = threading.get_ident()
+        self.busy = False
+        self._entered: set[tuple[CodeType, int]] = set()
+        self._read: set[tuple[int, str, bool]] = set()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """What the walk itself reads and calls is not the program's."""
+        profile, self.busy = sys.getprofile(), True
+        sys.setprofile(None)
+        try:
+            yield
+        finally:
+            self.busy = False
+            sys.setprofile(profile)
+
+    def on_event(self, frame: FrameType, event: str, argument: object) -> None:
+        if event != "call" or self.busy or (key := (frame.f_code, id(frame.f_globals))) in self._entered:
+            return
+        self._entered.add(key)
+        self.busy = True
+        try:
+            self._on_call(frame)
+        finally:
+            self.busy = False
+
+    def _on_call(self, frame: FrameType) -> None:
+        if is_library_frame(frame):
+            self.state.enter(frame.f_code, frozenset())
+        elif frame.f_code.co_name != "<module>":
+            facts = _facts(frame.f_code)
+            for name in facts.globals:
+                if name in frame.f_globals or not hasattr(builtins, name):
+                    self.state.read_global(frame.f_globals, name, name in facts.only_appended)
+            self.state.enter(frame.f_code, facts.only_appended)
+            self.state.mention(facts.names)
+
+    def is_watched(self, module: nn.Module) -> bool:
+        return not self.busy and id(module) in self.state.modules and threading.get_ident() == self.thread
+
+    def on_read(self, module: nn.Module, name: str, frame: FrameType) -> None:
+        by_library = is_library_frame(frame)
+        appends = not by_library and frame.f_lasti in _facts(frame.f_code).appending_offsets
+        if not (name == "__dict__" and by_library) and (key := (id(module), name, appends)) not in self._read:
+            self._read.add(key)
+            with self.working():
+                self.state.read_attribute(module, name, appends)
+
+
+@contextmanager
+def watching(state: State, on_print: Callable[..., None]) -> Iterator[None]:
+    watcher = _Watcher(state)
+    module_class: Any = nn.Module
+
+    def get_attribute(module: nn.Module, name: str) -> Any:
+        if watcher.is_watched(module):
+            watcher.on_read(module, name, sys._getframe(1))
+        return object.__getattribute__(module, name)
+
+    def set_attribute(module: nn.Module, name: str, value: Any) -> None:
+        plain_set(module, name, value)
+        if watcher.is_watched(module) and name in (entries := state.modules[id(module)][0]).target:
+            entries.assigned[name] = None
+
+    def print_later(*values: object, **options: Any) -> None:
+        mine = threading.get_ident() == watcher.thread and not is_library_frame(sys._getframe(1))
+        (on_print if mine else plain_print)(*values, **options)
+
+    with _lock, internals.unfused_rnns():
+        plain_set, plain_print, profile = nn.Module.__setattr__, builtins.print, sys.getprofile()
+        module_class.__getattribute__, module_class.__setattr__ = get_attribute, set_attribute
+        builtins.print, _local.active = print_later, True
+        sys.setprofile(watcher.on_event)
+        try:
+            yield
+        finally:
+            # cProfile's hook is no Python function, and only its owner can put it back.
+            profile.enable() if isinstance(profile, cProfile.Profile) else sys.setprofile(profile)
+            builtins.print, _local.active = plain_print, False
+            module_class.__setattr__ = plain_set
+            del module_class.__getattribute__

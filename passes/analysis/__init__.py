@@ -1,0 +1,1 @@
+"""What passes and reports ask about a function. Nothing here changes one."""

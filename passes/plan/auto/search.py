@@ -1,0 +1,297 @@
+"""Searches for the fastest plan that fits.
+
+An integer program lays out one axis, by costs that add up. A step's true time and peak do not add
+up, so each solution is lowered and simulated, beside the hand plans. A model with many equal layers
+is explored on two short copies, and only the best candidates are tried at full length.
+"""
+
+import itertools
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+from ....dialects.func import FuncOp
+from ....dialects.ops import type_of
+from ....errors import ShardingError
+from ....sharding.costs import format_bytes
+from ....sharding.hardware import Hardware
+from ....sharding.placement import WHOLE, split
+from ... import progress
+from ...analysis.layers import shortened
+from ...func_pass import FuncPass
+from ...pipeline import LowerPass
+from ..data_parallel import DataParallelPass
+from .recipe import BATCH_ROLES, LAYER_ROLES, AxisPass, Layouts, Recipe
+from .trials import Outcome, Steps, Trials, rank
+
+Candidate: TypeAlias = tuple[AxisPass, ...]
+
+# The lengths of the short copies, and how much smaller than the whole they must be to pay.
+SHORT_LENGTHS = (2, 3)
+SHORTENING = 2
+# How far an estimate from the short copies may be off.
+TIME_MARGIN = 1.05
+PEAK_MARGIN = 1.1
+# Every layout of the parameters is tried if that lowers at most this many ops in all.
+EXHAUSTIVE_OPS = 2500
+# Prices of memory, as powers of two times the step's time for each byte of its peak.
+LOWEST_PRICE, HIGHEST_PRICE, PRICE_STEPS = -8, 8, 3
+
+
+class Estimate(NamedTuple):
+    """`fastest` is the time with all gathered parameters kept, and `peak` the least that was seen."""
+
+    seconds: float
+    peak: float
+    fastest: float
+
+
+@dataclass(frozen=True)
+class Request:
+    """`given` are the hand plans of the other axes, and `keep_bytes` is set if one of them set it."""
+
+    axes: tuple[str, ...]
+    data: tuple[str, ...]
+    local: bool
+    memory: float
+    hardware: Hardware
+    lowering: LowerPass
+    given: tuple[tuple[str, FuncPass], ...] = ()
+    keep_bytes: int | None = None
+    may_shrink_buckets: bool = True
+    # Otherwise, when nothing fits, the answer is the plan with the smallest peak.
+    must_fit: bool = True
+
+
+def in_order(func: FuncOp, request: Request, candidate: Candidate) -> Steps:
+    """Axes that split the batch come first, then those planned by hand, and then the planner's."""
+
+    def order(item: tuple[str, FuncPass]) -> tuple[int, int]:
+        axis, step = item
+        if isinstance(step, AxisPass):
+            return 0 if step.role in BATCH_ROLES else 2, func.mesh.index(axis)
+        return 0 if isinstance(step, DataParallelPass) else 1, func.mesh.index(axis)
+
+    steps = [*request.given, *((step.axis, step) for step in candidate)]
+    return tuple(step for _, step in sorted(steps, key=order))
+
+
+class _Search:
+    def __init__(self, func: FuncOp, request: Request) -> None:
+        self.func, self.request, self.memory = func, request, request.memory
+        self.full = Trials(func, request.lowering, request.hardware)
+        self.short = self._short_copies()
+        self.estimates: dict[Candidate, Estimate] = {}
+        self.outcomes: dict[Candidate, Outcome] = {}
+        self.hand_plans: set[Candidate] = set()
+
+    def _short_copies(self) -> list[Trials]:
+        copies = [shortened(self.func, length) for length in SHORT_LENGTHS]
+        trials = [Trials(copy, self.request.lowering, self.request.hardware) for copy in copies if copy]
+        pays = len(trials) == 2 and trials[0].size < trials[1].size <= self.full.size / SHORTENING
+        return trials if pays else []
+
+    def _steps(self, candidate: Candidate) -> Steps:
+        return in_order(self.func, self.request, candidate)
+
+    def _roles(self, axis: str) -> tuple[str, ...]:
+        if self.func.mesh.size(axis) == 1:
+            return ("data",) if axis in self.request.data else ("auto",)
+        if axis in self.request.data:
+            return BATCH_ROLES
+        is_pinned = any(
+            a.role == "param" and (a.pin(axis) or type_of(value).placement(axis) != WHOLE)
+            for value, a in self.func.arguments
+        )
+        return LAYER_ROLES if is_pinned else (*BATCH_ROLES, *LAYER_ROLES)
+
+    def _candidate(self, roles: Iterable[str], price: float = 0.0) -> Candidate:
+        request = self.request
+        return tuple(
+            AxisPass(axis, role, request.local and axis in request.data)
+            if role in BATCH_ROLES
+            else AxisPass(axis, role, False, price * (role == "auto"), request.hardware)
+            for axis, role in zip(request.axes, roles)
+        )
+
+    def _hand_plans(self) -> Iterator[Candidate]:
+        """On three axes or more, those that keep tensor parallelism innermost and replicas outermost."""
+        order = ("data", "fsdp", "tensor")
+        options = [
+            [role for role in self._roles(axis) if role in order] or ["auto"] for axis in self.request.axes
+        ]
+        for roles in itertools.product(*options):
+            ranks = [order.index(r) for r, choices in zip(roles, options) if len(choices) == len(order)]
+            if len(roles) < 3 or ranks == sorted(ranks):
+                yield self._candidate(roles)
+
+    def _confirm(self, candidate: Candidate) -> Outcome:
+        if candidate not in self.outcomes:
+            progress.note(f"simulating {_described(candidate)}")
+            fitting = [outcome.seconds for outcome in self.outcomes.values() if outcome.peak <= self.memory]
+            request, to_beat = self.request, min(fitting, default=math.inf)
+            self.outcomes[candidate] = self.full.best(
+                self._steps(candidate), self.memory, request.keep_bytes, request.may_shrink_buckets, to_beat
+            )
+        return self.outcomes[candidate]
+
+    def _extrapolated(self, candidate: Candidate, keep_bytes: int) -> tuple[float, float]:
+        first, second = (trials.outcome(self._steps(candidate), keep_bytes) for trials in self.short)
+        reach = (self.full.size - self.short[0].size) / (self.short[1].size - self.short[0].size)
+        return (
+            first.seconds + reach * (second.seconds - first.seconds),
+            first.peak + reach * (second.peak - first.peak),
+        )
+
+    def _estimate(self, candidate: Candidate) -> Estimate:
+        if candidate in self.estimates:
+            return self.estimates[candidate]
+        if not self.short:
+            outcome = self._confirm(candidate)
+            estimate = Estimate(outcome.seconds, outcome.peak, outcome.seconds)
+        else:
+            progress.note(f"trying plan {len(self.estimates) + 1}: {_described(candidate)}")
+            given = self.request.keep_bytes
+            fast, large = self._extrapolated(candidate, sys.maxsize if given is None else given)
+            estimate = Estimate(fast, large, fast)
+            if large > self.memory and given is None:
+                slow, small = self._extrapolated(candidate, 0)
+                kept = min(1, max(0, (self.memory - small) / max(1, large - small)))
+                estimate = Estimate(slow + kept * (fast - slow), small, fast)
+        self.estimates[candidate] = estimate
+        return estimate
+
+    def _promise(self, candidate: Candidate) -> tuple[float, ...]:
+        estimate = self._estimate(candidate)
+        return (0, estimate.seconds, estimate.peak) if estimate.peak <= self.memory else (1, estimate.peak)
+
+    def _best_estimated(self) -> Candidate:
+        return min(self.estimates, key=self._promise)
+
+    def _try_prices(self, roles: Sequence[str]) -> None:
+        """Find about the lowest price of memory at which the plan fits."""
+        known = self.estimates[self._best_estimated()]
+        unit = known.seconds / max(1, known.peak)
+
+        def fits(power: float) -> bool:
+            price = float(f"{unit * 2**power:.3g}")
+            estimate = self._estimate(self._candidate(roles, price))
+            return estimate.peak <= self.memory
+
+        low, high = LOWEST_PRICE, HIGHEST_PRICE
+        if (
+            fits(low)
+            or self._estimate(next(reversed(self.estimates))).fastest > self._to_beat()
+            or not fits(high)
+        ):
+            return
+        for _ in range(PRICE_STEPS):
+            middle = (low + high) / 2
+            low, high = (low, middle) if fits(middle) else (middle, high)
+
+    def _to_beat(self) -> float:
+        return min((e.seconds for e in self.estimates.values() if e.peak <= self.memory), default=math.inf)
+
+    def _explore(self) -> None:
+        self.hand_plans.update(candidates := list(self._hand_plans()))
+        for candidate in candidates:
+            self._estimate(candidate)
+        options = [self._roles(axis) for axis in self.request.axes]
+        searched: set[tuple[str, ...]] = set()
+
+        def attempt(roles: tuple[str, ...]) -> None:
+            if "auto" not in roles:
+                self._estimate(self._candidate(roles))
+            elif roles not in searched:
+                searched.add(roles)
+                self._try_prices(roles)
+
+        # From the innermost axis outward, try the other roles beside the best plan so far.
+        for index in reversed(range(len(options))):
+            best = [step.role for step in self._best_estimated()]
+            for role in options[index]:
+                if role != best[index] or role == "auto":
+                    attempt((*best[:index], role, *best[index + 1 :]))
+        if len(options) < 3:
+            best = [step.role for step in self._best_estimated()]
+            attempt(tuple("auto" if "auto" in choices else role for role, choices in zip(best, options)))
+
+    def _try_every_layout(self) -> None:
+        """Prices reach only the plans on the lower hull of time against memory. Small graphs get the rest."""
+        best = self._best_estimated()
+        free = [i for i, step in enumerate(best) if "tensor" in self._roles(step.axis)]
+        if self.short or len(free) != 1:
+            return
+        axis, roles = best[free[0]].axis, [step.role for step in best]
+        open_ = [(value, a) for value, a in self.func.arguments if a.role == "param" and not a.pin(axis)]
+        open_ = [(value, a) for value, a in open_ if type_of(value).placement(axis) == WHOLE]
+        options = [[WHOLE, *map(split, range(type_of(value).rank))] for value, _ in open_]
+        if math.prod(map(len, options)) * self.full.size > EXHAUSTIVE_OPS:
+            return
+        others = dict(self.full.layouts(self._steps(best[: free[0]] + best[free[0] + 1 :])))
+        for placements, role in itertools.product(itertools.product(*options), ("auto", "tensor")):
+            layouts = tuple(
+                (a.name, type_of(value)._replace(layout=others[a.name]).placed(axis, placement).layout)
+                for (value, a), placement in zip(open_, placements)
+            )
+            roles[free[0]] = role
+            self._estimate(_settled(self._candidate(roles), layouts))
+
+    def _best_confirmed(self) -> Candidate:
+        return min(self.outcomes, key=lambda candidate: rank(self.outcomes[candidate], self.memory))
+
+    def _confirm_the_promising(self) -> None:
+        """All that may beat the best so far, with the benefit of the doubt for the hand plans."""
+        ordered = sorted(self.estimates, key=self._promise)
+        for candidate in ordered if self.short else ():
+            estimate, is_hand_plan = self.estimates[candidate], candidate in self.hand_plans
+            best = self.outcomes[self._best_confirmed()] if self.outcomes else None
+            if best is None:
+                may_win = True
+            elif best.peak > self.memory:
+                may_win = estimate.peak < best.peak * (PEAK_MARGIN if is_hand_plan else 1)
+            else:
+                seconds = (
+                    estimate.fastest / TIME_MARGIN if is_hand_plan else estimate.seconds * TIME_MARGIN**0.2
+                )
+                may_win = seconds < best.seconds and estimate.peak <= self.memory * PEAK_MARGIN
+            if may_win:
+                self._confirm(candidate)
+
+    def run(self) -> Recipe:
+        self._explore()
+        self._try_every_layout()
+        self._confirm_the_promising()
+        # What counts is the program that the ranks will make from the answer, with its layouts settled.
+        while True:
+            best = self._best_confirmed()
+            settled = _settled(best, self.full.layouts(self._steps(best)))
+            if settled == best:
+                break
+            del self.outcomes[best]
+            self._confirm(settled)
+        outcome = self.outcomes[best]
+        if outcome.peak > self.memory and self.request.must_fit:
+            raise ShardingError(
+                f"no plan fits in {format_bytes(self.memory)} a rank. The smallest peak that can be reached "
+                f"is {format_bytes(outcome.peak)} ({outcome.peak} bytes), with {_described(best)}.\n"
+                f"  It consists of {outcome.account}.\n"
+                "  Raise memory, use more ranks or a smaller batch, or move the limit to compile's memory, "
+                "which also recomputes activations."
+            )
+        return Recipe(best, outcome.keep_bytes, outcome.bucket_bytes, outcome.seconds, outcome.peak)
+
+
+def _settled(candidate: Candidate, layouts: Layouts) -> Candidate:
+    return tuple(replace(step, layouts=layouts) if step.role in LAYER_ROLES else step for step in candidate)
+
+
+def _described(candidate: Candidate) -> str:
+    return ", ".join(f"{step.role} on {step.axis!r}" for step in candidate)
+
+
+def search(func: FuncOp, request: Request) -> Recipe:
+    """`func` is left as it is."""
+    return _Search(func, request).run()

@@ -1,0 +1,127 @@
+"""Plans and lowers a function in one way after another, and predicts each result's time and peak."""
+
+import gc
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
+
+from xdsl.ir import Block
+
+from ....dialects.func import FuncOp
+from ....dialects.ops import type_of
+from ....dialects.program_info import ProgramInfo
+from ....sharding.hardware import Hardware
+from ...analysis.memory import largest_tensor, memory_of
+from ...analysis.timing import timeline_of
+from ...func_pass import FuncPass
+from ...pipeline import LowerPass
+from ...trials import largest_keep, lowering_trials, trial
+from .recipe import Layouts
+
+Steps: TypeAlias = tuple[FuncPass, ...]
+
+
+class Outcome(NamedTuple):
+    seconds: float
+    peak: int
+    keep_bytes: int
+    bucket_bytes: int
+    # What the peak consists of.
+    account: str = ""
+
+
+Measure: TypeAlias = Callable[[int, int], Outcome]
+
+
+class Trials:
+    """The function is as it was after each call. Plans that come to the same program share their results."""
+
+    def __init__(self, func: FuncOp, lowering: LowerPass, hardware: Hardware) -> None:
+        self.func, self.lowering, self.hardware = func, lowering, hardware
+        self.size = len(func.block.ops)
+        self._planned: dict[Steps, tuple[ProgramInfo, Block]] = {(): (func.info, func.block)}
+        self._outcomes: dict[Hashable, dict[tuple[int, int], Outcome]] = {}
+
+    @contextmanager
+    def _applied(self, steps: Steps) -> Iterator[None]:
+        done = max(count for count in range(len(steps) + 1) if steps[:count] in self._planned)
+        with trial(self.func):
+            self.func.info, block = self._planned[steps[:done]]
+            self.func.replace_body(block)
+            for count in range(done, len(steps)):
+                steps[count].run(self.func)
+                self._planned[steps[: count + 1]] = self.func.info, self.func.block
+            yield
+        if not gc.isenabled():
+            # IR is full of cycles. This frees what the trial made, and looks at nothing older.
+            gc.collect(0)
+
+    def layouts(self, steps: Steps) -> Layouts:
+        """Of the parameters in use."""
+        with self._applied(steps):
+            in_use = self.func.info.in_use
+            arguments = self.func.arguments
+            return tuple(
+                (a.name, in_use(type_of(value)).layout) for value, a in arguments if a.role == "param"
+            )
+
+    @contextmanager
+    def _measuring(self, steps: Steps) -> Iterator[Measure]:
+        func = self.func
+        with self._applied(steps):
+            values = (*func.block.args, *(value for op in func.block.ops for value in op.results))
+            program = (
+                func.info.axes("fsdp"),
+                func.info.axes("auto"),
+                tuple([type_of(v).layout for v in values]),
+            )
+            known = self._outcomes.setdefault(program, {})
+            with lowering_trials(func, self.lowering) as lower:
+
+                def measure(keep_bytes: int, bucket_bytes: int) -> Outcome:
+                    if (keep_bytes, bucket_bytes) not in known:
+                        lower(replace(self.lowering, keep_bytes=keep_bytes, bucket_bytes=bucket_bytes))
+                        memory, seconds = memory_of(func), timeline_of(func, self.hardware).seconds
+                        account = f"{memory}.\n  The largest tensor then is {largest_tensor(func, memory)}"
+                        outcome = Outcome(seconds, memory.peak, keep_bytes, bucket_bytes, account)
+                        known[keep_bytes, bucket_bytes] = outcome
+                    return known[keep_bytes, bucket_bytes]
+
+                yield measure
+
+    def outcome(self, steps: Steps, keep_bytes: int) -> Outcome:
+        with self._measuring(steps) as measure:
+            return measure(keep_bytes, self.lowering.bucket_bytes)
+
+    def best(
+        self, steps: Steps, memory: float, keep_bytes: int | None, shrink: bool, to_beat: float
+    ) -> Outcome:
+        """The fastest lowering within `memory`, or else the smallest. `keep_bytes` is the user's."""
+        usual = self.lowering.bucket_bytes
+        with self._measuring(steps) as measure:
+            seen = [measure(sys.maxsize if keep_bytes is None else keep_bytes, usual)]
+            if seen[0].peak <= memory or seen[0].seconds >= to_beat:
+                return seen[0]
+            # Smaller buckets hold less in flight, and pay more latency.
+            for bucket_bytes in dict.fromkeys(
+                (usual, min(usual, seen[0].peak // 64), 0) if shrink else (usual,)
+            ):
+
+                def peak_with(keep: int, bucket_bytes: int = bucket_bytes) -> int:
+                    seen.append(measure(keep, bucket_bytes))
+                    return seen[-1].peak
+
+                if peak_with(keep_bytes or 0) <= memory:
+                    if keep_bytes is None and largest_keep(memory, peak_with) < self.lowering.keep_bytes:
+                        peak_with(self.lowering.keep_bytes)
+                    break
+        return min(seen, key=lambda outcome: rank(outcome, memory))
+
+
+def rank(outcome: Outcome, memory: float) -> tuple[float, ...]:
+    """Lower is better: what fits by its time, and then the rest by its peak."""
+    return (
+        (0, outcome.seconds, outcome.peak) if outcome.peak <= memory else (1, outcome.peak, outcome.seconds)
+    )

@@ -1,0 +1,1 @@
+"""Launching, tuning and interpreting generated Triton kernels."""

@@ -1,0 +1,41 @@
+"""`sw.scaled_matmul`: the hardware's float8 matmul where there is one, and elsewhere the same arithmetic."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ... import torch_internals as internals
+
+_TILE = 16
+
+
+@cache
+def _has_float8_matmul(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def _in_tiles(matrix: Tensor, rows: int) -> Tensor:
+    """Row-major, with zeros added up to whole tiles of columns and to a multiple of `rows` rows."""
+    spare = [0, -matrix.shape[1] % _TILE, 0, -matrix.shape[0] % rows]
+    if any(spare):
+        return torch.constant_pad_nd(matrix.view(torch.uint8), spare).contiguous().view(matrix.dtype)
+    is_ready = matrix.stride() == (matrix.shape[1], 1) and matrix.data_ptr() % _TILE == 0
+    return matrix if is_ready else matrix.clone(memory_format=torch.contiguous_format)
+
+
+def native(left: Tensor, right: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
+    rows, columns = _in_tiles(left.flatten(0, -2), 1), _in_tiles(right.t(), _TILE).t()
+    product = internals.scaled_mm(rows, columns, first, second, out_dtype=dtype)
+    return product[:, : right.shape[1]].contiguous().view(*left.shape[:-1], right.shape[1])
+
+
+def emulated(left: Tensor, right: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
+    """A product of two float8 numbers is exact in f32, so only the order of the sum differs."""
+    return torch.matmul(left.float(), right.float()).mul_(first * second).to(dtype)
+
+
+def scaled_matmul(left: Tensor, right: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
+    is_native = left.numel() and right.numel() and _has_float8_matmul(left.device)
+    return (native if is_native else emulated)(left, right, first, second, dtype)

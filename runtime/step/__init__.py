@@ -1,0 +1,1 @@
+"""Running a generated forward and backward within torch's autograd."""

@@ -1,0 +1,167 @@
+"""A compiled step as one node of torch's autograd graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ... import torch_internals as internals
+from ...errors import BackwardError
+from ..comm.communicator import Communicator
+from .accumulation import drop_cleared, watch_held
+from .phase import Phase
+
+Sizes: TypeAlias = tuple[int, ...]
+
+
+@dataclass
+class Executable:
+    """Generated functions, and how their local tensors relate to the caller's.
+
+    Backward takes the gradients of the outputs in `slots`. `variant` gives the executable for
+    another choice, which has the same arguments and outputs.
+    """
+
+    forward: Phase
+    backward: Phase | None
+    rt: Communicator
+    names: Sequence[str]
+    slots: tuple[int, ...]
+    variant: Callable[[tuple[int, ...]], "Executable"]
+    # The arguments that are DTensors, or that lie on another device.
+    distributed: Sequence[int]
+    elsewhere: Sequence[int]
+    # By slot or by argument: what turns a local tensor into the caller's, and a caller's gradient back.
+    wrap_output: dict[int, Callable[[Tensor, Sizes], Tensor]]
+    unwrap_incoming: dict[int, Callable[[Tensor, Sizes], Tensor]]
+    wrap_gradient: dict[int, Callable[[Tensor, Sizes], Tensor]]
+    constant_slots: Sequence[int]
+    backward_slots: Sequence[int]
+    gradients: Sequence[int]
+    overwritten: Sequence[int]
+    saved_arguments: Sequence[int]
+    saved_slots: Sequence[int]
+
+    def run(self, tensors: Sequence[Tensor], sizes: Sizes) -> tuple[list[Tensor], list[Tensor]]:
+        """Forward, outside autograd: the outputs, and what backward needs."""
+        if self.distributed or self.elsewhere:
+            tensors = list(tensors)
+            for index in self.distributed:
+                tensors[index] = internals.local_of(tensors[index])  # pyright: ignore[reportArgumentType]
+            for index in self.elsewhere:
+                tensors[index] = tensors[index].to(self.rt.device)
+        if internals.any_autocast_enabled():
+            # The casts are in the graph already.
+            with internals.without_autocast():
+                outputs, saved = self.forward(self.rt, sizes, tensors)
+        else:
+            outputs, saved = self.forward(self.rt, sizes, tensors)
+        # Detached, they are no views in autograd's eyes, and so the caller may write to them.
+        outputs = [output.detach() for output in outputs]
+        for slot, wrap in self.wrap_output.items():
+            outputs[slot] = wrap(outputs[slot], sizes)
+        return outputs, saved
+
+
+def _require_unchanged(ctx: Any, indices: Sequence[int]) -> None:
+    now = internals.versions(ctx.arguments)
+    for index in indices if now != ctx.versions else ():
+        if now[index] != ctx.versions[index]:
+            raise BackwardError(
+                f"{ctx.step.names[index]!r} was modified by an inplace operation after forward, and backward "
+                "needs it as it was.\n  Change it after backward, or change a clone."
+            )
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: Executable, sizes: Sizes, after: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, saved = step.run(tensors, sizes)
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        if step.constant_slots:
+            ctx.mark_non_differentiable(*[outputs[slot] for slot in step.constant_slots])
+        ctx.step, ctx.sizes, ctx.after, ctx.arguments, ctx.versions = (
+            step,
+            sizes,
+            after,
+            tensors,
+            internals.versions(tensors),
+        )
+        ctx.shown = [outputs[slot].detach() for slot in step.saved_slots]
+        ctx.shown_versions = internals.versions(ctx.shown)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise BackwardError(
+                "double backward (create_graph=True) through a compiled module is not supported.\n"
+                "  Take the inner gradient inside forward, where torch.autograd.grad is compiled too."
+            )
+        if ctx.arguments is None:
+            raise BackwardError(
+                "cannot backward through the graph a second time: its saved tensors are freed.\n"
+                "  Pass retain_graph=True to the first backward."
+            )
+        slots = tuple([slot for slot, gradient in enumerate(incoming) if gradient is not None])
+        gradients: list[Any] = [None] * (3 + len(ctx.arguments))
+        if not slots:
+            return tuple(gradients)
+        arguments = ctx.arguments if ctx.step.rt.watches or not ctx.step.rt.syncing else None
+        step, saved = _saved_for(ctx, slots)
+        if step.rt.watches:
+            drop_cleared(step.rt)
+        grads, sizes = [incoming[slot] for slot in slots], ctx.sizes
+        if step.unwrap_incoming:
+            grads = [
+                step.unwrap_incoming[s](g, sizes) if s in step.unwrap_incoming else g
+                for s, g in zip(slots, grads)
+            ]
+        assert step.backward is not None
+        try:
+            if internals.any_autocast_enabled():
+                with internals.without_autocast():
+                    outputs, made = step.backward(step.rt, sizes, saved, grads)
+            else:
+                outputs, made = step.backward(step.rt, sizes, saved, grads)
+        finally:
+            if arguments is not None:
+                watch_held(step.rt, step.names, arguments)
+        for index, gradient in zip(step.gradients, made):
+            wrap = step.wrap_gradient.get(index)
+            gradients[3 + index] = gradient if wrap is None or gradient is None else wrap(gradient, sizes)
+        if ctx.after is not None:
+            ctx.after(dict(zip(step.backward_slots, outputs)))
+        return tuple(gradients)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise BackwardError(
+            "forward-mode differentiation of a compiled module is not supported.\n  Use backward()."
+        )
+
+
+def _saved_for(ctx: Any, slots: tuple[int, ...]) -> tuple[Executable, list[Tensor]]:
+    step: Executable = ctx.step
+    keeps_graph = internals.backward_keeps_graph()
+    if slots == step.slots and (not ctx.shown or internals.versions(ctx.shown) == ctx.shown_versions):
+        _require_unchanged(ctx, step.saved_arguments)
+        saved = list(ctx.saved_tensors)
+        for index in step.overwritten if keeps_graph else ():
+            saved[index] = saved[index].clone()
+        internals.release_saved_tensors(ctx)
+    else:
+        # Other outputs got gradients than forward assumed, or the caller wrote to one that was saved.
+        _require_unchanged(ctx, range(len(ctx.arguments)))
+        internals.release_saved_tensors(ctx)
+        step = step.variant(slots)
+        saved = step.run(ctx.arguments, ctx.sizes)[1]
+    if not keeps_graph:
+        ctx.arguments = ctx.shown = None
+    return step, saved
+
+
+apply_step = internals.bare_apply(_Step)

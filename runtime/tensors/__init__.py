@@ -1,0 +1,1 @@
+"""Parameters as DTensors: their layouts, their initial values and their files."""

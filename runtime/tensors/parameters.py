@@ -1,0 +1,156 @@
+"""Turns a module's parameters into DTensors, and keeps optimizers and state dicts working with them."""
+
+import gc
+import weakref
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ... import torch_internals as internals
+from ...errors import UnsupportedError
+from ...sharding.tensor_type import Layout
+from ..comm.communicator import Communicator
+from ..step.accumulation import drop_cleared
+from .dtensors import distribute, in_layout, layout_of, like, whole_of
+
+
+class Changes:
+    """`count` grows whenever a parameter is replaced or laid out anew, anywhere in the process."""
+
+    count = 0
+    successors: Any = WeakIdKeyDictionary()
+    holding: ClassVar["weakref.WeakSet[Communicator]"] = weakref.WeakSet()
+    _seen_by: ClassVar[MutableMapping[Optimizer, tuple[int, int]]] = weakref.WeakKeyDictionary()
+    _hook: object = None
+
+    @classmethod
+    def note(cls, optimizers: Iterable[Optimizer] = ()) -> None:
+        cls.count += 1
+        cls._hook = cls._hook or register_optimizer_step_pre_hook(cls._before_step)
+        for optimizer in optimizers:
+            rebind(optimizer)
+
+    @classmethod
+    def _before_step(cls, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if cls._seen_by.get(optimizer) != (state := (cls.count, len(optimizer.param_groups))):
+            cls._seen_by[optimizer] = state
+            rebind(optimizer)
+        for rt in cls.holding:
+            drop_cleared(rt)
+            if rt.held and rt.syncing:
+                name = next(iter(rt.held))
+                rt.held.clear()
+                raise UnsupportedError(
+                    f"the gradient of {name!r} was accumulated under no_sync and never sent, so it is "
+                    "dropped.\n"
+                    "  Run the last backward of each step outside no_sync, through the same parameters."
+                )
+
+
+def rebind(optimizer: Optimizer) -> None:
+    for group in getattr(optimizer, "param_groups", ()):
+        for index, old in enumerate(group["params"]):
+            new = group["params"][index] = Changes.successors.get(old, old)
+            if old in optimizer.state and isinstance(new, DTensor):
+                optimizer.state[new] = {
+                    key: like(value.to(new.device), new) if _is_per_element(key, value, new) else value
+                    for key, value in optimizer.state.pop(old).items()
+                }
+
+
+def _is_per_element(key: object, value: object, parameter: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.shape == parameter.shape and key != "step"
+
+
+def _live_optimizers() -> list[Optimizer]:
+    """Rebinding at the next step would be too late for a `zero_grad` or an `unscale_` before it."""
+    return [item for item in gc.get_objects() if issubclass(type(item), Optimizer)]
+
+
+def _from_first_rank(tensor: Tensor, rt: Communicator) -> Tensor:
+    """As DDP does, so that ranks that initialized differently still train one model."""
+    whole = whole_of(tensor)
+    if whole.is_meta or isinstance(tensor, DTensor):
+        return whole
+    copy = whole.to(rt.device, memory_format=torch.contiguous_format, copy=True)
+    return rt.from_first(copy, rt.mesh.axes, "the initial weights")
+
+
+def _replacement(
+    old: nn.Parameter, layout: Layout, device_mesh: DeviceMesh, rt: Communicator
+) -> nn.Parameter:
+    new = nn.Parameter(distribute(_from_first_rank(old, rt), layout, device_mesh), old.requires_grad)
+    vars(new).update(vars(old))
+    if old.grad is not None:
+        new.grad = distribute(_from_first_rank(old.grad, rt), layout, device_mesh)
+    before, after = internals.tensor_hooks(old)
+    for register, hooks in ((new.register_hook, before), (new.register_post_accumulate_grad_hook, after)):
+        for hook in hooks:
+            register(hook)
+    Changes.successors[old] = new
+    return new
+
+
+def relayout(parameter: DTensor, layout: Layout, device_mesh: DeviceMesh) -> None:
+    """In place, so that all who hold the parameter keep holding it."""
+    if parameter.device_mesh != device_mesh or layout_of(parameter) != layout:
+        gradient, parameter.grad = parameter.grad, None
+        internals.become(parameter, in_layout(parameter, layout, device_mesh))
+        parameter.grad = None if gradient is None else in_layout(gradient, layout, device_mesh)
+        Changes.note()
+
+
+def distribute_parameters(
+    module: nn.Module, layouts: Mapping[int, Layout], device_mesh: DeviceMesh, rt: Communicator
+) -> None:
+    """`layouts` is keyed by the ids of the parameters that are to change. Ties are kept."""
+    replaced: dict[int, nn.Parameter] = {}
+    for owner in module.modules():
+        for name, old in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
+            if id(old) in layouts and isinstance(old, DTensor):
+                relayout(old, layouts[id(old)], device_mesh)
+            elif id(old) in layouts:
+                if id(old) not in replaced:
+                    replaced[id(old)] = _replacement(old, layouts[id(old)], device_mesh, rt)
+                setattr(owner, name, replaced[id(old)])
+                if not getattr(owner, "_loads_whole_tensors", False):
+                    owner.register_load_state_dict_pre_hook(_accept_whole_tensors)
+                    vars(owner)["_loads_whole_tensors"] = True
+    if replaced:
+        Changes.note(_live_optimizers())
+
+
+def install(module: nn.Module, values: Mapping[int, Tensor]) -> None:
+    """Give the module's tensors, by their ids, these values. Parameters stay the objects that they are."""
+    for parameter in module.parameters():
+        if id(parameter) in values:
+            internals.move_into(parameter, nn.Parameter(values[id(parameter)], parameter.requires_grad))
+    for owner in module.modules():
+        for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
+            if id(buffer) in values:
+                setattr(owner, name, values[id(buffer)])
+
+
+def share_buffers(module: nn.Module, rt: Communicator) -> None:
+    for buffer in module.buffers():
+        if not buffer.is_meta and not isinstance(buffer, DTensor):
+            shared = _from_first_rank(buffer, rt)
+            if buffer.device != shared.device or not torch.equal(buffer, shared):
+                buffer.data = shared
+
+
+def _accept_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *details: object) -> None:
+    """`load_state_dict` then takes plain tensors, and DTensors in any layout."""
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        value = state.get(prefix + name)
+        if isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.shape == parameter.shape:
+            on_device = (
+                value if parameter.is_meta or isinstance(value, DTensor) else value.to(parameter.device)
+            )
+            state[prefix + name] = like(on_device, parameter)
