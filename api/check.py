@@ -19,7 +19,7 @@ from .driver.compilation import Compilation
 from .driver.compiled import Compiled
 from .entry import require_callable
 from .explain import dry_compilation
-from .plans import AxisRole
+from .plans import PlanItem
 from .settings import split_inputs
 from .simulation import Simulation, run_primitive, run_whole
 
@@ -221,7 +221,7 @@ def _first_difference(actual: Mapping[str, Any], expected: Mapping[str, Any], to
 def check(
     module: Callable[..., Any],
     mesh: DeviceMesh | Mapping[str, int] | None,
-    plan: AxisRole | Iterable[AxisRole],
+    plan: PlanItem | Iterable[PlanItem],
     *,
     example_inputs: Any,
     **options: Any,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import Any, TypeVar, cast
 
 import torch
@@ -9,14 +10,14 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import ShardingError
+from ..passes.pipeline import RECIPE
 from ..runtime.comm.team import Team
 from .driver.compilation import assumed_slots, without_collection
 from .driver.compiled import Compiled, example_capture, target_of
 from .driver.owner import Owner
 from .driver.pins import Choice, initial_choices
-from .driver.planning import RECIPE
-from .plans import AxisRole, checked_plan
-from .precision import require_matching_patterns
+from .plan_file import checked_plan
+from .plans import PlanItem
 from .ranks.facts import require_same, setup_facts
 from .settings import OPTIONS, Settings, live_mesh
 
@@ -25,7 +26,7 @@ _SAME_SETUP = "Build the same module on all ranks, and pass the same mesh, plan 
 
 
 def owner_of(subject: object) -> Owner | None:
-    """If `compile` or `shard` was called on this very module or function."""
+    """The owner, if `compile` or `shard` was called on this very module or function."""
     compiled = vars(subject).get("forward") if isinstance(subject, nn.Module) else subject
     is_root = isinstance(compiled, Compiled) and (compiled.module is None or compiled.owner.root is subject)
     return compiled.owner if isinstance(compiled, Compiled) and is_root else None
@@ -45,15 +46,24 @@ def _require_ordinary_parts(root: nn.Module, is_sharded: bool) -> None:
             raise ShardingError(f"{name} has no shapes yet.\n  Call it once before sharding it.")
 
 
+def _require_matching_patterns(root: nn.Module, settings: Settings) -> None:
+    for pattern in () if isinstance(settings.float8, bool) else settings.float8:
+        if not any(fnmatchcase(name, pattern) for name, _ in root.named_parameters()):
+            raise ShardingError(
+                f"the float8 pattern {pattern!r} matches no parameter.\n"
+                "  Use whole names, with * for any part, such as '*.mlp.*'."
+            )
+
+
 def _prepared(
     subject: Callable[..., Any], device_mesh: DeviceMesh | None, settings: Settings, example_inputs: Any
 ) -> tuple[Owner, dict[int, Choice]]:
-    """All that can fail, before the module is touched."""
+    """The owner and the layouts. All that can fail does so here, before the module is touched."""
     require_callable(subject)
     root = subject if isinstance(subject, nn.Module) else None
     if root is not None:
         _require_ordinary_parts(root, is_sharded=device_mesh is not None)
-    require_matching_patterns(root, settings)
+        _require_matching_patterns(root, settings)
     owner, previous = Owner(root, device_mesh, settings), owner_of(subject)
     choices = initial_choices(root, settings.mesh, settings.plan) if device_mesh is not None else {}
     if device_mesh is not None:
@@ -75,7 +85,7 @@ def _prepared(
 def _attach(
     subject: _Subject,
     device_mesh: DeviceMesh | None,
-    plan: AxisRole | Iterable[AxisRole],
+    plan: PlanItem | Iterable[PlanItem],
     options: Mapping[str, Any],
     example_inputs: Any,
 ) -> _Subject:
@@ -97,7 +107,7 @@ def _attach(
 def compile(
     module: _Subject,
     mesh: DeviceMesh | None = None,
-    plan: AxisRole | Iterable[AxisRole] = (),
+    plan: PlanItem | Iterable[PlanItem] = (),
     *,
     batch: str = "local",
     example_inputs: Any = None,
@@ -122,7 +132,8 @@ def compile(
         float8: Whether linear layers multiply in float8, or patterns for the weights of those that do.
         memory: The bytes that a rank may hold in a step, Adam's state included. Backward recomputes
             as little as is needed to stay within them.
-        debug: Whether the ranks compare their modes and inputs on every call, and not just the first.
+        debug: Whether the ranks compare their modes and inputs on every call, and not just the first,
+            and the IR is verified after every stage.
     """
     previous = owner_of(module)
     if mesh is None and previous is not None:
@@ -132,7 +143,7 @@ def compile(
     return _attach(module, mesh, plan, options, example_inputs)
 
 
-def shard(module: _Subject, mesh: DeviceMesh, plan: AxisRole | Iterable[AxisRole]) -> _Subject:
+def shard(module: _Subject, mesh: DeviceMesh, plan: PlanItem | Iterable[PlanItem]) -> _Subject:
     """Attach a plan, before or after `compile`. A module that is only sharded compiles with the defaults."""
     if mesh is None:
         raise ShardingError(

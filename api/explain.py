@@ -15,9 +15,10 @@ from ..sharding.tensor_type import TensorType
 from .driver.compilation import Compilation, assumed_slots, without_collection
 from .driver.compiled import example_capture
 from .driver.pins import initial_choices
-from .driver.planning import inferred_choices, resolved, with_layouts_by_name
+from .driver.planning import resolved, with_layouts_by_name
 from .entry import owner_of, require_callable
-from .plans import Auto, AxisRole, checked_plan
+from .plan_file import checked_plan
+from .plans import Auto, PlanItem
 from .ranks.decisions import Decisions
 from .reporting.report import Report
 from .settings import OPTIONS, Settings, described_mesh
@@ -34,7 +35,7 @@ class _DryRun(NamedTuple):
 def _dry_run(
     module: Callable[..., Any],
     mesh: DeviceMesh | Mapping[str, int] | None,
-    plan: AxisRole | Iterable[AxisRole],
+    plan: PlanItem | Iterable[PlanItem],
     example_inputs: Any,
     options: Mapping[str, Any],
     hardware: Hardware | None,
@@ -65,7 +66,7 @@ def _dry_run(
     slots = sorted(captured.trace.incoming) if all_gradients else assumed_slots(captured)
     compilation = Compilation(captured, slots, *applied, decisions)
     settings = resolved(settings, decisions)
-    choices |= inferred_choices(compilation, settings, choices)
+    choices |= compilation.settled_choices(settings, choices)
     named = root.named_parameters() if root is not None else ()
     return _DryRun(compilation, settings, {name: type_with(p, choices[id(p)].layout) for name, p in named})
 
@@ -73,19 +74,19 @@ def _dry_run(
 def dry_compilation(
     module: Callable[..., Any],
     mesh: DeviceMesh | Mapping[str, int] | None,
-    plan: AxisRole | Iterable[AxisRole],
+    plan: PlanItem | Iterable[PlanItem],
     example_inputs: Any,
     options: Mapping[str, Any],
     all_gradients: bool = False,
 ) -> Compilation:
-    """With no mesh, a module that is compiled already brings its own mesh, plan and options."""
+    """A compilation that has planned. With no mesh, a compiled module brings its own settings."""
     return _dry_run(module, mesh, plan, example_inputs, options, None, all_gradients).compilation
 
 
 def explain(
     module: Callable[..., Any],
     mesh: DeviceMesh | Mapping[str, int] | None = None,
-    plan: AxisRole | Iterable[AxisRole] = (),
+    plan: PlanItem | Iterable[PlanItem] = (),
     *,
     example_inputs: Any,
     hardware: str | os.PathLike[str] | Hardware = "h100",

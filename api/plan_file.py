@@ -5,22 +5,35 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from textwrap import shorten
 from typing import Any, NoReturn
 
 import torch
 
 from ..errors import ShardingError, ShardwrightError
-from ..passes.plan.auto.recipe import BATCH_ROLES, LAYER_ROLES, AxisPass
+from ..passes.plan.choice import AxisChoice
 from ..sharding.hardware import PROFILES, Hardware, hardware_from
 from ..sharding.json_file import read_json, write_json
 from ..sharding.limits import MAX_PLAN_PARAMETERS
 from ..sharding.mesh import Mesh
+from ..sharding.names import folded, folded_count, unfolded
+from ..sharding.roles import ROLES, Role
 from ..sharding.syntax import parse_type
 from ..sharding.tensor_type import TensorType
-from .plans import FSDP, DataParallel, Entry, OneAxis, Plan, PlannedAxis, Solved, in_order, role_of
-from .reporting.names import folded, folded_count, unfolded
+from .plans import (
+    DATA_ENTRIES,
+    FSDP,
+    DataParallel,
+    OneAxis,
+    Plan,
+    PlanItem,
+    PlannedAxis,
+    Solved,
+    checked_entries,
+    entry_for,
+    in_order,
+)
 from .settings import Settings
 
 FORMAT = "shardwright plan"
@@ -29,18 +42,18 @@ UNUSED = "none"
 
 
 def _options(kind: type) -> dict[str, Any]:
-    """Those of a data-parallel entry, with their defaults."""
+    """The options of a data-parallel entry, with their defaults."""
     return {field.name: field.default for field in dataclasses.fields(kind) if field.name != "axis"}
 
 
 def _axis_record(entry: OneAxis | None) -> dict[str, Any]:
     if entry is None:
         return {"role": UNUSED}
-    record: dict[str, Any] = {"role": role_of(entry)}
-    if isinstance(entry, PlannedAxis) and entry.step.role == "auto":
+    record: dict[str, Any] = {"role": entry.role.name}
+    if isinstance(entry, PlannedAxis) and entry.role.weighs_memory:
         return record | {"memory_price": entry.step.price}
     if not isinstance(entry, DataParallel | FSDP):
-        return record
+        return record | {"own_batches": True} if entry.axis_plans("local")[0].local else record
     record["own_batches"] = True
     for name, default in _options(type(entry)).items():
         if (value := getattr(entry, name)) != default and value != math.inf:
@@ -55,7 +68,7 @@ def write_plan(
     axes = {axis: {"size": mesh.size(axis)} | _axis_record(entries.get(axis)) for axis in mesh.axes}
     record: dict[str, Any] = {"axes": axes}
     for entry in plan:
-        if isinstance(entry, PlannedAxis) and entry.step.role == "auto":
+        if isinstance(entry, PlannedAxis) and entry.role.weighs_memory:
             hardware = entry.step.hardware
             record["hardware"] = (
                 hardware.name if PROFILES.get(hardware.name) == hardware else hardware.record()
@@ -105,8 +118,8 @@ class _PlanReader:
             )
         return PROFILES[value]
 
-    def data_entry(self, axis: str, role: str, record: dict[str, Any]) -> Entry:
-        kind = FSDP if role == "fsdp" else DataParallel
+    def data_entry(self, axis: str, role: Role, record: dict[str, Any]) -> OneAxis:
+        kind = DATA_ENTRIES[role]
         self.table(record, f"the axis {axis!r}", ["size", "role", "own_batches", *_options(kind)])
         options = {name: value for name, value in record.items() if name in _options(kind)}
         for name, value in options.items():
@@ -115,29 +128,27 @@ class _PlanReader:
         if not isinstance(keeps := options.get("keep_gathered"), bool | None):
             self.fail(f"keep_gathered is {keeps!r}", "Write true or false")
         try:
-            return Settings(self.mesh, (kind(axis, **options),)).plan[0]
+            entry = kind(axis, **options)
+            Settings(self.mesh, (entry,))
         except ShardwrightError as error:
             raise ShardingError(f"{self.path}: {error}") from None
+        return entry
 
-    def entry(self, axis: str, record: dict[str, Any]) -> Entry | None:
-        role, own, roles = (
-            record.get("role"),
-            record.get("own_batches", False),
-            (*BATCH_ROLES, *LAYER_ROLES, UNUSED),
-        )
-        if role not in roles:
-            self.fail(f"the role of {axis!r} is {role!r}", f"Use one of {', '.join(roles)}")
-        if not isinstance(own, bool) or (own and role not in BATCH_ROLES):
-            self.fail(
-                f"own_batches is {own!r} on {axis!r}", "It is true or false, and true only for data or fsdp"
-            )
-        if own:
+    def entry(self, axis: str, record: dict[str, Any]) -> OneAxis | None:
+        name, own, names = record.get("role"), record.get("own_batches", False), (*ROLES, UNUSED)
+        if name not in names:
+            self.fail(f"the role of {axis!r} is {name!r}", f"Use one of {', '.join(names)}")
+        role, data_roles = ROLES.get(name), sorted(role.name for role in ROLES.values() if role.splits_batch)
+        if not isinstance(own, bool) or (own and name not in data_roles):
+            remedy = f"It is true or false, and true only for {' or '.join(data_roles)}"
+            self.fail(f"own_batches is {own!r} on {axis!r}", remedy)
+        if own and role in DATA_ENTRIES:
             return self.data_entry(axis, role, record)
         self.table(record, f"the axis {axis!r}", ["size", "role", "own_batches", "memory_price"])
         price = record.get("memory_price", 0.0)
         if type(price) not in (int, float) or not 0 <= price <= 1:
             self.fail(f"memory_price is {price!r}", "Write the seconds that a byte is worth, from 0 to 1")
-        return None if role == UNUSED else PlannedAxis(AxisPass(axis, role, False, price, self.hardware()))
+        return role and entry_for(AxisChoice(axis, role, False, price, self.hardware()), own)
 
     def count(self, key: str) -> int | None:
         value = self.record.get(key)
@@ -165,7 +176,7 @@ class _PlanReader:
         return tensor.without(axis for axis in axes if self.mesh.size(axis) == 1).canonical(self.mesh)
 
     def parameters(self, axes: Collection[str]) -> dict[str, TensorType]:
-        """A name that is written out wins over a range that covers it."""
+        """Each parameter's type. A name that is written out wins over a range that covers it."""
         table = self.table(self.record.get("parameters"), "parameters")
         found: dict[str, TensorType] = {}
         for pattern, text in table.items():
@@ -185,12 +196,19 @@ class _PlanReader:
         axes = self.table(self.record.get("axes"), "axes")
         self.require_mesh(axes)
         entries = [entry for axis, record in axes.items() if (entry := self.entry(axis, record))]
-        parameters = self.parameters([axis for axis, record in axes.items() if record["role"] in LAYER_ROLES])
+        parameters = self.parameters([entry.axis for entry in entries if entry.role.splits_parameters])
         solved = Solved(
             self.count("keep_bytes"), self.count("bucket_bytes"), self.path, tuple(parameters.items())
         )
         return in_order([*entries, solved], self.mesh)
 
 
-def read_plan(path: str | os.PathLike[str], mesh: Mesh) -> Plan:
-    return _PlanReader(path, mesh).plan()
+def checked_plan(plan: PlanItem | Iterable[PlanItem] | None, mesh: Mesh) -> Plan:
+    """What a caller passed as a plan: an entry, several, or the path of a file."""
+    if isinstance(plan, Iterable) and not isinstance(plan, str):
+        given = tuple(plan)
+    else:
+        given = () if plan is None else (plan,)
+    if len(given) == 1 and isinstance(given[0], str | os.PathLike) and os.path.exists(given[0]):
+        return _PlanReader(given[0], mesh).plan()
+    return checked_entries(given, mesh)

@@ -1,18 +1,19 @@
 """Plans: what each axis of the mesh is for."""
 
+import math
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 import torch
 
 from ..dialects.program_info import AxisPlan
 from ..errors import ShardingError
-from ..passes.func_pass import FuncPass
-from ..passes.plan.auto.recipe import AxisPass
+from ..passes.plan.choice import AxisChoice, RolePass
 from ..passes.plan.data_parallel import DataParallelPass, FSDPPass
 from ..passes.plan.tensor_parallel import TensorParallelPass
+from ..sharding import roles
 from ..sharding.hardware import Hardware, find_hardware
 from ..sharding.mesh import Mesh
 from ..sharding.tensor_type import TensorType
@@ -30,8 +31,24 @@ def _require_bytes(plan: object, name: str) -> None:
         )
 
 
+class OneAxis:
+    """The base of the entries that give one axis its role."""
+
+    axis: str
+
+    def as_pass(self, batch: Batch) -> RolePass:
+        raise NotImplementedError
+
+    def axis_plans(self, batch: Batch) -> list[AxisPlan]:
+        return [self.as_pass(batch).plan]
+
+    @property
+    def role(self) -> roles.Role:
+        return self.axis_plans("local")[0].role
+
+
 @dataclass(frozen=True)
-class DataParallel:
+class DataParallel(OneAxis):
     """Splits the batch along `axis`, and replicates the parameters.
 
     Gradients travel in buckets of about `bucket_bytes`. With 0, each travels alone.
@@ -44,15 +61,12 @@ class DataParallel:
     def __post_init__(self) -> None:
         _require_bytes(self, "bucket_bytes")
 
-    def axis_plans(self, batch: Batch) -> list[AxisPlan]:
-        return [AxisPlan(self.axis, "data", batch == "local")]
-
-    def as_pass(self, batch: Batch) -> FuncPass:
+    def as_pass(self, batch: Batch) -> RolePass:
         return DataParallelPass(self.axis, batch)
 
 
 @dataclass(frozen=True)
-class FSDP:
+class FSDP(OneAxis):
     """Splits the batch along `axis`. Parameters, gradients and optimizer state rest split on dimension 0.
 
     Parameters and gradients travel in buckets of about `bucket_bytes`. Gathered parameters stay
@@ -76,15 +90,12 @@ class FSDP:
         _require_bytes(self, "bucket_bytes")
         _require_bytes(self, "memory")
 
-    def axis_plans(self, batch: Batch) -> list[AxisPlan]:
-        return [AxisPlan(self.axis, "fsdp", batch == "local")]
-
-    def as_pass(self, batch: Batch) -> FuncPass:
+    def as_pass(self, batch: Batch) -> RolePass:
         return FSDPPass(self.axis, batch)
 
 
 @dataclass(frozen=True)
-class TensorParallel:
+class TensorParallel(OneAxis):
     """Splits the work inside layers along `axis`.
 
     `layouts` maps names of parameters or modules, in which `*` matches anything, to "colwise",
@@ -96,10 +107,7 @@ class TensorParallel:
     layouts: Mapping[str, Any] | None = None
     sequence: bool = False
 
-    def axis_plans(self, batch: Batch) -> list[AxisPlan]:
-        return [AxisPlan(self.axis, "tensor")]
-
-    def as_pass(self, batch: Batch) -> FuncPass:
+    def as_pass(self, batch: Batch) -> RolePass:
         return TensorParallelPass(self.axis, self.sequence)
 
 
@@ -137,9 +145,9 @@ class Auto:
         _require_bytes(self, "memory")
 
     def axis_plans(self, batch: Batch) -> list[AxisPlan]:
-        """Until the planner has run, parameters rest split along the data axes, which needs the least."""
+        """The roles until the planner has run. Along data axes that is FSDP, which needs the least."""
         return [
-            AxisPlan(axis, "fsdp", batch == "local") if axis in self.data else AxisPlan(axis, "auto")
+            AxisPlan(axis, roles.FSDP, batch == "local") if axis in self.data else AxisPlan(axis, roles.AUTO)
             for axis in self.axes
         ]
 
@@ -155,20 +163,24 @@ class Pinned:
 
 
 @dataclass(frozen=True)
-class PlannedAxis:
-    """An axis along which all ranks pass one batch, with the role that the planner or a plan file gave it."""
+class PlannedAxis(OneAxis):
+    """An axis with the role that the planner or a plan file gave it.
 
-    step: AxisPass
+    Unless it `takes_batch_option`, all ranks along it pass one batch.
+    """
+
+    step: AxisChoice
+    takes_batch_option: bool = False
 
     @property
-    def axis(self) -> str:
+    def axis(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.step.axis
 
     def axis_plans(self, batch: Batch) -> list[AxisPlan]:
-        return [self.step.plan]
+        return [AxisPlan(self.axis, self.step.role, self.takes_batch_option and batch == "local")]
 
-    def as_pass(self, batch: Batch) -> FuncPass:
-        return self.step
+    def as_pass(self, batch: Batch) -> RolePass:
+        return replace(self.step, local=self.axis_plans(batch)[0].local).as_pass()
 
 
 @dataclass(frozen=True)
@@ -184,28 +196,30 @@ class Solved:
         return []
 
 
-OneAxis: TypeAlias = DataParallel | FSDP | TensorParallel | PlannedAxis
 Entry: TypeAlias = OneAxis | Auto | Pinned | Solved
 Plan: TypeAlias = tuple[Entry, ...]
 # What a caller may pass as a plan, alone or in a list: an entry, or the path of a plan file.
-AxisRole: TypeAlias = Entry | str | os.PathLike[str]
+PlanItem: TypeAlias = Entry | str | os.PathLike[str]
 
 
-def role_of(entry: OneAxis) -> str:
-    """As plan files and the command line name it."""
-    if isinstance(entry, PlannedAxis):
-        return entry.step.role
-    return "sequence" if getattr(entry, "sequence", False) else entry.axis_plans("local")[0].role
+# The entries that have options of their own, for an axis along which ranks may pass their own batches.
+DATA_ENTRIES: dict[roles.Role, type[DataParallel | FSDP]] = {roles.DATA: DataParallel, roles.FSDP: FSDP}
+
+
+def entry_for(choice: AxisChoice, has_own_batches: bool) -> OneAxis:
+    """The entry for what the planner or a plan file has chosen."""
+    if has_own_batches and choice.role in DATA_ENTRIES:
+        return DATA_ENTRIES[choice.role](choice.axis)
+    return PlannedAxis(choice, has_own_batches)
 
 
 def in_order(entries: Iterable[Entry], mesh: Mesh) -> Plan:
-    """As they are applied: the axes that split the batch, those split by hand, and then the planner's."""
+    """The entries in the order in which they are applied."""
 
-    def order(entry: Entry) -> tuple[int, int]:
+    def order(entry: Entry) -> tuple[float, int]:
         if not isinstance(entry, OneAxis):
-            return 3, isinstance(entry, Solved)
-        splits_batch = entry.axis_plans("local")[0].role in ("data", "fsdp")
-        return 0 if splits_batch else 1 if isinstance(entry, TensorParallel) else 2, mesh.index(entry.axis)
+            return math.inf, isinstance(entry, Solved)
+        return entry.as_pass("local").turn, mesh.index(entry.axis)
 
     return tuple(sorted(entries, key=order))
 
@@ -237,23 +251,14 @@ def _axes_of(entry: Entry) -> list[str]:
     return [role.axis for role in entry.axis_plans("local")]
 
 
-def checked_plan(plan: AxisRole | Iterable[AxisRole] | None, mesh: Mesh) -> Plan:
-    """The plan in the order in which it is applied, whatever order it came in."""
-    given = (
-        tuple(plan)
-        if isinstance(plan, Iterable) and not isinstance(plan, str)
-        else (plan,) * (plan is not None)
-    )
-    if len(given) == 1 and isinstance(given[0], str | os.PathLike) and os.path.exists(given[0]):
-        from .plan_file import read_plan
-
-        return read_plan(given[0], mesh)
+def checked_entries(given: Sequence[object], mesh: Mesh) -> Plan:
+    """The entries in the order in which they are applied, whatever order they came in."""
     entries: list[Entry] = []
     for entry in given:
         if not isinstance(entry, Entry):
             is_missing = isinstance(entry, str | os.PathLike) and not os.path.exists(entry)
             raise ShardingError(
-                f"{entry!r} is not a plan{', and there is no such file' * is_missing}.\n"
+                f"{entry!r} is not a plan{', and there is no such file' if is_missing else ''}.\n"
                 "  Pass a list such as [sw.FSDP('dp'), sw.TensorParallel('tp')], "
                 "or the path of a plan file on its own."
             )

@@ -13,7 +13,7 @@ from ..errors import ShardingError, UnsupportedError
 from ..runtime.comm.communicator import mesh_of
 from ..sharding.mesh import Mesh
 from ..versions import triton_problem
-from .plans import FSDP, Plan
+from .plans import FSDP, Auto, Plan
 
 _CHOICES = {
     "batch": ("local", "global"),
@@ -70,6 +70,10 @@ class Settings:
         return asked[0] if asked else None
 
     @property
+    def auto(self) -> Auto | None:
+        return next((entry for entry in self.plan if isinstance(entry, Auto)), None)
+
+    @property
     def info(self) -> ProgramInfo:
         """What a program says of its axes once this plan has been applied."""
         roles = [role for entry in self.plan for role in entry.axis_plans(self.batch)]
@@ -80,7 +84,7 @@ OPTIONS = tuple(field.name for field in fields(Settings) if field.name not in ("
 
 
 def described_mesh(mesh: DeviceMesh | Mapping[str, int] | None) -> Mesh:
-    """For the calls that need no process group."""
+    """The mesh of a call that needs no process group."""
     if isinstance(mesh, Mapping) and all(isinstance(axis, str) for axis in mesh):
         return Mesh(tuple(mesh), tuple(mesh.values()))
     if mesh is None:
@@ -95,7 +99,7 @@ def described_mesh(mesh: DeviceMesh | Mapping[str, int] | None) -> Mesh:
 
 
 def live_mesh(mesh: Any) -> Mesh:
-    """For the calls that run on it."""
+    """The mesh of a call that runs on it."""
     if mesh is not None and not (dist.is_available() and dist.is_initialized()):
         raise ShardingError(
             f"there is no process group to run the mesh on.\n  {_START}\n"

@@ -13,7 +13,7 @@ from ..dialects.ops import type_of
 from ..dialects.primitive import Primitive
 from ..dialects.primitives import Output
 from ..dialects.program_info import Argument, ProgramInfo
-from ..passes.pipeline import LowerPass
+from ..passes.stages import Runner, StageOptions
 from ..runtime.comm.communicator import Communicator
 from ..runtime.comm.thread_group import run_on_threads
 from ..runtime.step.loading import load_source
@@ -34,7 +34,7 @@ def local_value(whole: Tensor, tensor: TensorType, rt: Communicator) -> Tensor:
 
 
 class Simulation:
-    """Forward and then backward. Each gives one list of whole tensors for each rank."""
+    """A program on threads. Forward and backward each give one list of whole tensors for each rank."""
 
     def __init__(self, host: HostProgram, mesh: Mesh, device: torch.device) -> None:
         self.host, self._mesh, self._device = host, mesh, device
@@ -67,16 +67,14 @@ class Simulation:
 def run_primitive(
     primitive: Primitive, types: Sequence[TensorType], operands: Sequence[Tensor], mesh: Mesh
 ) -> list[list[Tensor]]:
-    """One op, on operands laid out as `types`: each rank's results, made whole."""
+    """Each rank's results, made whole, of one op on operands that are laid out as `types`."""
     builder = Builder(mesh, types)
     results: Any = builder.emit(primitive, *builder.block.args)
     for slot, result in enumerate(results):
         builder.emit(Output(slot), builder.reshard(result, type_of(result).settled()))
     arguments = tuple(Argument("input", f"operand{index}") for index in range(len(types)))
     func = FuncOp.of("op", ProgramInfo(mesh, arguments), builder.block)
-    for stage, passes in LowerPass(fuse=False).stages().items():
-        for rewrite in passes if stage != "propagate" else ():
-            rewrite.run(func)
+    Runner().run(func, StageOptions(fuse=False), "decompose-reshards")
     func.verify()
     device = operands[0].device if operands else torch.device("cpu")
     simulation = Simulation(write_host_program(func), mesh, device)
@@ -84,7 +82,7 @@ def run_primitive(
 
 
 def run_whole(primitive: Primitive, types: Sequence[TensorType], operands: Sequence[Tensor]) -> list[Tensor]:
-    """The same op on one device."""
+    """The results of the same op on one device."""
     if primitive.declared is not None:
         primitive = primitive.declaring(primitive.declared.whole)
     return run_primitive(primitive, [tensor.whole for tensor in types], operands, Mesh())[0]

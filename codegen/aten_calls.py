@@ -1,7 +1,7 @@
 """The Python expression for each primitive, on local tensors and through ATen."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..dialects.ops import Op, type_of
 from ..dialects.primitives import (
@@ -27,28 +27,29 @@ from ..dialects.primitives import (
     Reduce,
     Reshape,
     ScaledMatmul,
+    Shard,
     Slice,
     Softmax,
     SoftmaxBackward,
     Split,
     SumExp,
     Transpose,
+    Wait,
 )
 from ..sharding.dtypes import DTYPES
+from .collective_calls import shard_call
 from .opaque_calls import opaque_call
 from .pointwise_calls import pointwise_call
-from .spelling import literal, may_be_zero, torch_dtype
-
-if TYPE_CHECKING:
-    from .host import HostWriter
+from .spelling import may_be_zero, torch_dtype
+from .writer import LineWriter
 
 
-def _matmul(w: "HostWriter", op: Op, p: Matmul) -> str:
+def _matmul(w: LineWriter, op: Op, p: Matmul) -> str:
     is_batched = type_of(op.operands[0]).rank == type_of(op.operands[1]).rank == 3
     return f"torch.{'bmm' if is_batched else 'matmul'}({w.names(op.operands)})"
 
 
-def _reduce(w: "HostWriter", op: Op, p: Reduce) -> str:
+def _reduce(w: LineWriter, op: Op, p: Reduce) -> str:
     x, tensor = w.name(op.operands[0]), type_of(op.operands[0])
     if p.kind == "sum":
         dtype = f", dtype={torch_dtype(tensor.dtype)}" if DTYPES[tensor.dtype].kind == "int" else ""
@@ -58,14 +59,14 @@ def _reduce(w: "HostWriter", op: Op, p: Reduce) -> str:
     return f"{x}.a{p.kind}({p.dims}, keepdim=True)"
 
 
-def _slice(w: "HostWriter", op: Op, p: Slice) -> str:
+def _slice(w: LineWriter, op: Op, p: Slice) -> str:
     x = w.name(op.operands[0])
     if p.step == 1:
         return f"{x}.narrow({p.dim}, {w.size(p.start)}, {w.size(p.length)})"
     return f"{x}[{':, ' * p.dim}{w.size(p.start)}:{w.size(p.start + p.length * p.step)}:{p.step}]"
 
 
-def _transpose(w: "HostWriter", op: Op, p: Transpose) -> str:
+def _transpose(w: LineWriter, op: Op, p: Transpose) -> str:
     x, moved = w.name(op.operands[0]), [dim for dim, source in enumerate(p.order) if dim != source]
     return (
         f"{x}.t()"
@@ -79,55 +80,58 @@ def _transpose(w: "HostWriter", op: Op, p: Transpose) -> str:
 def returns_list(op: Op) -> bool:
     """Whether the expression gives a sequence even if there is one result."""
     primitive = op.primitive
-    return isinstance(primitive, Split) or (isinstance(primitive, Opaque) and primitive.picks is not None)
+    return isinstance(primitive, Split | Wait) or (
+        isinstance(primitive, Opaque) and primitive.picks is not None
+    )
 
 
-def _helper(name: str, *parameters: str) -> Callable[["HostWriter", Op, Any], str]:
+def _helper(name: str, *parameters: str) -> Callable[[LineWriter, Op, Any], str]:
     """A call of a function in the runtime, on the operands and then on some of the op's parameters."""
 
-    def write(w: "HostWriter", op: Op, p: Any) -> str:
-        keywords = [f"{key}={literal(w, getattr(p, key))}" for key in parameters]
+    def write(w: LineWriter, op: Op, p: Any) -> str:
+        keywords = [f"{key}={w.literal(getattr(p, key))}" for key in parameters]
         return f"ops.{name}({', '.join([w.names(op.operands), *keywords])})"
 
     return write
 
 
-def _attention(w: "HostWriter", op: Op, p: Attention | AttentionBackward) -> str:
+def _attention(w: LineWriter, op: Op, p: Attention | AttentionBackward) -> str:
     dropping = ["dropout", "stream", "start"] if p.dropout else []
-    return _helper(p.name, "scale", "causal", *dropping, *["of_scores"] * p.of_scores)(w, op, p)
+    scores = ["of_scores"] if p.of_scores else []
+    return _helper(p.name, "scale", "causal", *dropping, *scores)(w, op, p)
 
 
-def _softmax_backward(w: "HostWriter", op: Op, p: SoftmaxBackward) -> str:
+def _softmax_backward(w: LineWriter, op: Op, p: SoftmaxBackward) -> str:
     dtype = torch_dtype(type_of(op.results[0]).dtype)
     return f"aten._{p.kind}_data.default({w.names(op.operands)}, {p.dim}, {dtype})"
 
 
-def _layer_norm_backward(w: "HostWriter", op: Op, p: LayerNormBackward) -> str:
+def _layer_norm_backward(w: LineWriter, op: Op, p: LayerNormBackward) -> str:
     return f"ops.layer_norm_backward({w.names(op.operands)}, {[r.first_use is not None for r in op.results]})"
 
 
-def _cross_entropy_grad(w: "HostWriter", op: Op, p: CrossEntropyGrad) -> str:
-    spent = w.take(op.operands[0], op)
+def _cross_entropy_grad(w: LineWriter, op: Op, p: CrossEntropyGrad) -> str:
+    spent = w.destination(op) is not None
     return f"ops.cross_entropy_grad({w.names(op.operands)}, start={w.size(p.start)}, overwrite={spent})"
 
 
-def _embedding_backward(w: "HostWriter", op: Op, p: EmbeddingBackward) -> str:
+def _embedding_backward(w: LineWriter, op: Op, p: EmbeddingBackward) -> str:
     sizes = ", ".join(map(w.size, (p.type.shape[0], p.entries, p.start)))
     return f"ops.embedding_backward({w.names(op.operands)}, {sizes}, {p.padding})"
 
 
-def _first(w: "HostWriter", op: Op) -> str:
+def _first(w: LineWriter, op: Op) -> str:
     return w.name(op.operands[0])
 
 
-CALLS: dict[type, Callable[["HostWriter", Op, Any], str]] = {
+CALLS: dict[type, Callable[[LineWriter, Op, Any], str]] = {
     Pointwise: pointwise_call,
     Cast: lambda w, op, p: (
         f"{_first(w, op)}.to({torch_dtype(p.dtype)}"
-        f"{', copy=True' * (type_of(op.operands[0]).dtype == p.dtype)})"
+        f"{', copy=True' if type_of(op.operands[0]).dtype == p.dtype else ''})"
     ),
     Random: _helper("uniform", "stream"),
-    Constant: lambda w, op, p: w.filled(p.type.shape, p.type.dtype, literal(w, p.value)),
+    Constant: lambda w, op, p: w.filled(p.type.shape, p.type.dtype, w.literal(p.value)),
     Iota: lambda w, op, p: (
         f"torch.arange({w.size(p.start)}, {w.size(p.start + p.type.shape[0])}, device=device)"
     ),
@@ -147,7 +151,7 @@ CALLS: dict[type, Callable[["HostWriter", Op, Any], str]] = {
     ),
     SoftmaxBackward: _softmax_backward,
     LayerNorm: lambda w, op, p: (
-        f"ops.layer_norm({w.names(op.operands)}, {literal(w, p.eps)}, {torch_dtype(p.stats)})"
+        f"ops.layer_norm({w.names(op.operands)}, {w.literal(p.eps)}, {torch_dtype(p.stats)})"
     ),
     LayerNormBackward: _layer_norm_backward,
     Attention: _attention,
@@ -159,4 +163,6 @@ CALLS: dict[type, Callable[["HostWriter", Op, Any], str]] = {
     SumExp: _helper("sum_exp"),
     CrossEntropyGrad: _cross_entropy_grad,
     Opaque: opaque_call,
+    Shard: shard_call,
+    Wait: lambda w, op, p: f"{_first(w, op)}.wait()",
 }

@@ -1,25 +1,22 @@
 """The Python for collectives: each call states how its tensors are cut, in local sizes."""
 
 import zlib
-from typing import TYPE_CHECKING
 
 from ..dialects.ops import Op
-from ..dialects.primitives import Collective
+from ..dialects.primitives import Collective, Shard
 from ..sharding.placement import VARYING
 from ..sharding.tensor_type import TensorType
-
-if TYPE_CHECKING:
-    from .host import HostWriter
+from .writer import LineWriter
 
 
-def _cut(w: "HostWriter", tensor: TensorType, axis: str) -> str:
-    """`(dim, outer, count, inner, ...)`: how `axis` cuts what the other axes leave on a rank."""
+def _cut(w: LineWriter, tensor: TensorType, axis: str) -> str:
+    """How `axis` cuts what the other axes leave on a rank, as `(dim, outer, count, inner, ...)`."""
     placement = tensor.placement(axis)
     size = tensor.without([axis]).local(w.mesh).shape[placement.dim]
     return w.shape((placement.dim, *(factor for part in placement.parts_of(size) for factor in part)))
 
 
-def _details(w: "HostWriter", p: Collective, source: TensorType, target: TensorType) -> str:
+def _details(w: LineWriter, p: Collective, source: TensorType, target: TensorType) -> str:
     axis = p.axes[0]
     match p.kind:
         case "all_gather":
@@ -33,7 +30,7 @@ def _details(w: "HostWriter", p: Collective, source: TensorType, target: TensorT
     return w.shape(target.local(w.mesh).shape)
 
 
-def shard_call(w: "HostWriter", op: Op, p: Collective) -> str:
+def shard_call(w: LineWriter, op: Op, p: Shard) -> str:
     def one(name: str, target: TensorType) -> str:
         placement = target.placement(p.axes[0])
         if placement.is_split:
@@ -43,14 +40,13 @@ def shard_call(w: "HostWriter", op: Op, p: Collective) -> str:
     return ", ".join(map(one, map(w.name, op.operands), p.to))
 
 
-def start_call(w: "HostWriter", op: Op, p: Collective, parameters: list[str]) -> str:
-    """An expression for the collective's handle. `parameters` names those that it carries."""
+def start_call(w: LineWriter, op: Op, p: Collective) -> str:
+    """An expression for the collective's handle."""
     details = ", ".join(_details(w, p, source, target) for source, target in zip(p.source, p.to))
     axes = repr(p.axes) if p.kind == "permute" else repr(p.axes[0])
-    spent = [
-        index for index, value in enumerate(op.operands) if p.kind == "all_reduce" and w.take_for_good(value)
-    ]
     # Ranks whose programs disagree about the parameters never mistake each other's messages.
-    tag = zlib.crc32(repr((p.kind, parameters)).encode()) & 0x7FFF
+    tag = zlib.crc32(repr((p.kind, list(p.of))).encode()) & 0x7FFF
     arguments = [axes, f"[{w.names(op.operands)}]", f"[{details}]", str(tag)]
-    return f"rt.{p.kind}({', '.join(arguments + [f'spent={tuple(spent)}'] * bool(spent))})"
+    if spent := w.reduced_in_place(op):
+        arguments.append(f"spent={spent}")
+    return f"rt.{p.kind}({', '.join(arguments)})"

@@ -1,25 +1,21 @@
 """The host's lines for an `sw.kernel`: allocate its results, and launch it."""
 
-from typing import TYPE_CHECKING
-
 from ..dialects.kernel import KernelOp
 from ..dialects.ops import Op, Value, producer, type_of
 from ..sharding.tensor_type import TensorType
 from .naming import comment
 from .spelling import torch_dtype
-
-if TYPE_CHECKING:
-    from .host import HostWriter
+from .writer import LineWriter
 
 
-def _empty(w: "HostWriter", tensor: TensorType) -> str:
+def _empty(w: LineWriter, tensor: TensorType) -> str:
     return f"torch.empty({w.shape(tensor.shape)}, dtype={torch_dtype(tensor.dtype)}, device=device)"
 
 
-def _operand(w: "HostWriter", op: KernelOp, port: int) -> str:
+def _operand(w: LineWriter, op: KernelOp, port: int) -> str:
     value = op.operands[port]
     is_ready = port in op.info.strided or isinstance(value.owner, KernelOp) or not type_of(value).rank
-    return w.name(value) + ".contiguous()" * (not is_ready)
+    return w.name(value) if is_ready else f"{w.name(value)}.contiguous()"
 
 
 def _maker(value: Value) -> Op:
@@ -28,7 +24,7 @@ def _maker(value: Value) -> Op:
     return _maker(op.operands[0]) if is_passed_on else op
 
 
-def write_kernel_call(w: "HostWriter", op: KernelOp) -> None:
+def write_kernel_call(w: LineWriter, op: KernelOp) -> None:
     launches, partials = w.kernels.write(op)
     names = {
         "operand": [_operand(w, op, port) for port in range(len(op.operands))],

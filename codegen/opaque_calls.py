@@ -1,18 +1,16 @@
 """The Python expression for an op that was imported as it is."""
 
 import keyword
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..dialects.literals import PortRef
 from ..dialects.ops import Op, types_of
 from ..dialects.primitives import Opaque
-from .spelling import literal, may_be_zero
-
-if TYPE_CHECKING:
-    from .host import HostWriter
+from .spelling import may_be_zero
+from .writer import LineWriter
 
 
-def _operand(w: "HostWriter", op: Op, port: int) -> str:
+def _operand(w: LineWriter, op: Op, port: int) -> str:
     p, name = op.primitive, w.name(op.operands[port])
     assert isinstance(p, Opaque)
     order = p.orders[port] if port < len(p.orders) else None
@@ -21,7 +19,7 @@ def _operand(w: "HostWriter", op: Op, port: int) -> str:
     return f"ops.Written({name})" if port in p.mutates else name
 
 
-def _argument(w: "HostWriter", value: object, op: Op) -> str:
+def _argument(w: LineWriter, value: object, op: Op) -> str:
     match value:
         case tuple():
             return f"[{', '.join(_argument(w, item, op) for item in value)}]"
@@ -29,10 +27,10 @@ def _argument(w: "HostWriter", value: object, op: Op) -> str:
             return _operand(w, op, port)
         case PortRef(port, int(dim)):
             return w.size(types_of([*op.operands, *op.results])[port].shape[dim])
-    return literal(w, value)
+    return w.literal(value)
 
 
-def opaque_call(w: "HostWriter", op: Op, p: Opaque) -> str:
+def opaque_call(w: LineWriter, op: Op, p: Opaque) -> str:
     arguments = [_argument(w, argument, op) for argument in p.arguments]
     for name, value in p.keywords:
         text = _argument(w, value, op)

@@ -13,8 +13,9 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from ..errors import ShardwrightError
+from ..sharding.formatting import format_dims, format_marks, quote
 from ..sharding.mesh import Mesh
-from ..sharding.syntax import Reader, TextError, quote
+from ..sharding.syntax import Reader, TextError
 from ..sharding.tensor_type import TensorType
 from .literals import build_record, format_fields, read_fields, read_type
 from .primitive import PRIMITIVES, Primitive
@@ -47,20 +48,55 @@ def angled_text(parser: AttrParser) -> Iterator[Reader]:
         reader.expect(">")
 
 
+class ValueType(NamedTuple):
+    """A value's type, and the global type that it is a rank's piece of, or None if that is not known.
+
+    The two are the same until the function is partitioned.
+    """
+
+    tensor: TensorType
+    of: TensorType | None
+
+
 @irdl_attr_definition
-class TensorAttr(Data[TensorType], TypeAttribute):
+class TensorAttr(Data[ValueType], TypeAttribute):
+    """`!sw.tensor<f32[4, 8] varying[tp]> of (8@tp, 8)`. What follows `of` is left out if it adds nothing."""
+
     name = "sw.tensor"
 
     @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> TensorType:
+    def parse_parameter(cls, parser: AttrParser) -> ValueType:
+        mesh = parsing_mesh.get()
         with angled_text(parser) as reader:
-            return read_type(reader, parsing_mesh.get())
+            tensor = read_type(reader, mesh)
+        with raw_text(parser) as reader:
+            if not reader.keyword("of"):
+                return ValueType(tensor, tensor)
+            if reader.accept("?"):
+                return ValueType(tensor, None)
+            of = TensorType(tensor.dtype, *reader.dims_and_marks("()"), tensor.pending)
+            return ValueType(tensor, of if mesh is None else of.canonical(mesh))
 
     def print_parameter(self, printer: Printer) -> None:
-        printer.print_string(f"<{self.data}>")
+        tensor, of = self.data
+        printer.print_string(f"<{tensor}>")
+        if of is None:
+            printer.print_string(" of ?")
+        elif of != tensor:
+            printer.print_string(f" of ({format_dims(of.shape, of.layout)}){format_marks(of.layout)}")
 
 
-tensor_attr = lru_cache(maxsize=1 << 14)(TensorAttr)
+@lru_cache(maxsize=1 << 14)
+def tensor_attr(tensor: TensorType) -> TensorAttr:
+    return TensorAttr(ValueType(tensor, tensor))
+
+
+@lru_cache(maxsize=1 << 14)
+def piece_attr(tensor: TensorType, of: TensorType | None) -> TensorAttr:
+    """The type of a rank's piece of `of`. A value that all ranks have whole is a piece of itself."""
+    if of is None:
+        return TensorAttr(ValueType(tensor, None if tensor.layout else tensor))
+    return TensorAttr(ValueType(tensor, of._replace(dtype=tensor.dtype, pending=tensor.pending)))
 
 
 def read_primitive(reader: Reader, name: str) -> Primitive:

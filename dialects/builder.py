@@ -3,16 +3,17 @@
 from collections.abc import Iterable, Sequence
 
 from xdsl.dialects.builtin import LocationAttr, UnknownLoc
-from xdsl.ir import Block, Operation
+from xdsl.ir import Attribute, Block, Operation
 
 from ..sharding.dtypes import DTYPES
 from ..sharding.mesh import Mesh
 from ..sharding.sizes import Expr, Shape, Size
 from ..sharding.tensor_type import TensorType
-from .attributes import PrimitiveAttr, tensor_attr
+from .attributes import PrimitiveAttr, piece_attr, tensor_attr
 from .func import FuncOp
 from .literals import Scalar
-from .ops import OPS, Op, Value, type_of, types_of
+from .ops import Op, Value, global_type_of, op_class, type_of, types_of
+from .pieces import inherit_global_type, piece_types
 from .primitive import Primitive, infer_types
 from .primitives import Broadcast, Cast, Constant, Iota, Pointwise, Reduce, Reshape, Reshard, Transpose
 
@@ -20,19 +21,34 @@ Number = bool | int | float | Expr
 
 
 class Builder:
-    def __init__(self, mesh: Mesh, argument_types: Iterable[TensorType] = ()) -> None:
-        self.mesh = mesh
+    """With `is_local` it builds part of a partitioned function, and keeps track of the global types."""
+
+    def __init__(self, mesh: Mesh, argument_types: Iterable[TensorType] = (), is_local: bool = False) -> None:
+        self.mesh, self.is_local = mesh, is_local
         self.block = Block(arg_types=[tensor_attr(tensor) for tensor in argument_types])
         self.location: LocationAttr = UnknownLoc()
 
-    def add_argument(self, tensor: TensorType) -> Value:
-        return self.block.insert_arg(tensor_attr(tensor), len(self.block.args))
+    def _type_like(self, tensor: TensorType, model: Value | None) -> Attribute:
+        if model is None or not self.is_local:
+            return tensor_attr(tensor)
+        return model.type if type_of(model) == tensor else piece_attr(tensor, global_type_of(model))
 
-    def emit(self, primitive: Primitive, *operands: Value) -> Sequence[Value]:
+    def add_argument(self, tensor: TensorType, like: Value | None = None) -> Value:
+        """A new last argument, which is a piece of the same global tensor as `like`."""
+        return self.block.insert_arg(self._type_like(tensor, like), len(self.block.args))
+
+    def emit(self, primitive: Primitive, *operands: Value, like: Sequence[Value] = ()) -> Sequence[Value]:
+        """The results of a new op. If it is a copy of another, `like` are that one's."""
         results = infer_types(primitive, types_of(operands), self.mesh)
-        op = OPS[primitive.name].create(
+        if not self.is_local:
+            types = [tensor_attr(tensor) for tensor in results]
+        elif like:
+            types = list(map(self._type_like, results, like))
+        else:
+            types = piece_types(primitive, operands, results)
+        op = op_class(primitive.name).create(
             operands=operands,
-            result_types=[tensor_attr(tensor) for tensor in results],
+            result_types=types,
             properties={"primitive": PrimitiveAttr(primitive)},
             location=self.location,
         )
@@ -83,12 +99,16 @@ class Builder:
 class Rewriter(Builder):
     """Builds a function's next body from its present one, so that every type is inferred anew."""
 
-    def __init__(self, func: FuncOp, argument_types: Iterable[TensorType] | None = None) -> None:
-        super().__init__(func.mesh, types_of(func.block.args) if argument_types is None else argument_types)
+    def __init__(
+        self, func: FuncOp, argument_types: Iterable[TensorType] | None = None, partitions: bool = False
+    ) -> None:
+        super().__init__(func.mesh, is_local=bool(func.mesh.axes) and (partitions or func.info.partitioned))
         self.func = func
-        self.values: dict[Value, Value] = dict(zip(func.block.args, self.block.args))
-        for old, new in self.values.items():
-            new.name_hint = old.name_hint
+        self.values: dict[Value, Value] = {}
+        old_arguments = func.block.args
+        for old, tensor in zip(old_arguments, argument_types or types_of(old_arguments)):
+            self.values[old] = self.add_argument(tensor, like=old)
+            self.values[old].name_hint = old.name_hint
 
     def operands(self, op: Operation) -> list[Value]:
         """The new operands of `op`. What is built next takes its location."""
@@ -96,10 +116,14 @@ class Rewriter(Builder):
         return [self.values[operand] for operand in op.operands]
 
     def bind(self, op: Operation, results: Sequence[Value]) -> None:
-        self.values.update(zip(op.results, results, strict=True))
+        """Let `results` stand for those of `op` from now on."""
+        for old, new in zip(op.results, results, strict=True):
+            self.values[old] = new
+            if self.is_local and new.type is not old.type:
+                inherit_global_type(old, new, self.mesh)
 
     def copy(self, op: Op) -> None:
-        self.bind(op, self.emit(op.primitive, *self.operands(op)))
+        self.bind(op, self.emit(op.primitive, *self.operands(op), like=op.results))
 
     def finish(self) -> None:
         self.func.replace_body(self.block)

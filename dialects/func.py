@@ -1,28 +1,29 @@
 """`sw.func`: one step of a model, as a straight line of ops."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
 from typing import Self, cast
 
-from xdsl.dialects.builtin import StringAttr
+from xdsl.dialects.builtin import IntAttr, StringAttr
 from xdsl.ir import Block, Operation, OpTraits, Region
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator
 
-from ..errors import ShardwrightError
+from ..sharding.formatting import format_name, quote
 from ..sharding.json_file import version_refusal
 from ..sharding.mesh import Mesh
-from ..sharding.placement import VARYING
-from ..sharding.syntax import Reader, format_name, quote
-from .attributes import InfoAttr, TensorAttr, parsing_mesh, raw_text
+from ..sharding.syntax import Reader
+from .attributes import InfoAttr, parsing_mesh, raw_text
 from .literals import build_record, format_fields, read_fields
-from .ops import InferTypesInterface, LocatedOp, Op, Value, VerifyError, type_of
-from .primitives import Average, Backward, Collective, Grad, Output, Reshard, Wait
-from .program_info import ROLES, Argument, ProgramInfo
+from .ops import LocatedOp, Op, Value
+from .primitives import Backward
+from .program_info import ARGUMENT_ROLES, Argument, ProgramInfo
+from .verifier import verify_body, verify_global_types, verify_header
 
-FORMAT_VERSION = 1
+# Version 2 added the global types of a partitioned function, and the purposes of collectives.
+FORMAT_VERSION = 2
+_VERSIONS = range(1, FORMAT_VERSION + 1)
 
 
 class FuncOp(LocatedOp):
@@ -38,8 +39,17 @@ class FuncOp(LocatedOp):
 
     @classmethod
     def of(cls, name: str, info: ProgramInfo, block: Block) -> Self:
-        properties = {"sym_name": StringAttr(name), "info": InfoAttr(info)}
-        return cls.create(properties=properties, regions=[Region(block)])
+        return cls._with(name, info, Region(block), FORMAT_VERSION)
+
+    @classmethod
+    def _with(cls, name: str, info: ProgramInfo, body: Region, version: int) -> Self:
+        properties = {"sym_name": StringAttr(name), "info": InfoAttr(info), "version": IntAttr(version)}
+        return cls.create(properties=properties, regions=[body])
+
+    @property
+    def version(self) -> object:
+        """The version of the format that it is in. Text that states none is in the first."""
+        return getattr(self.properties.get("version"), "data", 1)
 
     @property
     def symbol(self) -> str:
@@ -81,6 +91,10 @@ class FuncOp(LocatedOp):
                 return ops[:index], op, ops[index + 1 :]
         return ops, None, []
 
+    def forward_ops(self) -> list[Op]:
+        """The ops of forward that carry a primitive."""
+        return [op for op in self.phases()[0] if isinstance(op, Op)]
+
     def replace_body(self, block: Block) -> None:
         self.regions[0].detach_block(self.block)
         self.regions[0].add_block(block)
@@ -90,106 +104,15 @@ class FuncOp(LocatedOp):
         has_body = len(self.regions) == 1 and len(self.regions[0].blocks) == 1
         if not (isinstance(name, StringAttr) and isinstance(info, InfoAttr) and has_body):
             self.fail("it needs the properties sym_name and info, and one block")
-        self._verify_header()
+        if self.version not in _VERSIONS:
+            self.fail(version_refusal("it", self.version, FORMAT_VERSION))
+        verify_header(self, self.block, self.info)
         super().verify(verify_nested_ops)
 
-    def _verify_header(self) -> None:
-        names = [argument.name for argument in self.info.arguments]
-        if len(set(names)) != len(names) or len(names) != len(self.block.args):
-            self.fail("each argument needs a name of its own")
-        try:
-            for entry in self.info.plan:
-                self.mesh.index(entry.axis)
-            for value, argument in self.arguments:
-                if not isinstance(value.type, TensorAttr):
-                    self.fail(f"the argument {argument.name!r} must be of type !sw.tensor")
-                tensor = type_of(value)
-                if tensor.pending or tensor.canonical(self.mesh) != tensor:
-                    self.fail(f"the argument {argument.name!r} cannot be of type {tensor}")
-        except VerifyError:
-            raise
-        except ShardwrightError as error:
-            self.fail(str(error))
-
     def verify_(self) -> None:
-        defined: set[Value] = set(self.block.args)
-        for op in self.block.ops:
-            if not isinstance(op, InferTypesInterface) or op.name == "sw.yield":
-                self.fail(f"it cannot hold {op.name}")
-            if not defined.issuperset(op.operands):
-                op.fail("it uses a value that is not defined above it")
-            defined.update(op.results)
-        self._verify_boundaries()
-        self._verify_waits()
-        self._verify_stage()
-
-    def _verify_stage(self) -> None:
-        """Types are either all global or all a rank's own."""
-        if not self.info.partitioned:
-            for op in cast(Iterable[LocatedOp], self.block.ops):
-                if not isinstance(op, Op) or (isinstance(op.primitive, Collective) and op.primitive.source):
-                    op.fail("it works on a rank's own tensors.\n  Give its function {partitioned = true}.")
-            shared_axes = (*self.info.axes("fsdp"), *self.info.local_axes)
-            for (value, argument), axis in product(self.arguments, shared_axes):
-                if argument.is_trained and type_of(value).placement(axis) == VARYING:
-                    self.fail(
-                        f"the parameter {argument.name!r} varies along the data axis {axis!r}.\n"
-                        "  Make it whole or split, or an input."
-                    )
-            return
-        for value, argument in self.arguments:
-            if any(placement != VARYING for _, placement in type_of(value).layout):
-                self.fail(f"it is partitioned, so {argument.name!r} must be whole or varying")
-        for op in self.ops():
-            primitive, layout = op.primitive, op.primitive.declared.layout if op.primitive.declared else ()
-            is_global = isinstance(primitive, Collective) and not primitive.source
-            is_global |= isinstance(primitive, Reshard) or (
-                isinstance(primitive, Average) and bool(primitive.axes)
-            )
-            if is_global or any(placement != VARYING for _, placement in layout):
-                op.fail(
-                    "it has global types, but its function is partitioned.\n  Leave that to sw-partition."
-                )
-
-    def _verify_boundaries(self) -> None:
-        types = {argument.name: type_of(value) for value, argument in self.arguments}
-        seen: set[object] = set()
-        outputs: dict[int, Value] = {}
-        for op in self.ops():
-            match op.primitive:
-                case Backward(slots):
-                    key, what = "backward", "an sw.backward"
-                    if [outputs.get(slot) for slot in slots] != list(op.operands):
-                        op.fail("each operand must be what an sw.output above it returns in that slot")
-                case Output(slot):
-                    key, what = slot, f"an output in slot {slot}"
-                    outputs[slot] = op.operands[0]
-                case Grad(name):
-                    key, what = ("grad", name), f"a gradient of {name!r}"
-                    if name not in types or "backward" not in seen:
-                        op.fail(f"it must follow sw.backward, and {name!r} must be an argument")
-                    if types[name] != (found := type_of(op.operands[0])):
-                        op.fail(f"{name!r} is {types[name]}, but its gradient is {found}.\n  Reshard it.")
-                case _:
-                    continue
-            if key in seen:
-                op.fail(f"the function has {what} already")
-            seen.add(key)
-
-    def _verify_waits(self) -> None:
-        """Each start has one wait in its own phase. The types rule out a use in between."""
-        forward, _, backward = self.phases()
-        for ops in (forward, backward):
-            in_flight: dict[tuple[Value, ...], LocatedOp] = {}
-            for op in cast(Sequence[LocatedOp], ops):
-                if op.results and type_of(op.results[0]).pending:
-                    in_flight[tuple(op.results)] = op
-                elif isinstance(op, Op) and isinstance(op.primitive, Wait):
-                    start = in_flight.pop(tuple(op.operands), None)
-                    if start is None:
-                        op.fail("its operands must be the results of one start that has no other wait")
-            for op in in_flight.values():
-                op.fail("it is started and never waited for.\n  Add sw.wait before the phase ends.")
+        verify_body(self, self.block, self.info)
+        if self.version == FORMAT_VERSION:
+            verify_global_types(self, self.block, self.info)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -197,7 +120,7 @@ class FuncOp(LocatedOp):
         with raw_text(parser) as reader:
             mesh = _read_mesh(reader)
             fields = read_fields(reader, None) if reader.peek("{") else {}
-            if (version := fields.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+            if (version := fields.pop("version", 1)) not in _VERSIONS:
                 reader.fail(version_refusal("the file", version, FORMAT_VERSION))
             info = build_record(ProgramInfo, fields)
         roles: list[Argument] = []
@@ -205,11 +128,11 @@ class FuncOp(LocatedOp):
         def argument() -> Parser.Argument:
             value = parser.parse_argument()
             with raw_text(parser) as reader:
-                role = reader.keyword(*ROLES) or "input"
+                role = reader.keyword(*ARGUMENT_ROLES) or "input"
                 written = value.name.text[1:]
                 label = reader.string() if reader.peek('"') else written
-                pins = read_fields(reader, None) if reader.peek("{") else {}
-                roles.append(build_record(Argument, pins | {"role": role, "name": label}))
+                details = read_fields(reader, mesh) if reader.peek("{") else {}
+                roles.append(build_record(Argument, details | {"role": role, "name": label}))
             return value
 
         token = parsing_mesh.set(mesh)
@@ -217,8 +140,7 @@ class FuncOp(LocatedOp):
             region = parser.parse_region(parser.parse_comma_separated_list(parser.Delimiter.PAREN, argument))
         finally:
             parsing_mesh.reset(token)
-        info = replace(info, mesh=mesh, arguments=tuple(roles))
-        return cls.create(properties={"sym_name": StringAttr(name), "info": InfoAttr(info)}, regions=[region])
+        return cls._with(name, replace(info, mesh=mesh, arguments=tuple(roles)), region, cast(int, version))
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
@@ -226,16 +148,19 @@ class FuncOp(LocatedOp):
         axes = ", ".join(
             f"{format_name(axis)} = {size}" for axis, size in zip(self.mesh.axes, self.mesh.sizes)
         )
-        fields = format_fields(self.info, skip=("mesh", "arguments"))[1:-1]
-        printer.print_string(f" mesh({axes}) {{version = {FORMAT_VERSION}{', ' * bool(fields)}{fields}}} (")
+        fields = filter(
+            None, [f"version = {self.version}", format_fields(self.info, ("mesh", "arguments"))[1:-1]]
+        )
+        printer.print_string(f" mesh({axes}) {{{', '.join(fields)}}} (")
         with printer.indented(2):
             for index, (value, argument) in enumerate(self.arguments):
                 printer.print_string(",\n" if index else "\n")
                 printer.print_ssa_value(value)
-                pins = f" {format_fields(argument, skip=('role', 'name'))}" if argument.pins else ""
-                printer.print_string(
-                    f": !sw.tensor<{type_of(value)}> {argument.role} {quote(argument.name)}{pins}"
-                )
+                printer.print_string(": ")
+                printer.print_attribute(value.type)
+                printer.print_string(f" {argument.role} {quote(argument.name)}")
+                if (details := format_fields(argument, skip=("role", "name"))) != "{}":
+                    printer.print_string(f" {details}")
         printer.print_string(") ")
         printer.print_region(self.regions[0], print_entry_block_args=False, print_empty_block=False)
 

@@ -41,6 +41,31 @@ Position: TypeAlias = tuple[Index, ...]
 ZERO = Index()
 
 
+class Bound(NamedTuple):
+    """`index < limit`, or with `is_lower`, `index >= limit`."""
+
+    index: Index
+    limit: Size
+    is_lower: bool
+
+
+class Read(NamedTuple):
+    """The operand at `port` is read at `position`, wherever `bounds` hold."""
+
+    port: int
+    position: Position
+    bounds: tuple[Bound, ...] = ()
+
+
+def replaced(position: Position, dim: int, index: Index) -> Position:
+    return (*position[:dim], index, *position[dim + 1 :])
+
+
+def broadcast_from(position: Position, shape: Shape) -> Position:
+    """The element of a tensor of this shape that broadcasting shows at `position`."""
+    return tuple(ZERO if size == 1 else i for i, size in zip(position[len(position) - len(shape) :], shape))
+
+
 def variable(name: str, extent: Size) -> Index:
     return _index([(Digit(name, 1, extent), 1)], 0)
 

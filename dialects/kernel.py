@@ -32,7 +32,7 @@ from .ops import (
     type_of,
     types_of,
 )
-from .primitives import Cast, Pick, Reduce, Reshape, Slice, Split, Transpose, Yield
+from .primitives import Yield
 
 # A row up to this long stays in registers, so that it is read once however many reductions it takes.
 MAX_HELD_COLUMNS = 8192
@@ -157,7 +157,7 @@ class KernelOp(InferTypesInterface):
                 continue
             seen.add(entry)
             op = producer(value)
-            if not isinstance(op.primitive, Reduce):
+            if not op.primitive.is_reduction:
                 pending += [
                     (op.operands[read.port], read.position, is_last) for read in reads(value, position)
                 ]
@@ -204,7 +204,7 @@ class KernelOp(InferTypesInterface):
 
     def _verify_space(self) -> None:
         space, roles = self.space, self.info.roles
-        if (space is None) == any(isinstance(op.primitive, Reduce) for op in self.ops()):
+        if (space is None) == any(op.primitive.is_reduction for op in self.ops()):
             self.fail("it needs a space if, and only if, it reduces")
         if len(roles) != (len(self.yielded) if space else 0) or set(roles) - {"element", "row", "column"}:
             self.fail('with a space, each result needs a role: "element", "row" or "column"')
@@ -248,9 +248,8 @@ def _elements_read(value: Value) -> Size:
     count = type_of(value).numel
     if not isinstance(user := value.get_user_of_unique_use(), Op):
         return count
-    match user.primitive:
-        case Reshape() | Transpose() | Cast():
-            return _elements_read(user.results[0])
-        case Slice() | Split() | Pick():
-            return total(type_of(piece).numel for piece in user.results if piece.first_use)
+    if user.primitive.keeps_elements or user.primitive.is_cast:
+        return _elements_read(user.results[0])
+    if user.primitive.selects:
+        return total(type_of(piece).numel for piece in user.results if piece.first_use)
     return count

@@ -10,8 +10,10 @@ from functools import cache
 from typing import Any, TypeVar
 
 from ..errors import IRError
+from ..sharding.formatting import format_name, quote
 from ..sharding.mesh import Mesh
-from ..sharding.syntax import Reader, format_name, quote
+from ..sharding.roles import Role, role_named
+from ..sharding.syntax import Reader
 from ..sharding.tensor_type import TensorType
 
 
@@ -67,6 +69,8 @@ def format_literal(value: object) -> str:
             return f"${port}" + ("" if dim is None else f".{dim}")
         case TorchName(name):
             return f"#{name}"
+        case Role(name):
+            return quote(name)
         case TensorType():
             return f"<{value}>"
         case tuple():
@@ -171,6 +175,8 @@ def _converted(value: object, annotation: Any) -> object:
     if isinstance(value, dict):
         is_record = isinstance(annotation, type) and dataclasses.is_dataclass(annotation)
         return build_record(annotation, value) if is_record else _MISFIT
+    if annotation is Role:
+        return role_named(value)
     if annotation is bool and isinstance(value, Scalar) and isinstance(value.value, bool):
         return value.value
     if annotation is object and type(value) is tuple:

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Sequence
+from functools import cache
 from typing import ClassVar, NoReturn, Self, TypeAlias, cast
 
 from xdsl.dialects.builtin import UnknownLoc
@@ -14,10 +15,10 @@ from xdsl.utils.lexer import Input
 from ..errors import IRError, ShardwrightError
 from ..sharding.mesh import Mesh
 from ..sharding.tensor_type import TensorType
-from . import primitives as _  # noqa: F401 - importing them is what declares them
 from .attributes import Origin, PrimitiveAttr, TensorAttr, origin_of, raw_text, read_primitive
 from .literals import format_fields
-from .primitive import PRIMITIVES, Primitive, infer_types
+from .primitive import Primitive, infer_types
+from .primitives import Collective
 
 Value: TypeAlias = SSAValue
 
@@ -27,11 +28,25 @@ class VerifyError(IRError, VerifyException):
 
 
 def type_of(value: Value) -> TensorType:
-    return cast(TensorAttr, value.type).data
+    return cast(TensorAttr, value.type).data.tensor
 
 
 def types_of(values: Sequence[Value]) -> tuple[TensorType, ...]:
-    return tuple([cast(TensorAttr, value.type).data for value in values])
+    return tuple([cast(TensorAttr, value.type).data.tensor for value in values])
+
+
+def global_type_of(value: Value) -> TensorType | None:
+    """The type that `value` is a rank's piece of, if that is known."""
+    return cast(TensorAttr, value.type).data.of
+
+
+def global_types_of(values: Sequence[Value]) -> tuple[TensorType | None, ...]:
+    return tuple([cast(TensorAttr, value.type).data.of for value in values])
+
+
+def set_type(value: Value, attribute: TensorAttr) -> None:
+    """Retype a value in place. xDSL's own way makes a new value, which its holders would not see."""
+    value._type = attribute
 
 
 class LocatedOp(Operation):
@@ -163,16 +178,22 @@ class Op(InferTypesInterface):
         print_results_and_location(printer, self)
 
 
-OPS: dict[str, type[Op]] = {
-    name: type(f"{name.title().replace('_', '')}Op", (Op,), {"name": f"sw.{name}", "short_name": name})
-    for name in PRIMITIVES
-}
+@cache
+def op_class(name: str) -> type[Op]:
+    """The xDSL operation for the primitive of this name."""
+    return type(f"{name.title().replace('_', '')}Op", (Op,), {"name": f"sw.{name}", "short_name": name})
 
 
 def primitive_of(value: Value) -> Primitive | None:
     """What makes `value`, unless it is an argument or a kernel's result."""
     owner = value.owner
     return owner.primitive if isinstance(owner, Op) else None
+
+
+def collective_of(op: Operation) -> Collective | None:
+    """The op's primitive if it is a collective."""
+    primitive = op.primitive if isinstance(op, Op) else None
+    return primitive if isinstance(primitive, Collective) else None
 
 
 def producer(value: Value) -> Op:

@@ -12,7 +12,7 @@ from xdsl.utils.lexer import Input
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRTokenKind, StringLiteral
 
 from ..errors import IRError
-from ..sharding.syntax import printable
+from ..sharding.formatting import printable
 from .func import FuncOp
 from .ops import LocatedOp
 

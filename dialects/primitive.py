@@ -12,6 +12,7 @@ from ..sharding.placement import WHOLE, Placement
 from ..sharding.rules import Rule
 from ..sharding.sizes import Shape, Size
 from ..sharding.tensor_type import TensorType
+from .traits import Traits
 
 Types: TypeAlias = Sequence[TensorType]
 
@@ -28,7 +29,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Primitive:
+class Primitive(Traits):
     """An op's meaning. Its fields are the op's parameters, so equal primitives do the same thing.
 
     A subclass that stands for several ops has a first field `kind`, which is the op's name.
@@ -36,10 +37,6 @@ class Primitive:
 
     names: ClassVar[tuple[str, ...]] = ()
     arity: ClassVar[tuple[int, int | None]] = (1, 1)
-    # Results may share memory with the first operand, and cost nothing.
-    is_view: ClassVar[bool] = False
-    # The op stays even if nothing reads its results.
-    has_effect: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -57,16 +54,16 @@ class Primitive:
         """The results' element types and shapes. Raises `IRError` if the operands do not fit."""
         raise NotImplementedError
 
+    def equal_sizes(self, operands: Types) -> Sequence[tuple[Size, Size]]:
+        """Pairs of sizes that must be equal when it runs, although they may be spelled differently."""
+        return ()
+
     def rule(self, operands: Types, results: Types) -> Rule:
         return Rule(shapes(operands), shapes(results))
 
     def localized(self, piece: Piece) -> "Primitive":
         """The op that one rank runs on its piece."""
         return self.declaring(piece.results[0]) if piece.results else self
-
-    def flops(self, operands: Types, results: Types) -> Size:
-        """Arithmetic, for the ops that are bound by it and not by memory traffic."""
-        return 0
 
     def infer(self, operands: Types, mesh: Mesh) -> Types:
         """The results' full types."""
@@ -75,6 +72,31 @@ class Primitive:
     def partitioned(self, operands: Types, mesh: Mesh) -> "Primitive":
         """The op that one rank of the whole mesh runs on its local tensors."""
         return along_axes(self, operands, mesh, axis_order(self, operands, mesh))[1]
+
+    # In a partitioned function, each value's type also says what it is a rank's piece of.
+
+    @property
+    def global_operands(self) -> Types:
+        """The global types of its operands, if its parameters state them."""
+        return ()
+
+    def global_results(self, operands: Sequence[TensorType | None]) -> Sequence[TensorType | None] | None:
+        """The global types of its results, if they follow from its parameters and the operands' alone."""
+        return None
+
+    def fits_globally(self, operands: Types, results: Types, mesh: Mesh) -> bool:
+        """Whether a rank that runs it on its pieces of `operands` gets its pieces of `results`."""
+        piece = Piece([tensor.whole for tensor in operands], [tensor.whole for tensor in results], {})
+        made = list(piece.results)
+        for axis in nesting_order([*operands, *results[:1]] if self.declared else operands, mesh):
+            given = tuple(tensor.placement(axis) for tensor in operands)
+            wanted = results[0].placement(axis) if self.declared else WHOLE
+            placements = self.rule(piece.operands, piece.results).apply(given, wanted, mesh.size(axis))
+            if placements is None:
+                return False
+            made = [tensor.placed(axis, placement) for tensor, placement in zip(made, placements)]
+            piece = _narrowed(piece, (*given, *placements), axis, mesh)
+        return made == list(results)
 
 
 def shapes(types: Types) -> list[Shape]:
@@ -95,8 +117,11 @@ def resized(shape: Shape, dim: int, size: Size) -> Shape:
 
 
 def axis_order(primitive: Primitive, operands: Types, mesh: Mesh) -> list[str]:
+    return nesting_order([*operands, *filter(None, [primitive.declared])], mesh)
+
+
+def nesting_order(tensors: Types, mesh: Mesh) -> list[str]:
     """The axes in use, each after those that it nests in, and otherwise in the mesh's order."""
-    tensors = [*operands, *filter(None, [primitive.declared])]
     outer: dict[str, set[str]] = {}
     for tensor in tensors:
         for index, (axis, placement) in enumerate(tensor.layout):

@@ -1,16 +1,20 @@
 """What a function says of itself besides its ops: the mesh, the plan and its arguments' roles."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ..errors import IRError, ShardingError
 from ..sharding.costs import CostModel
+from ..sharding.dtypes import DTYPES
 from ..sharding.mesh import Mesh
 from ..sharding.placement import split
+from ..sharding.roles import Role
 from ..sharding.tensor_type import TensorType
 
 # An input is split by a data axis. Buffers differ by rank only when batches are local, and constants
 # never do. A shared parameter belongs to no compiled module: it stays whole, and is trained like one.
-ROLES = ("input", "param", "shared", "buffer", "constant", "seed")
+ARGUMENT_ROLES = ("input", "param", "shared", "buffer", "constant", "seed")
 PINS = ("fixed", "colwise", "rowwise")
 
 
@@ -24,14 +28,33 @@ class Pin:
 
 
 @dataclass(frozen=True)
+class Given:
+    """How the caller holds an argument: in what type, with which pins, and whether as a shared parameter."""
+
+    type: TensorType
+    pins: tuple[Pin, ...] = ()
+    shared: bool = False
+
+
+@dataclass(frozen=True)
 class Argument:
+    """An argument of a function.
+
+    `given` has no effect until `sw-place-arguments` applies it. `rests_in` is the element type that the
+    caller holds it in, if the graph computes in another, until `sw-master-weights` applies that.
+    """
+
     role: str
     name: str
     pins: tuple[Pin, ...] = ()
+    given: Given | None = None
+    rests_in: str = ""
 
     def __post_init__(self) -> None:
-        if self.role not in ROLES or any(pin.how not in PINS for pin in self.pins):
-            raise IRError(f"an argument's role is one of {ROLES}, and a pin one of {PINS}")
+        if self.role not in ARGUMENT_ROLES or any(pin.how not in PINS for pin in self.pins):
+            raise IRError(f"an argument's role is one of {ARGUMENT_ROLES}, and a pin one of {PINS}")
+        if self.rests_in and self.rests_in not in DTYPES:
+            raise IRError(f"{self.rests_in!r} is not an element type")
 
     @property
     def is_trained(self) -> bool:
@@ -46,12 +69,8 @@ class AxisPlan:
     """What a plan pass did with an axis. Along a `local` one, ranks pass their own batches."""
 
     axis: str
-    role: str
+    role: Role
     local: bool = False
-
-    def __post_init__(self) -> None:
-        if self.role not in ("data", "fsdp", "tensor", "auto"):
-            raise IRError(f"{self.role!r} is not the role of an axis")
 
 
 @dataclass(frozen=True)
@@ -68,15 +87,38 @@ class ProgramInfo:
     def costs(self) -> CostModel:
         return CostModel(self.mesh, self.sizes)
 
-    def axes(self, *roles: str) -> tuple[str, ...]:
-        """The axes with one of these roles that have more than one rank, in the mesh's order."""
-        planned = {entry.axis for entry in self.plan if entry.role in roles}
-        return tuple(axis for axis in self.mesh.axes if axis in planned and self.mesh.size(axis) > 1)
+    def _axes(self, is_wanted: Callable[[AxisPlan], bool]) -> tuple[str, ...]:
+        """The wanted axes that have more than one rank, in the mesh's order."""
+        wanted = {entry.axis for entry in self.plan if is_wanted(entry)}
+        return tuple(axis for axis in self.mesh.axes if axis in wanted and self.mesh.size(axis) > 1)
 
-    @property
+    @cached_property
+    def batch_axes(self) -> tuple[str, ...]:
+        """The axes that split the batch."""
+        return self._axes(lambda entry: entry.role.splits_batch)
+
+    @cached_property
     def local_axes(self) -> tuple[str, ...]:
-        local = {entry.axis for entry in self.plan if entry.local}
-        return tuple(axis for axis in self.mesh.axes if axis in local and self.mesh.size(axis) > 1)
+        """The axes along which ranks pass their own batches."""
+        return self._axes(lambda entry: entry.local)
+
+    @cached_property
+    def resting_axes(self) -> tuple[str, ...]:
+        """The axes that split parameters between steps only."""
+        return self._axes(lambda entry: entry.role.rests_split)
+
+    @cached_property
+    def layout_axes(self) -> tuple[str, ...]:
+        """The axes along which each parameter has a layout of its own."""
+        return self._axes(lambda entry: entry.role.splits_parameters)
+
+    @cached_property
+    def fetching_axes(self) -> tuple[str, ...]:
+        """The axes along which parameters are gathered in buckets, ahead of their use.
+
+        What the planner gathers may depend on the batch, and so must stay out of local batches' buckets.
+        """
+        return self._axes(lambda e: e.role.rests_split or (e.role.weighs_memory and not self.local_axes))
 
     def planning(self, entry: AxisPlan) -> "ProgramInfo":
         self.mesh.index(entry.axis)
@@ -88,11 +130,11 @@ class ProgramInfo:
 
     def in_use(self, parameter: TensorType) -> TensorType:
         """A parameter's type once FSDP has gathered it."""
-        return parameter.without(self.axes("fsdp"))
+        return parameter.without(self.resting_axes)
 
     def at_rest(self, parameter: TensorType) -> TensorType:
         """A parameter's type between steps: FSDP cuts the rows that other axes leave on a rank."""
         parameter = self.in_use(parameter)
-        for axis in self.axes("fsdp") if parameter.rank else ():
+        for axis in self.resting_axes if parameter.rank else ():
             parameter = parameter.placed(axis, split(0))
         return parameter

@@ -10,7 +10,7 @@ from typing import Any
 from shardwright.dialects.literals import format_literal
 from shardwright.dialects.primitive import PRIMITIVES
 from shardwright.dialects.primitives.pointwise import FUNCTIONS, Pointwise
-from shardwright.passes.pipeline import all_passes
+from shardwright.passes.registry import all_passes
 from shardwright.sharding import limits
 from shardwright.sharding.dtypes import DTYPES
 

@@ -10,10 +10,7 @@ from xdsl.ir import Block
 
 from ..dialects.func import FuncOp
 from ..dialects.program_info import ProgramInfo
-from .analysis.memory import memory_of
-from .func_pass import FuncPass
-from .lower.regather import RegatherPass
-from .pipeline import LowerPass
+from .stages import Runner, StageOptions
 
 _BISECTIONS = 3
 
@@ -30,27 +27,18 @@ def trial(func: FuncOp) -> Iterator[None]:
 
 
 @contextmanager
-def lowering_trials(func: FuncOp, lowering: LowerPass) -> Iterator[Callable[[LowerPass], None]]:
-    """Gives a function that lowers `func` with other buckets and another `keep_bytes` on each call."""
-
-    def passes(options: LowerPass) -> list[FuncPass]:
-        return [rewrite for stage in options.stages().values() for rewrite in stage]
-
-    shared = next(
-        index for index, rewrite in enumerate(passes(lowering)) if isinstance(rewrite, RegatherPass)
-    )
+def lowering_trials(func: FuncOp, options: StageOptions, first: str) -> Iterator[Callable[[int, int], None]]:
+    """Give a function of `keep_bytes` and `bucket_bytes` that lowers `func` from the stage `first` on."""
 
     @cache
-    def partitioned() -> tuple[ProgramInfo, Block]:
-        for rewrite in passes(lowering)[:shared]:
-            rewrite.run(func)
+    def before_buckets() -> tuple[ProgramInfo, Block]:
+        Runner().run(func, options, first, "recompute")
         return func.info, func.block
 
-    def lower(options: LowerPass) -> None:
-        func.info, block = partitioned()
+    def lower(keep_bytes: int, bucket_bytes: int) -> None:
+        func.info, block = before_buckets()
         func.replace_body(block)
-        for rewrite in passes(options)[shared:]:
-            rewrite.run(func)
+        Runner().run(func, replace(options, keep_bytes=keep_bytes, bucket_bytes=bucket_bytes), "bucket")
 
     with trial(func):
         yield lower
@@ -73,14 +61,3 @@ def largest_keep(memory: float, peak_with: Callable[[int], int]) -> int:
         if guess - fits <= memory // 100:
             break
     return fits
-
-
-def keep_bytes_within(memory: float, func: FuncOp, lowering: LowerPass) -> int:
-    """How many bytes of gathered parameters may stay for backward in a planned function, left as it is."""
-    with lowering_trials(func, lowering) as lower:
-
-        def peak_with(keep_bytes: int) -> int:
-            lower(replace(lowering, keep_bytes=keep_bytes))
-            return memory_of(func).peak
-
-        return largest_keep(memory, peak_with)

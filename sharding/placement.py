@@ -1,7 +1,7 @@
 """What one mesh axis does to a tensor."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from .sizes import Size, call, divide, total
 
@@ -57,6 +57,9 @@ class Placement(NamedTuple):
         (part,) = self.parts_of(size)
         return call("chunk_start", part.count, ways, index) * part.inner
 
+
+# The axes along which a tensor is not whole, each with its placement.
+Layout: TypeAlias = tuple[tuple[str, Placement], ...]
 
 WHOLE = Placement("whole")
 VARYING = Placement("varying")

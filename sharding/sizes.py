@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 from ..errors import IRError
 from .limits import MAX_TERMS
+
+# Two that most divisors divide, and then small ones.
+_TRIED_SIZES = (720720 << 16, 720720 << 17, *range(1, 257))
 
 
 class Atom(NamedTuple):
@@ -189,6 +193,27 @@ def symbols_of(size: Size) -> list[str]:
     atoms = [atom for term in size.terms for atom in term]
     nested = [name for atom in atoms for argument in atom.arguments for name in symbols_of(argument)]
     return [atom.text for atom in atoms if not atom.function] + nested
+
+
+def may_be_equal(left: Size, right: Size, known: Mapping[str, int]) -> bool:
+    """Whether two sizes can be the same for reasons that their text does not show, such as a guard.
+
+    They must be for the `known` values of symbols. They must also be for more than one value of any
+    other symbol, which would otherwise be a constant.
+    """
+    gap = left - right
+    free = set(symbols_of(gap)).difference(known)
+    if isinstance(gap, Expr) and len(free) > 1:
+        is_polynomial = not any(atom.function for atoms in gap.terms for atom in atoms)
+        return not is_polynomial or len({weight > 0 for weight in gap.terms.values()}) > 1
+
+    def is_closed_at(value: int) -> bool:
+        try:
+            return evaluate(gap, lambda name: known.get(name, value)) == 0
+        except ZeroDivisionError:
+            return False
+
+    return len(list(islice(filter(is_closed_at, _TRIED_SIZES), 2))) == 2
 
 
 def to_python(size: Size, names: Mapping[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""The text of sizes and types, such as `bf16[batch@dp, (3, 32@tp, 128)] partial[cp]`."""
+"""Reads the text of sizes and types, such as `bf16[batch@dp, (3, 32@tp, 128)] partial[cp]`."""
 
 import json
 import re
@@ -7,14 +7,14 @@ from typing import NoReturn, TypeVar
 
 from ..errors import IRError
 from .dtypes import DTYPES
+from .formatting import NAME
 from .limits import MAX_NESTING, MAX_RANK, MAX_TERMS
-from .placement import REDUCTIONS, VARYING, Part, Placement
-from .sizes import FUNCTIONS, Expr, Size, call, product, symbol, total
+from .placement import REDUCTIONS, VARYING, Layout, Part, Placement
+from .sizes import FUNCTIONS, Expr, Shape, Size, call, product, symbol, total
 from .tensor_type import TensorType
 
 _T = TypeVar("_T")
 _SPACE = re.compile(r"(?:\s+|//[^\n]*)*")
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _INTEGER = re.compile(r"[0-9]{1,40}")
 _STRING = re.compile(r'"(?:[^"\\\n]|\\.)*"')
 
@@ -25,59 +25,6 @@ class TextError(IRError):
     def __init__(self, message: str, position: int) -> None:
         super().__init__(message)
         self.position = position
-
-
-def quote(text: str) -> str:
-    return json.dumps(text)
-
-
-def printable(text: str) -> str:
-    """With escapes for whatever could move a terminal's cursor or break a line."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def format_name(name: str) -> str:
-    return name if _NAME.fullmatch(name) else quote(name)
-
-
-def _format_parts(axis: str, parts: tuple[Part, ...]) -> str:
-    def spell(part: Part) -> str:
-        factors = [part.outer] * (part.outer != 1) + [f"{part.count}@{format_name(axis)}"]
-        return ", ".join(map(str, factors + [part.inner] * (part.inner != 1)))
-
-    return "(" + " | ".join(map(spell, parts)) + ")"
-
-
-def _format_dim(size: Size, cuts: list[tuple[str, Placement]]) -> str:
-    text, plain = str(size), []
-
-    def flush() -> str:
-        names = ", ".join(plain)
-        suffix = "" if not plain else f"@{names}" if len(plain) == 1 else f"@({names})"
-        plain.clear()
-        return suffix
-
-    for index, (axis, placement) in enumerate(cuts):
-        if not placement.parts:
-            plain.append(format_name(axis))
-        elif index == 0:
-            text = _format_parts(axis, placement.parts)
-        else:
-            text += f"{flush()} then {_format_parts(axis, placement.parts)}"
-    return text + flush()
-
-
-def format_type(tensor: TensorType) -> str:
-    dims = (
-        _format_dim(size, [entry for entry in tensor.layout if entry[1].dim == dim])
-        for dim, size in enumerate(tensor.shape)
-    )
-    text = f"{tensor.dtype}[{', '.join(dims)}]"
-    for kind in (*REDUCTIONS, "varying"):
-        if axes := [format_name(axis) for axis, placement in tensor.layout if placement.kind == kind]:
-            keyword = {"sum": "partial", "varying": "varying"}.get(kind, f"partial_{kind}")
-            text += f" {keyword}[{', '.join(axes)}]"
-    return text + " pending" * tensor.pending
 
 
 _KEYWORDS = {"partial": Placement("sum"), "varying": VARYING} | {
@@ -103,8 +50,8 @@ class Reader:
         return self.text.startswith(token, self.position)
 
     def accept(self, token: str) -> bool:
-        found = self.peek(token)
-        self.position += len(token) * found
+        if found := self.peek(token):
+            self.position += len(token)
         return found
 
     def expect(self, token: str) -> None:
@@ -120,7 +67,7 @@ class Reader:
 
     def keyword(self, *words: str) -> str | None:
         start = self.position
-        if (word := self.match(_NAME)) in words:
+        if (word := self.match(NAME)) in words:
             return word
         self.position = start
         return None
@@ -146,7 +93,7 @@ class Reader:
             self.fail("the string has an escape that JSON does not allow")
 
     def name(self) -> str:
-        return self.string() if self.peek('"') else self.match(_NAME) or self.fail("expected a name")
+        return self.string() if self.peek('"') else self.match(NAME) or self.fail("expected a name")
 
     def size(self) -> Size:
         size = -self._term() if self.accept("-") else self._term()
@@ -167,7 +114,7 @@ class Reader:
     def _factor(self) -> Size:
         if digits := self.match(_INTEGER):
             return int(digits)
-        name = self.match(_NAME) or self.fail("expected a size: an integer or a symbol")
+        name = self.match(NAME) or self.fail("expected a size: an integer or a symbol")
         if name not in FUNCTIONS or not self.accept("("):
             return symbol(name)
         arguments = self.sequence(self.size, ")")
@@ -198,6 +145,11 @@ class Reader:
     def tensor_type(self) -> TensorType:
         """A type as written; `TensorType.canonical` checks it against a mesh."""
         dtype = self.keyword(*DTYPES) or self.fail(f"expected an element type: {', '.join(DTYPES)}")
+        shape, layout = self.dims_and_marks("[]")
+        return TensorType(dtype, shape, layout, bool(self.keyword("pending")))
+
+    def dims_and_marks(self, brackets: str) -> tuple[Shape, Layout]:
+        """Sizes with their splits between `brackets`, and then what is partial or varying."""
         shape: list[Size] = []
         layout: list[tuple[str, Placement]] = []
 
@@ -220,13 +172,13 @@ class Reader:
                 else:
                     return
 
-        self.expect("[")
-        self.sequence(read_dim, "]")
+        self.expect(brackets[0])
+        self.sequence(read_dim, brackets[1])
         others = []
         while word := self.keyword(*_KEYWORDS):
             self.expect("[")
             others += [(axis, _KEYWORDS[word]) for axis in self.sequence(self.name, "]")]
-        return TensorType(dtype, tuple(shape), (*layout, *sorted(others)), bool(self.keyword("pending")))
+        return tuple(shape), (*layout, *sorted(others))
 
 
 def parse_type(text: str) -> TensorType:

@@ -1,17 +1,16 @@
 """A tensor's element type, global shape and layout."""
 
 import math
-from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from ..errors import IRError
 from .dtypes import DTYPES
+from .formatting import format_dims, format_marks
 from .limits import MAX_ELEMENTS
 from .mesh import Mesh
-from .placement import VARYING, WHOLE, Placement, split
+from .placement import VARYING, WHOLE, Layout, Placement, split
 from .sizes import Shape, Size, product, total
-
-Layout: TypeAlias = tuple[tuple[str, Placement], ...]
 
 
 def _layout_order(entry: tuple[str, Placement]) -> tuple[int, int, str]:
@@ -32,9 +31,8 @@ class TensorType(NamedTuple):
     pending: bool = False
 
     def __str__(self) -> str:
-        from .syntax import format_type
-
-        return format_type(self)
+        text = f"{self.dtype}[{format_dims(self.shape, self.layout)}]{format_marks(self.layout)}"
+        return f"{text} pending" if self.pending else text
 
     @property
     def rank(self) -> int:
@@ -77,6 +75,14 @@ class TensorType(NamedTuple):
         if placement != WHOLE:
             layout.append((axis, placement))
         return TensorType(self.dtype, self.shape, tuple(sorted(layout, key=_layout_order)), self.pending)
+
+    def permuted(self, order: Sequence[int]) -> "TensorType":
+        """The type whose dimension `i` is dimension `order[i]` of this one."""
+        result = TensorType(self.dtype, tuple(self.shape[dim] for dim in order))
+        for axis, placement in self.layout:
+            moved = placement.on_dim(order.index(placement.dim)) if placement.is_split else placement
+            result = result.placed(axis, moved)
+        return result
 
     def settled(self) -> "TensorType":
         """With every pending reduction done."""

@@ -16,15 +16,16 @@ from xdsl.xdsl_opt_main import xDSLOptMain
 
 from ..codegen.host import write_host_program
 from ..codegen.triton.kernels import module_source
-from ..dialects.sw import SW, functions, parse_module
+from ..dialects.sw import dialect, functions, parse_module
 from ..errors import ShardwrightError
 from ..passes.fuse.fuse import FusePass
-from ..passes.pipeline import LowerPass, all_passes
+from ..passes.pipeline import LowerPass
+from ..passes.registry import all_passes
 from ..sharding.limits import MAX_MLIR_BYTES
 
 
 def _lowered(module: ModuleOp, lowering: LowerPass) -> ModuleOp:
-    """So that a target can be asked for without naming the passes that it needs."""
+    """The module with every function lowered, so that a target can be asked for with no passes."""
     for func in functions(module):
         if not func.info.partitioned:
             lowering.run(func)
@@ -63,7 +64,7 @@ def _constant(value: type) -> Callable[[], type]:
 class OptMain(xDSLOptMain):
     def register_all_dialects(self) -> None:
         self.ctx.load_dialect(Builtin)
-        self.ctx.load_dialect(SW)
+        self.ctx.load_dialect(dialect())
 
     def register_all_passes(self) -> None:
         for name, rewrite in all_passes().items():

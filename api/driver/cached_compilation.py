@@ -14,14 +14,12 @@ from ...dialects.ops import types_of
 from ...runtime.comm.communicator import mesh_of
 from ...runtime.tensors.dtensors import layout_of
 from ...runtime.tensors.parameters import Changes
-from ..plans import Auto
 from ..ranks.facts import graph_facts
-from ..recomputation import needs_agreement
 from . import cache
 from .compilation import Compilation
 from .dump import dump_folder
 from .pins import Choice
-from .planning import is_undecided
+from .planning import resolved
 
 logger = logging.getLogger("shardwright")
 
@@ -30,7 +28,7 @@ _FROM_CACHE = "from the cache: "
 
 
 def _spelled(value: Any) -> Any:
-    """With every field, also those that `repr` leaves out."""
+    """The value with every field spelled out, also those that `repr` leaves out."""
     if dataclasses.is_dataclass(value):
         return type(value).__name__, [_spelled(getattr(value, f.name)) for f in dataclasses.fields(value)]
     if isinstance(value, Mapping):
@@ -39,7 +37,7 @@ def _spelled(value: Any) -> Any:
 
 
 class CachedCompilation(Compilation):
-    """Its `func` and `stages` are of no use: they stop at wherever the cache took over."""
+    """A compilation whose `func` and `stages` are of no use: they stop wherever the cache took over."""
 
     def _imported_key(self, choices: Mapping[int, Choice]) -> str:
         graph = self.func.info, types_of(self.func.block.args), self.graph, self.origins
@@ -58,7 +56,7 @@ class CachedCompilation(Compilation):
         }
 
     def _remembered(self, stage: str, compute: Callable[[], _Result], decides: bool) -> _Result:
-        """If computing `decides` something, the ranks communicate, so either all of them skip it or none."""
+        """The cached result, or else `compute`'s. If that `decides` something, all ranks skip it or none."""
         key = cache.key_of(self._key, stage, _spelled(self._decided()))
         entry = cache.read(key) if dump_folder() is None else None
         if decides:
@@ -75,7 +73,7 @@ class CachedCompilation(Compilation):
     def _plan(self, choices: Mapping[int, Choice]) -> None:
         self.graph, self.origins = graph_facts(self.func)
         self._key, self._choices = self._imported_key(choices), choices
-        has_auto = any(isinstance(entry, Auto) for entry in self.settings.plan)
+        has_auto = self.settings.auto is not None
         self.argument_types, self.output_types = self._remembered("plan", self._planned, has_auto)
 
     def _planned(self) -> Any:
@@ -88,6 +86,6 @@ class CachedCompilation(Compilation):
         return super().lower()
 
     def lower(self) -> HostProgram:
-        settings = self.budgeted_settings
-        decides = is_undecided(settings, self.decisions) or needs_agreement(settings, self.decisions)
+        info = resolved(self.settings, self.decisions).info
+        decides = self.pipeline.lowering_decides(info, self.decisions.made)
         return self._remembered("program", self._lowered, bool(self.slots) and decides)

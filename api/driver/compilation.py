@@ -1,66 +1,36 @@
 """One capture's way through the passes, to source text."""
 
 import gc
-import logging
-import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.distributed.tensor import DTensor
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block
 
 from ...codegen.host import HostProgram, write_host_program
-from ...dialects.func import FuncOp
-from ...dialects.ops import VerifyError, type_of, types_of
+from ...dialects.ops import type_of, types_of
 from ...dialects.primitives import Output
-from ...dialects.program_info import Argument, Pin, ProgramInfo
-from ...dialects.sw import print_module
-from ...errors import IRError, ShardingError, UnsupportedError
+from ...dialects.program_info import Argument, Given, Pin
+from ...errors import ShardingError, UnsupportedError
 from ...frontend.capture import Capture
 from ...frontend.importer import import_capture
 from ...passes import progress
-from ...passes.func_pass import FuncPass
-from ...passes.pipeline import LowerPass
-from ...passes.propagate.relayout import set_argument_types, underlying
-from ...passes.simplify.attention import RecoverCausalPass
-from ...passes.simplify.simplify import SimplifyPass
+from ...passes.history import PassHistory, Snapshot
+from ...passes.pipeline import Pipeline
+from ...passes.propagate.relayout import underlying
 from ...runtime.comm.communicator import mesh_of
 from ...runtime.tensors.dtensors import layout_of, type_with
 from ...runtime.tensors.parameters import Changes
 from ...sharding.placement import VARYING
 from ...sharding.tensor_type import TensorType
-from ...versions import triton_problem
-from ..plans import FSDP
-from ..precision import float8_passes, precision_passes
 from ..ranks.decisions import Decisions
-from ..recomputation import recompute_passes
 from ..settings import Settings
 from .dump import Dump, dump_folder
+from .options import pipeline_for
 from .pins import Choice
-from .planning import plan_passes, within_memory
-
-logger = logging.getLogger("shardwright")
-
-
-class Snapshot(NamedTuple):
-    """A function after a pass. Passes build new bodies, so the old ones stay as they were."""
-
-    info: ProgramInfo
-    block: Block
-
-    def module(self) -> ModuleOp:
-        block = Block(arg_types=self.block.arg_types)
-        values = dict(zip(self.block.args, block.args))
-        block.add_ops([op.clone(values) for op in self.block.ops])  # pyright: ignore[reportArgumentType]
-        return ModuleOp([FuncOp.of("step", self.info, block)])
-
-    def text(self) -> str:
-        return print_module(self.module())
+from .planning import resolved
 
 
 @contextmanager
@@ -84,7 +54,10 @@ def assumed_slots(capture: Capture) -> tuple[int, ...]:
 
 
 class Compilation:
-    """Imports and plans on construction. `choices` is keyed by the ids of the module's own parameters."""
+    """A capture on its way through the pipeline. It imports and plans on construction.
+
+    `choices` is keyed by the ids of the module's own parameters.
+    """
 
     def __init__(
         self,
@@ -100,17 +73,33 @@ class Compilation:
         self.free = [slot for slot, output in enumerate(capture.outputs) if output.use in uses]
         self.func, self.inputs = import_capture(capture, settings.mesh, slots, self.free)
         self.examples = [None if index is None else capture.inputs[index].example for index in self.inputs]
-        self.stages: dict[str, Snapshot] = {}
-        self._history: list[tuple[str, Snapshot]] = []
+        self._history = PassHistory()
         self._dump: Dump | None = None
         self._plan(choices)
 
+    @property
+    def stages(self) -> dict[str, Snapshot]:
+        return self._history.stages
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """The pipeline, with the planner's answer in it once there is one."""
+        return pipeline_for(resolved(self.settings, self.decisions), self.device)
+
     def _plan(self, choices: Mapping[int, Choice]) -> None:
-        self._dump = Dump(folder) if (folder := dump_folder()) else None
-        self._run("import", [SimplifyPass(), RecoverCausalPass()])
-        self._verify()
-        self._place_arguments(choices)
-        self._run("plan", plan_passes(self.settings, self.decisions, self._lowering, self.examples))
+        arguments = tuple(
+            replace(argument, given=self._given(type_of(value), argument, example, choices))
+            for (value, argument), example in zip(self.func.arguments, self.examples)
+        )
+        self.func.info = replace(self.func.info, arguments=arguments)
+        if folder := dump_folder():
+            self._dump = Dump(folder, Snapshot(self.func.info, self.func.block))
+        is_debugged = self.settings.debug or self._dump is not None
+        self._history = PassHistory(self._dump and self._dump.write_stage, verifies_stages=is_debugged)
+        pipeline = self.pipeline
+        self._history.run(self.func, pipeline.options, "import", "import")
+        self._history.verify(self.func)
+        pipeline.plan(self.func, self._history, self.decisions)
         # Under mixed precision they rest in other types than the graph computes in.
         self.argument_types = tuple(
             tensor if example is None else tensor._replace(dtype=type_with(example).dtype)
@@ -127,56 +116,28 @@ class Compilation:
         devices = [tensor.device for tensor in (*trace.inputs, *trace.outputs)]
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
-    def _run(self, stage: str, passes: Sequence[FuncPass]) -> None:
-        start = time.perf_counter()
-        for rewrite in passes:
-            progress.note(f"running {rewrite.name}")
-            rewrite.run(self.func)
-            self._history.append((rewrite.name, Snapshot(self.func.info, self.func.block)))
-        self.stages[stage] = Snapshot(self.func.info, self.func.block)
-        logger.debug("stage %s took %.3f s", stage, time.perf_counter() - start)
-        if self._dump:
-            self._dump.write(f"{stage}.mlir", self.stages[stage].text())
-
-    def _verify(self) -> None:
-        try:
-            self.func.verify()
-        except VerifyError:
-            for name, snapshot in self._history:
-                try:
-                    snapshot.module().verify()
-                except VerifyError as error:
-                    raise IRError(
-                        f"the pass {name} left invalid IR, which is a bug in Shardwright.\n  {error}"
-                    ) from None
-            raise
-
-    def _place_arguments(self, choices: Mapping[int, Choice]) -> None:
-        planned, types, arguments = self.settings.info, {}, []
-        fixed = tuple(Pin(axis) for axis in planned.axes("tensor", "auto"))
-        for (value, argument), example in zip(self.func.arguments, self.examples):
-            tensor = type_of(value)
-            if example is not None and id(example) in choices:
-                choice = choices[id(example)]
-                tensor = tensor._replace(layout=choice.layout)
-                argument = replace(argument, pins=tuple(choice.pins[axis] for axis in sorted(choice.pins)))
-            elif isinstance(example, DTensor):
-                tensor = self._type_of_distributed(tensor, example, argument)
-                argument = replace(argument, pins=fixed if argument.role == "param" else ())
-            elif argument.role == "param":
-                if example in Changes.successors:
-                    raise ShardingError(
-                        f"{argument.name!r} is a parameter that was replaced when its module was sharded.\n"
-                        "  Read it from the module each time, and keep no reference from before."
-                    )
-                argument = replace(argument, role="shared")
-            types[argument.name] = tensor
-            arguments.append(argument)
-        info = replace(self.func.info, arguments=tuple(arguments))
-        if any(tensor.layout for tensor in types.values()):
-            set_argument_types(self.func, types, info)
+    def _given(
+        self, tensor: TensorType, argument: Argument, example: Tensor | None, choices: Mapping[int, Choice]
+    ) -> Given | None:
+        """How the caller holds an argument of this type, unless there is nothing to say."""
+        if example is None:
+            return None
+        held = tensor._replace(dtype=type_with(example).dtype)
+        if (choice := choices.get(id(example))) is not None:
+            given = Given(
+                held._replace(layout=choice.layout), tuple(pin for _, pin in sorted(choice.pins.items()))
+            )
+        elif isinstance(example, DTensor):
+            fixed = self.settings.info.layout_axes if argument.role == "param" else ()
+            given = Given(self._type_of_distributed(held, example, argument), tuple(map(Pin, fixed)))
+        elif argument.role == "param" and example in Changes.successors:
+            raise ShardingError(
+                f"{argument.name!r} is a parameter that was replaced when its module was sharded.\n"
+                "  Read it from the module each time, and keep no reference from before."
+            )
         else:
-            self.func.info = info
+            given = Given(held, shared=argument.role == "param")
+        return None if given == Given(tensor) else given
 
     def _type_of_distributed(self, tensor: TensorType, example: DTensor, argument: Argument) -> TensorType:
         mesh, theirs, planned = self.settings.mesh, mesh_of(example.device_mesh), self.settings.info
@@ -205,47 +166,20 @@ class Compilation:
                     '  Use batch="global", or a buffer.'
                 )
 
-    def _lowering(self) -> LowerPass:
-        plan, kernels = self.settings.plan, self.settings.kernels
-        is_wanted = kernels == "triton" or (kernels == "auto" and self.device.type == "cuda")
-        lowering = LowerPass(fuse=is_wanted and triton_problem() is None)
-        if sizes := [size for entry in plan if (size := getattr(entry, "bucket_bytes", None)) is not None]:
-            lowering = replace(lowering, bucket_bytes=int(min(*sizes, sys.maxsize)))
-        return lowering
-
-    @property
-    def budgeted_settings(self) -> Settings:
-        """FSDP keeps as many gathered parameters as the whole step's budget has room for."""
-        memory = self.settings.memory
-        plan = [
-            replace(entry, memory=min(memory, entry.memory or memory))
-            if isinstance(entry, FSDP) and memory is not None
-            else entry
-            for entry in self.settings.plan
-        ]
-        return replace(self.settings, plan=tuple(plan))
-
-    def _run_if_any(self, stage: str, passes: Sequence[FuncPass]) -> None:
-        if passes:
-            self._run(stage, passes)
+    def settled_choices(self, settings: Settings, choices: Mapping[int, Choice]) -> dict[int, Choice]:
+        """The choices for the parameters that the graph uses, now settled along every axis."""
+        info = settings.info
+        return {
+            id(example): Choice.settled(info.in_use(tensor).layout, info)
+            for example, tensor in zip(self.examples, self.argument_types)
+            if id(example) in choices
+        }
 
     def lower(self) -> HostProgram:
-        func, settings, lowering = self.func, self.budgeted_settings, self._lowering()
-        stages = list(lowering.stages())
-        count = stages.index("partition") + 1
-        for stage in stages[:count]:
-            self._run(stage, lowering.stages()[stage])
-            if stage == "propagate":
-                self._run_if_any("float8", float8_passes(settings))
-        self._run_if_any("precision", precision_passes(func, self.argument_types, settings))
-        self._run_if_any("recompute", recompute_passes(func, lowering, settings, self.decisions))
-        lowering = within_memory(lowering, func, settings, self.decisions)
-        for stage in stages[count:]:
-            self._run(stage, lowering.stages()[stage])
-        self._run("final", [])
-        self._verify()
-        self._history.clear()
-        host = write_host_program(func)
+        self.pipeline.lower(self.func, self._history, self.decisions)
+        self._history.run_stage("final", [], self.func)
+        self._history.verify(self.func)
+        host = write_host_program(self.func)
         if self._dump:
-            self._dump.write("program.py", host.source)
+            self._dump.write_program(host.source, self._history.passes)
         return host

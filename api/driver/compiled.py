@@ -56,7 +56,7 @@ def target_of(subject: Callable[..., Any], settings: Settings, path: str = "") -
 
 
 def example_capture(subject: Callable[..., Any], settings: Settings, example_inputs: Any) -> Capture:
-    """For planning, when the module may not yet be on the GPU that its inputs are on."""
+    """A capture to plan from, when the module may not yet be on the GPU that its inputs are on."""
     args, kwargs = split_inputs(example_inputs)
     devices = [tensor.device for tensor in _tensors_in([args, kwargs])]
     device = next((device for device in devices if device.type not in ("cpu", "meta")), None)
@@ -69,20 +69,20 @@ def _tensors_in(value: object) -> list[torch.Tensor]:
 
 
 class Compiled(Transparent):
-    """`wrapped` is the function, or the module's own `forward` attribute if it had one."""
+    """A compiled `forward` or function. `wrapped` is that function, or the module's own `forward`."""
 
     def __init__(self, owner: Owner, module: nn.Module | None, wrapped: Any, path: str) -> None:
         self.owner, self.module, self.wrapped, self.path = owner, module, wrapped, path
         self.compiles = 0
         self._programs: list[Program] = []
         self._history = History()
-        self._habits: dict[object, tuple[int, ...]] = {}
+        self._last_gradient_slots: dict[object, tuple[int, ...]] = {}
         self._last_compiled_for: Facts = {}
         # Whether the next call begins with the ranks comparing theirs.
         self._compares = owner is not None and owner.device_mesh is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy compiles again: programs are tied to the objects that they were captured from."""
+        """Leave out the programs, which are tied to the objects that they were captured from."""
         return (
             Compiled,
             (None, None, None, self.path),
@@ -98,7 +98,7 @@ class Compiled(Transparent):
         return inspect.signature(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
-        """So that code which inspects `forward` finds what it would on the original."""
+        """Show code that inspects `forward` what it would find on the original."""
         if name not in (*functools.WRAPPER_ASSIGNMENTS, "__code__", "__self__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
@@ -131,13 +131,13 @@ class Compiled(Transparent):
     def _may_run_alone(self) -> bool:
         """Whether this is a submodule that sends nothing, so that one rank alone may call it."""
         info = self.owner.settings.info
-        is_replicated = set(info.mesh.axes) == set(info.local_axes) & set(info.axes("data"))
+        is_replicated = set(info.mesh.axes) == set(info.local_axes) - {*info.resting_axes, *info.layout_axes}
         if self.module is None or self.module is self.owner.root:
             return False
         return is_replicated or next(self.module.parameters(), None) is None
 
     def _find_together(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match]:
-        """The first call, and with `debug` every one: no rank runs unless all can, and all agree."""
+        """Find a first call's program, or with `debug` any call's. None runs unless all ranks agree."""
         if self._may_run_alone():
             self._compares = False
             return self._find(args, kwargs)
@@ -154,7 +154,7 @@ class Compiled(Transparent):
                 require_same(team, plain | program.traffic, _SAME_PATH)
                 shares = len(self.owner.communicator().ranks_beside(settings.info.local_axes)) > 1
                 inputs = value_facts(program.capture, match[0], _UNSPLIT) | program.graph if shares else {}
-                inputs["the sizes"] = str(match[1] * shares)
+                inputs["the sizes"] = str(match[1] if shares else ())
                 causes, origins = argument_facts(args, kwargs), program.origins
                 require_same(team, inputs, _SAME_BATCH, among=tuple(batch), causes=causes, origins=origins)
         except Exception:
@@ -190,7 +190,7 @@ class Compiled(Transparent):
         return program, match
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
-        """Sizes become symbols once any has changed. Where that fails, fewer do."""
+        """A new program. Sizes become symbols once any has changed. Where that fails, fewer do."""
         target = target_of(
             self.module if self.module is not None else self.wrapped, self.owner.settings, self.path
         )
@@ -218,4 +218,4 @@ class Compiled(Transparent):
                     "  Fill the module first, or look at it with sw.explain."
                 )
         with torch.no_grad():
-            return Program(captured, self.owner, self._habits)
+            return Program(captured, self.owner, self._last_gradient_slots)

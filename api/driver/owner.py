@@ -19,7 +19,7 @@ from ..ranks.decisions import Decisions
 from ..settings import Settings
 from .cached_compilation import CachedCompilation
 from .pins import Choice, initial_choices
-from .planning import inferred_choices, resolved, with_layouts_by_name
+from .planning import resolved, with_layouts_by_name
 
 
 class Owner:
@@ -96,7 +96,7 @@ class Owner:
         }
 
     def adopt_new_parameters(self) -> None:
-        """Those that were assigned or added since the module was sharded. Each compile starts here."""
+        """Shard the parameters that were assigned or added since the last time. Each compile starts here."""
         self.decisions.forget_failures()
         if self.root is None or self.device_mesh is None:
             return
@@ -123,7 +123,7 @@ class Owner:
             )
 
         compilation = plan(choices)
-        settled = inferred_choices(compilation, self.planned, choices)
+        settled = compilation.settled_choices(self.planned, choices)
         inferred = {key: choice for key, choice in settled.items() if choice != choices[key]}
         if not inferred or self.device_mesh is None:
             return compilation, inferred

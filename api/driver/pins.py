@@ -27,7 +27,7 @@ class Choice:
 
     @staticmethod
     def settled(layout: Layout, info: ProgramInfo) -> "Choice":
-        return Choice(layout, {axis: Pin(axis) for axis in info.axes("tensor", "auto")})
+        return Choice(layout, {axis: Pin(axis) for axis in info.layout_axes})
 
 
 def _matches(module: nn.Module, pattern: str) -> Iterator[tuple[str, nn.Parameter, str]]:

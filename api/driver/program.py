@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,9 +24,7 @@ from ...sharding.tensor_type import TensorType
 from ..ranks.agreement import PHASES, data_traffic, phase_of
 from ..ranks.facts import Facts
 from .compilation import assumed_slots, without_collection
-
-if TYPE_CHECKING:
-    from .owner import Owner
+from .owner import Owner
 
 Convert = Callable[[Tensor, Sizes], Tensor]
 
@@ -35,15 +33,17 @@ def _span(tensor: Tensor) -> tuple[int, int]:
     """The addresses between which its elements lie."""
     tensor = own_part(tensor)
     extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) + 1
-    return tensor.data_ptr(), tensor.data_ptr() + extent * tensor.element_size() * bool(tensor.numel())
+    return tensor.data_ptr(), tensor.data_ptr() + (extent * tensor.element_size() if tensor.numel() else 0)
 
 
 class Program:
-    """`habits` remembers, for a list of outputs, which of them got gradients last time."""
+    """One compiled call. `last_gradient_slots` says which of some outputs got gradients last time."""
 
-    def __init__(self, capture: Capture, owner: "Owner", habits: dict[object, tuple[int, ...]]) -> None:
+    def __init__(
+        self, capture: Capture, owner: Owner, last_gradient_slots: dict[object, tuple[int, ...]]
+    ) -> None:
         self.capture, self.owner, self.guard = capture, owner, capture.guard
-        self._habits, self._habit = habits, tuple(capture.outputs)
+        self._last_gradient_slots, self._outputs = last_gradient_slots, tuple(capture.outputs)
         self._executables: dict[tuple[int, ...], Executable] = {}
         self._wrappers: dict[object, Callable[[Sizes], Callable[[Tensor], Tensor]]] = {}
         self._assumed = assumed_slots(capture)
@@ -73,14 +73,15 @@ class Program:
         return self._parameter_layouts() == self._layouts
 
     def _current(self) -> Executable:
-        slots = self._habits.get(self._habit, self._assumed) if self._habits else self._assumed
+        last = self._last_gradient_slots
+        slots = last.get(self._outputs, self._assumed) if last else self._assumed
         return self._executables.get(slots) or self._compile(slots)
 
     def _variant(self, slots: tuple[int, ...]) -> Executable:
         if not set(slots) <= self.capture.trace.incoming.keys():
             error = self.capture.backward_error
             raise BackwardError(f"backward could not be compiled: {error}") from error
-        self._habits[self._habit] = slots
+        self._last_gradient_slots[self._outputs] = slots
         return self._current()
 
     def _compile(self, slots: tuple[int, ...]) -> Executable:
@@ -212,7 +213,7 @@ class Program:
                     target.copy_(like(value, target) if isinstance(target, DTensor) else value)
 
     def _require_apart(self, tensors: list[Tensor]) -> None:
-        """The graph takes its inputs to be separate, so a write to one would not show in another."""
+        """Refuse inputs that share memory if one is written, since the graph takes them to be separate."""
         written = {index for _, index in self._writes}
         spans = sorted((*_span(tensors[index]), index) for index in {*self._inputs, *written})
         reach: dict[bool, tuple[int, int]] = {True: (0, 0), False: (0, 0)}

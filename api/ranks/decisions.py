@@ -11,13 +11,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ...errors import ShardwrightError
+from ...passes.pipeline import Decider
 from ...runtime.comm.team import Team
 
 _Value = TypeVar("_Value")
 
 
 def _outcome(compute: Callable[[], Any]) -> Any:
-    """A failure is a value too, so that it reaches the ranks that wait for the answer."""
+    """What `compute` returns or raises, so that a failure too reaches the ranks that wait."""
     try:
         return compute()
     except ShardwrightError as error:
@@ -28,15 +29,15 @@ def _outcome(compute: Callable[[], Any]) -> Any:
         return failure
 
 
-class Decisions:
-    """With no `device_mesh` there is one process, and nobody to agree with."""
+class Decisions(Decider):
+    """The decisions that a module's ranks have made. With no `device_mesh` there is nobody to agree with."""
 
     def __init__(self, device_mesh: DeviceMesh | None = None, made: dict[str, Any] | None = None) -> None:
         self.device_mesh, self.made = device_mesh, dict(made or {})
         self._failures: dict[str, ShardwrightError] = {}
 
     def forget_failures(self) -> None:
-        """Within one call they stand, since ranks may differ in how often they try to compile it."""
+        """Begin a new call. Within one, failures stand, since ranks may retry a compile unequally."""
         self._failures.clear()
 
     def _best(self, item: Any, key: Callable[[Any], Any]) -> Any:

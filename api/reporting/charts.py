@@ -8,7 +8,7 @@ from ...dialects.ops import Op
 from ...passes.analysis.memory import ACTIVATIONS, COMMUNICATION, GRADIENTS, OPTIMIZER, PARAMETERS
 from ...passes.analysis.timing import Span
 from ...sharding.costs import format_bytes, format_seconds
-from .summary import Facts, source_line
+from .summary import Findings, source_line
 
 WIDTH, HEIGHT = 1000, 100
 # Room above the peak, for its label.
@@ -17,8 +17,8 @@ HEADROOM = 1.12
 STACK = (PARAMETERS, OPTIMIZER, GRADIENTS, ACTIVATIONS, COMMUNICATION)
 
 
-def _x(facts: Facts, seconds: float) -> str:
-    return f"{seconds / (facts.timeline.seconds or 1) * WIDTH:.3f}"
+def _x(findings: Findings, seconds: float) -> str:
+    return f"{seconds / (findings.timeline.seconds or 1) * WIDTH:.3f}"
 
 
 def _svg(label: str, shapes: Sequence[str]) -> str:
@@ -31,24 +31,24 @@ def _legend(names: Sequence[str]) -> str:
     return f'<ul class="legend">{"".join(items)}</ul>'
 
 
-def _phase_starts(facts: Facts) -> dict[str, float]:
-    forward, marker, _ = facts.func.phases()
-    return {} if marker is None else {"forward": 0.0, "backward": facts.timeline.ends[len(forward)]}
+def _phase_starts(findings: Findings) -> dict[str, float]:
+    forward, marker, _ = findings.func.phases()
+    return {} if marker is None else {"forward": 0.0, "backward": findings.timeline.ends[len(forward)]}
 
 
-def _backward_line(facts: Facts) -> str:
-    start = _phase_starts(facts).get("backward")
-    return "" if start is None else f'<path class="rule" d="M{_x(facts, start)} 0V{HEIGHT}"/>'
+def _backward_line(findings: Findings) -> str:
+    start = _phase_starts(findings).get("backward")
+    return "" if start is None else f'<path class="rule" d="M{_x(findings, start)} 0V{HEIGHT}"/>'
 
 
-def memory_chart(facts: Facts) -> str:
-    memory, starts = facts.memory, [0.0, *facts.timeline.ends]
+def memory_chart(findings: Findings) -> str:
+    memory, starts = findings.memory, [0.0, *findings.timeline.ends]
     scale = HEIGHT / HEADROOM / (memory.peak or 1)
     levels, areas, at_peak = [0] * len(starts), [], memory.by_kind()
     for kind in STACK:
         levels = [below + count for below, count in zip(levels, memory.curve(kind))]
         steps = [
-            f"H{_x(facts, start)}V{HEIGHT - level * scale:.2f}"
+            f"H{_x(findings, start)}V{HEIGHT - level * scale:.2f}"
             for start, level, before in zip(starts, levels, [None, *levels])
             if level != before
         ]
@@ -60,10 +60,10 @@ def memory_chart(facts: Facts) -> str:
         f'<span style="bottom:{share * 100 / HEADROOM:.1f}%">{format_bytes(memory.peak * share)}</span>'
         for share in (0, 0.5, 1)
     )
-    svg = _svg("Memory over the step", [*areas, peak, _backward_line(facts)])
+    svg = _svg("Memory over the step", [*areas, peak, _backward_line(findings)])
     phases = "".join(
-        f'<span class="phase" data-at="{start / (facts.timeline.seconds or 1):.5f}">{name}</span>'
-        for name, start in _phase_starts(facts).items()
+        f'<span class="phase" data-at="{start / (findings.timeline.seconds or 1):.5f}">{name}</span>'
+        for name, start in _phase_starts(findings).items()
     )
     plot = f'<div class="scale">{ticks}</div><div class="plot">{svg}{phases}</div>'
     return f'{_legend(STACK)}<div class="lane" id="memory">{plot}</div>'
@@ -74,7 +74,7 @@ def _category(span: Span) -> str:
     return name if span.axis or name == "matmul" else "attention" if name.startswith("attention") else "other"
 
 
-def _bar(facts: Facts, span: Span, sent: int | None) -> str:
+def _bar(findings: Findings, span: Span, sent: int | None) -> str:
     origin = origin_of(span.op.location)
     name = getattr(span.op.primitive, "target", "") if isinstance(span.op, Op) else ""
     first = f"{name or span.op.name.removeprefix('sw.')}: {format_seconds(span.end - span.start)}"
@@ -83,20 +83,20 @@ def _bar(facts: Facts, span: Span, sent: int | None) -> str:
         origin.module,
         source_line(origin),
     ]
-    place = f'x="{_x(facts, span.start)}" width="{_x(facts, span.end - span.start)}" height="{HEIGHT}"'
+    place = f'x="{_x(findings, span.start)}" width="{_x(findings, span.end - span.start)}" height="{HEIGHT}"'
     return f'<rect class="{_category(span)}" {place} data-tip="{escape(chr(10).join(filter(None, lines)))}"/>'
 
 
-def timeline_chart(facts: Facts) -> str:
+def timeline_chart(findings: Findings) -> str:
     lanes: dict[str, list[str]] = {"": []}
-    calls = iter(facts.collectives)
-    for span in facts.timeline.spans:
-        lanes.setdefault(span.axis, []).append(_bar(facts, span, next(calls).bytes if span.axis else None))
-    order = ["", *(axis for axis in facts.settings.mesh.axes if axis in lanes)]
+    calls = iter(findings.collectives)
+    for span in findings.timeline.spans:
+        lanes.setdefault(span.axis, []).append(_bar(findings, span, next(calls).bytes if span.axis else None))
+    order = ["", *(axis for axis in findings.settings.mesh.axes if axis in lanes)]
     rows = [
         f'<div class="lane work"><div class="name">{escape(axis or "compute")}</div>'
-        f"{_svg(axis or 'compute', [*lanes[axis], _backward_line(facts)])}</div>"
+        f"{_svg(axis or 'compute', [*lanes[axis], _backward_line(findings)])}</div>"
         for axis in order
     ]
-    spans = sorted(facts.timeline.spans, key=lambda span: (bool(span.axis), _category(span)))
+    spans = sorted(findings.timeline.spans, key=lambda span: (bool(span.axis), _category(span)))
     return _legend(list(dict.fromkeys(map(_category, spans)))) + f'<div id="timeline">{"".join(rows)}</div>'

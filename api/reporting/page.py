@@ -7,7 +7,7 @@ from string import Template
 
 from ...sharding.costs import format_bytes, format_seconds
 from .charts import memory_chart, timeline_chart
-from .summary import Facts, Table, headline, memory_note, tables_of, time_note
+from .summary import Findings, Table, headline, memory_note, tables_of, time_note
 
 
 def _asset(name: str) -> str:
@@ -45,20 +45,20 @@ def _pane(name: str, texts: Mapping[str, str], shown: str) -> str:
     return f'<div class="pane" id="{name}"><div role="tablist">{"".join(tabs)}</div>{"".join(panels)}</div>'
 
 
-def page_of(facts: Facts, stages: Mapping[str, str], code: Mapping[str, str]) -> str:
+def page_of(findings: Findings, stages: Mapping[str, str], code: Mapping[str, str]) -> str:
     return Template(_asset("page.html")).substitute(
-        title=escape(headline(facts)),
+        title=escape(headline(findings)),
         style=_asset("page.css"),
         script=_asset("page.js"),
-        seconds=facts.timeline.seconds,
-        time=format_seconds(facts.timeline.seconds),
-        time_note=time_note(facts),
-        peak=format_bytes(facts.memory.peak),
-        memory_note=memory_note(facts),
-        sent=format_bytes(sum(call.bytes for call in facts.collectives)),
-        collectives=len(facts.collectives),
-        memory_chart=memory_chart(facts),
-        timeline_chart=timeline_chart(facts),
-        tables="\n".join(map(_table, tables_of(facts))),
+        seconds=findings.timeline.seconds,
+        time=format_seconds(findings.timeline.seconds),
+        time_note=time_note(findings),
+        peak=format_bytes(findings.memory.peak),
+        memory_note=memory_note(findings),
+        sent=format_bytes(sum(call.bytes for call in findings.collectives)),
+        collectives=len(findings.collectives),
+        memory_chart=memory_chart(findings),
+        timeline_chart=timeline_chart(findings),
+        tables="\n".join(map(_table, tables_of(findings))),
         panes=_pane("ir", stages, "final") + _pane("code", code, "Python"),
     )

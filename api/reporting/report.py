@@ -15,7 +15,7 @@ from ..plan_file import write_plan
 from ..settings import Settings
 from .kernels import kernels_of
 from .page import page_of
-from .summary import Facts, summary_of
+from .summary import Findings, summary_of
 from .traffic import collectives_of, fallbacks_of
 
 
@@ -45,7 +45,7 @@ class Report:
         self.layouts = {argument.name: tensor for argument, tensor in arguments if argument.role == "param"}
         memory, timeline = memory_of(func), timeline_of(func, hardware)
         self.peak_bytes, self.memory, self.step_seconds = memory.peak, memory.by_kind(), timeline.seconds
-        self._facts = Facts(
+        self._findings = Findings(
             title, settings, hardware, func, parameters, self.collectives, self.fallbacks, memory, timeline
         )
 
@@ -59,7 +59,7 @@ class Report:
 
     def save_plan(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, with every layout settled. Pass `path` as `plan` to use it."""
-        write_plan(path, self.mesh, self._facts.settings.plan, self._facts.parameters)
+        write_plan(path, self.mesh, self._findings.settings.plan, self._findings.parameters)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page: the summary, memory and work over time, the IR and the code."""
@@ -71,9 +71,9 @@ class Report:
             code = {"Python": self.source}
             if self.kernels:
                 code["Triton"] = "\n\n".join(kernel.source for kernel in self.kernels)
-            write_text(path, page_of(self._facts, stages, code))
+            write_text(path, page_of(self._findings, stages, code))
 
     def __str__(self) -> str:
-        return summary_of(self._facts)
+        return summary_of(self._findings)
 
     __repr__ = __str__

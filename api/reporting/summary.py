@@ -7,28 +7,21 @@ from typing import NamedTuple
 
 from ...dialects.attributes import Origin
 from ...dialects.func import FuncOp
-from ...passes.analysis.layers import layer_of
-from ...passes.analysis.memory import Memory
+from ...passes.analysis.memory import MemoryProfile
 from ...passes.analysis.timing import Timeline
 from ...sharding.costs import format_bytes, format_seconds
+from ...sharding.formatting import printable
 from ...sharding.hardware import Hardware
-from ...sharding.syntax import printable
+from ...sharding.names import folded, starred
 from ...sharding.tensor_type import TensorType
-from ..plans import OneAxis, role_of
+from ..plans import OneAxis
 from ..settings import Settings
-from .names import folded
 from .traffic import CollectiveCall, Fallback
 
-_ROLES = {
-    "data": "data parallel",
-    "fsdp": "FSDP",
-    "tensor": "tensor parallel",
-    "sequence": "tensor and sequence parallel",
-    "auto": "a layout for each op",
-}
 
+class Findings(NamedTuple):
+    """All that a report shows."""
 
-class Facts(NamedTuple):
     title: str
     settings: Settings
     hardware: Hardware
@@ -37,12 +30,12 @@ class Facts(NamedTuple):
     parameters: Mapping[str, TensorType]
     collectives: Sequence[CollectiveCall]
     fallbacks: Sequence[Fallback]
-    memory: Memory
+    memory: MemoryProfile
     timeline: Timeline
 
 
 class Table(NamedTuple):
-    """The columns in `numbers` are aligned to the right."""
+    """A table of a report. The columns in `numbers` are aligned to the right."""
 
     title: str
     header: tuple[str, ...]
@@ -54,49 +47,53 @@ def source_line(origin: Origin) -> str:
     return f"{os.path.basename(origin.file)}:{origin.line}" if origin.file else ""
 
 
-def headline(facts: Facts) -> str:
-    mesh = facts.settings.mesh
-    return f"{facts.title} on {mesh.ranks} x {facts.hardware.name}" + f", mesh {mesh}" * bool(mesh.axes)
-
-
-def time_note(facts: Facts) -> str:
-    timeline = facts.timeline
-    phases = "forward and backward" if facts.func.phases()[1] is not None else "forward only"
-    waiting = timeline.seconds - timeline.compute_seconds
-    return phases + f", {format_seconds(waiting)} of it communication that nothing hides" * bool(
-        facts.collectives
+def headline(findings: Findings) -> str:
+    mesh = findings.settings.mesh
+    return f"{findings.title} on {mesh.ranks} x {findings.hardware.name}" + (
+        f", mesh {mesh}" if mesh.axes else ""
     )
 
 
-def memory_note(facts: Facts) -> str:
-    capacity = facts.hardware.memory_bytes
-    return f"{'fits' if facts.memory.peak <= capacity else 'DOES NOT FIT'} in {format_bytes(capacity)}"
+def time_note(findings: Findings) -> str:
+    timeline = findings.timeline
+    phases = "forward and backward" if findings.func.phases()[1] is not None else "forward only"
+    waiting = timeline.seconds - timeline.compute_seconds
+    if not findings.collectives:
+        return phases
+    return f"{phases}, {format_seconds(waiting)} of it communication that nothing hides"
 
 
-def _axes(facts: Facts) -> Table:
-    settings, rows = facts.settings, []
+def memory_note(findings: Findings) -> str:
+    capacity = findings.hardware.memory_bytes
+    return f"{'fits' if findings.memory.peak <= capacity else 'DOES NOT FIT'} in {format_bytes(capacity)}"
+
+
+def _axes(findings: Findings) -> Table:
+    settings, rows = findings.settings, []
     entries = {entry.axis: entry for entry in settings.plan if isinstance(entry, OneAxis)}
     for axis, size in zip(settings.mesh.axes, settings.mesh.sizes):
-        sent = sum(call.bytes for call in facts.collectives if call.axes[0] == axis)
-        busy = sum(span.end - span.start for span in facts.timeline.spans if span.axis == axis)
+        sent = sum(call.bytes for call in findings.collectives if call.axes[0] == axis)
+        busy = sum(span.end - span.start for span in findings.timeline.spans if span.axis == axis)
         batch = "each rank's own" if axis in settings.info.local_axes else "the same"
-        role = _ROLES[role_of(entries[axis])] if axis in entries else "unused"
+        role = entries[axis].role.title if axis in entries else "unused"
         rows.append((axis, str(size), role, batch, format_bytes(sent), format_seconds(busy)))
     return Table("Mesh", ("axis", "ranks", "role", "batch", "sent", "in flight"), rows, (1, 4, 5))
 
 
-def _memory(facts: Facts) -> Table:
-    peak = facts.memory.peak or 1
+def _memory(findings: Findings) -> Table:
+    peak = findings.memory.peak or 1
     rows = [
-        (kind, format_bytes(count), f"{count / peak:.0%}") for kind, count in facts.memory.by_kind().items()
+        (kind, format_bytes(count), f"{count / peak:.0%}")
+        for kind, count in findings.memory.by_kind().items()
     ]
     return Table("Memory at the peak", ("kind", "size", "share"), rows, (1, 2))
 
 
-def _layouts(facts: Facts) -> Table:
-    info = facts.settings.info
+def _layouts(findings: Findings) -> Table:
+    info = findings.settings.info
     rows = [
-        (name, str(info.at_rest(tensor)), str(tensor)) for name, tensor, _ in folded(facts.parameters.items())
+        (name, str(info.at_rest(tensor)), str(tensor))
+        for name, tensor, _ in folded(findings.parameters.items())
     ]
     if all(rest == use for _, rest, use in rows):
         return Table("Parameters", ("name", "layout"), [row[:2] for row in rows])
@@ -106,13 +103,13 @@ def _layouts(facts: Facts) -> Table:
 def _module(origins: Sequence[Origin]) -> str:
     """One name for the modules of several equal calls."""
     names = folded((name, None) for name in sorted({o.module for o in origins}, key=lambda n: (len(n), n)))
-    return names[0][0] if len(names) == 1 else layer_of(origins[0].module)[1]
+    return names[0][0] if len(names) == 1 else starred(origins[0].module)
 
 
-def _collectives(facts: Facts) -> Table:
+def _collectives(findings: Findings) -> Table:
     groups: dict[tuple[str, ...], list[Origin]] = {}
-    for call in facts.collectives:
-        where = source_line(call.origin), layer_of(call.origin.module)[1]
+    for call in findings.collectives:
+        where = source_line(call.origin), starred(call.origin.module)
         key = (call.phase, call.kind, ", ".join(call.axes), format_bytes(call.bytes), *where)
         groups.setdefault(key, []).append(call.origin)
     rows = [(key[0], str(len(origins)), *key[1:-1], _module(origins)) for key, origins in groups.items()]
@@ -120,9 +117,9 @@ def _collectives(facts: Facts) -> Table:
     return Table("Collectives", header, rows, (1, 4))
 
 
-def _fallbacks(facts: Facts) -> Table:
+def _fallbacks(findings: Findings) -> Table:
     counts, sent = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-    for item in facts.fallbacks:
+    for item in findings.fallbacks:
         counts[item.op, source_line(item.origin)] += 1
         sent[item.op, source_line(item.origin)] += item.bytes
     rows = [(key[0], str(count), format_bytes(sent[key]), key[1]) for key, count in counts.items()]
@@ -131,8 +128,8 @@ def _fallbacks(facts: Facts) -> Table:
     )
 
 
-def tables_of(facts: Facts) -> list[Table]:
-    tables = (make(facts) for make in (_axes, _memory, _layouts, _collectives, _fallbacks))
+def tables_of(findings: Findings) -> list[Table]:
+    tables = (make(findings) for make in (_axes, _memory, _layouts, _collectives, _fallbacks))
     return [table for table in tables if table.rows]
 
 
@@ -149,10 +146,10 @@ def _lines(table: Table) -> list[str]:
     return ["", table.title, *(f"  {'  '.join(row)}".rstrip() for row in cells)]
 
 
-def summary_of(facts: Facts) -> str:
+def summary_of(findings: Findings) -> str:
     lines = [
-        printable(headline(facts)),
-        f"  Predicted step time  {format_seconds(facts.timeline.seconds)} ({time_note(facts)})",
-        f"  Peak memory a rank   {format_bytes(facts.memory.peak)} ({memory_note(facts)})",
+        printable(headline(findings)),
+        f"  Predicted step time  {format_seconds(findings.timeline.seconds)} ({time_note(findings)})",
+        f"  Peak memory a rank   {format_bytes(findings.memory.peak)} ({memory_note(findings)})",
     ]
-    return "\n".join(lines + [line for table in tables_of(facts) for line in _lines(table)])
+    return "\n".join(lines + [line for table in tables_of(findings) for line in _lines(table)])

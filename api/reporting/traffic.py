@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 from ...dialects.attributes import Origin
 from ...dialects.func import FuncOp
-from ...dialects.ops import Op, primitive_of, type_of, types_of
+from ...dialects.ops import Op, collective_of, primitive_of, type_of, types_of
 from ...dialects.primitives import Backward, Collective, Opaque, Reshard
-from ...passes.analysis.traffic import bytes_sent, collective_of, held_bytes
+from ...passes.analysis.traffic import bytes_sent, held_bytes
+from ...passes.history import Snapshot
 from ...sharding.costs import CostModel, sent_bytes
 from ...sharding.reshard import find_chain
 from ...sharding.tensor_type import TensorType
-from ..driver.compilation import Snapshot
 
 
 @dataclass(frozen=True)
 class CollectiveCall:
-    """`bytes` is what one rank sends, and `tensor_bytes` what it holds on the larger side."""
+    """A collective. `bytes` is what one rank sends, and `tensor_bytes` what it holds on the larger side."""
 
     kind: str
     axes: tuple[str, ...]
@@ -56,7 +56,7 @@ def collectives_of(func: FuncOp) -> list[CollectiveCall]:
 
 
 def fallbacks_of(propagated: Snapshot) -> list[Fallback]:
-    """A reshard that several such ops share counts for the first."""
+    """The ops with no sharding rule. A reshard that several of them share counts for the first."""
     found, counted, costs = [], set(), propagated.info.costs
     for op in propagated.block.ops:
         if isinstance(op, Op) and isinstance(op.primitive, Opaque) and not op.primitive.factors:

@@ -67,7 +67,7 @@ def require_settled_layouts(module: nn.Module) -> None:
     owner = owner_of(module)
     if owner is None or owner.is_inferred or not any(parameter.is_meta for parameter in module.parameters()):
         return
-    axes, choices = owner.planned.info.axes("tensor", "auto"), owner.choices
+    axes, choices = owner.planned.info.layout_axes, owner.choices
     for name, parameter in module.named_parameters():
         pins = choices[id(parameter)].pins if id(parameter) in choices else {}
         for axis in axes:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from xdsl.ir import BlockArgument
 
-from ...dialects.access import Bound, Read, reads
-from ...dialects.indexing import Digit, Index, Position, flatten, variable
+from ...dialects.access import reads
+from ...dialects.indexing import Bound, Digit, Index, Position, Read, flatten, variable
 from ...dialects.kernel import KernelOp, Space, is_odd_row
 from ...dialects.literals import Scalar
 from ...dialects.ops import Op, Value, primitive_of, producer, type_of, types_of

@@ -2,7 +2,7 @@
 
 from .attention import Attention, AttentionBackward
 from .boundary import Average, Backward, Grad, Output, Yield
-from .collectives import Collective, Reshard, Wait
+from .collectives import Collective, LayoutStep, Reshard, Shard, Wait
 from .factories import Constant, Iota
 from .float8 import ScaledMatmul
 from .linalg import Matmul, Reduce
@@ -30,6 +30,7 @@ __all__ = [
     "Iota",
     "LayerNorm",
     "LayerNormBackward",
+    "LayoutStep",
     "Matmul",
     "Opaque",
     "Output",
@@ -41,6 +42,7 @@ __all__ = [
     "Reshape",
     "Reshard",
     "ScaledMatmul",
+    "Shard",
     "Slice",
     "Softmax",
     "SoftmaxBackward",

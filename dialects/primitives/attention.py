@@ -1,5 +1,6 @@
 """Scaled dot-product attention on `[batch, heads, sequence, features]`, for any vendor's kernel."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ...sharding.dtypes import accumulator, is_float
@@ -8,6 +9,12 @@ from ...sharding.sizes import Size, divide
 from ...sharding.tensor_type import TensorType
 from ..literals import Scalar
 from ..primitive import Piece, Primitive, Types, primitive, require, shapes
+from ..traits import Order
+
+# The vendors' kernels keep the heads of one position together.
+_HEADS_INSIDE = (0, 2, 1, 3)
+# Causal attention skips the blocks above the diagonal, of about this many keys.
+_BLOCK = 512
 
 
 def _forward_results(operands: Types, dropout: Scalar | None) -> Types:
@@ -37,6 +44,15 @@ class _AttentionBase(Primitive):
     of_scores: bool = False
     stream: int = 0
     start: tuple[Size, Size] = (0, 0)
+
+    is_attention = True
+
+    def result_order(self, rank: int) -> Order | None:
+        return _HEADS_INSIDE if rank == 4 else None
+
+    def computed_share(self, operands: Types, estimate: Callable[[Size], int]) -> float:
+        length = max(1, estimate(operands[0].shape[2]))
+        return min(1, (1 + _BLOCK / length) / 2) if self.causal else 1
 
     def rule(self, operands: Types, results: Types) -> Rule:
         # Grouped heads are cut in proportion, so each query stays with its keys.
@@ -81,7 +97,7 @@ class AttentionBackward(_AttentionBase):
         output, log_sum_exp = _forward_results(operands[3:], self.dropout)
         require(list(operands[:3]) == [output, output, log_sum_exp], "its first operands do not fit q, k, v")
         scores = TensorType(output.dtype, (*output.shape[:3], operands[4].shape[2]))
-        return [*operands[3:6], *[scores] * self.of_scores]
+        return [*operands[3:6], scores] if self.of_scores else operands[3:6]
 
     def flops(self, operands: Types, results: Types) -> Size:
         return 2 * (3 * operands[3].numel + 2 * operands[0].numel) * operands[4].shape[2]

@@ -1,9 +1,13 @@
 """Where values enter and leave a program, besides its arguments."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from ...sharding.mesh import Mesh
 from ...sharding.placement import VARYING, Placement
 from ...sharding.tensor_type import TensorType
 from ..primitive import Primitive, Types, primitive, require
+from ..traits import Order
 
 
 @primitive
@@ -26,12 +30,26 @@ class Output(Boundary):
     """Returns a value. If it is `free`, the compiler chooses its layout.
 
     It is dense in memory, with its dimensions in `order`, outermost first, or else row-major.
+    Once its layout is settled, `returns` is the global type that the caller was promised.
     """
 
     names = ("output",)
     slot: int = 0
     free: bool = False
     order: tuple[int, ...] = ()
+    returns: TensorType | None = None
+
+    returns_operand = True
+
+    @property
+    def global_operands(self) -> Types:
+        return () if self.returns is None else (self.returns,)
+
+    def operand_order(self, port: int, rank: int) -> Order:
+        return self.order or tuple(range(rank))
+
+    def partitioned(self, operands: Types, mesh: Mesh) -> Primitive:
+        return replace(self, returns=operands[0])
 
     def infer(self, operands: Types, mesh: Mesh) -> Types:
         require(sorted(self.order) in ([], list(range(operands[0].rank))), "its order does not fit")
@@ -44,6 +62,11 @@ class Grad(Boundary):
 
     names = ("grad",)
     of: str
+
+    returns_operand = True
+
+    def operand_order(self, port: int, rank: int) -> Order:
+        return tuple(range(rank))
 
 
 @primitive
@@ -59,6 +82,9 @@ class Backward(Boundary):
         super().infer(operands, mesh)
         return operands
 
+    def global_results(self, operands: Sequence[TensorType | None]) -> Sequence[TensorType | None]:
+        return operands
+
 
 @primitive
 class Yield(Boundary):
@@ -70,11 +96,15 @@ class Yield(Boundary):
 
 @primitive
 class Average(Primitive):
-    """Declares that a value is the mean of what the ranks along `axes` hold. It sends nothing."""
+    """Declares that a value is the mean of what the ranks along `axes` hold. It sends nothing.
+
+    If it is the gradient of an argument, `of` names that, and `no_sync` holds it back here.
+    """
 
     names = ("average",)
-    is_view = True
+    is_view = keeps_elements = relays = True
     axes: tuple[str, ...]
+    of: str = ""
 
     def infer(self, operands: Types, mesh: Mesh) -> list[TensorType]:
         (tensor,) = operands
@@ -84,4 +114,9 @@ class Average(Primitive):
         return [tensor.canonical(mesh)]
 
     def partitioned(self, operands: Types, mesh: Mesh) -> Primitive:
-        return Average(())
+        return replace(self, axes=())
+
+    def fits_globally(self, operands: Types, results: Types, mesh: Mesh) -> bool:
+        (before,), (after,) = operands, results
+        axes = [axis for axis, placement in after.layout if placement != before.placement(axis)]
+        return Average(tuple(axes)).infer(operands, mesh) == [after]

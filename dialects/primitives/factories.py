@@ -29,6 +29,7 @@ class Constant(Declaring):
 
     names = ("constant",)
     arity = (0, 0)
+    is_factory = is_fusible = True
     value: Size | Scalar
 
     def signature(self, operands: Types) -> Types:
@@ -44,6 +45,7 @@ class Iota(Declaring):
 
     names = ("iota",)
     arity = (0, 0)
+    is_factory = is_fusible = True
     start: Size = 0
 
     def signature(self, operands: Types) -> Types:

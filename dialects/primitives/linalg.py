@@ -13,6 +13,7 @@ class Matmul(Primitive):
 
     names = ("matmul",)
     arity = (2, 2)
+    is_row_major = True
 
     def signature(self, operands: Types) -> Types:
         left, right = operands
@@ -35,6 +36,7 @@ class Reduce(Primitive):
     """Reduces `dims`, which stay with size 1. An empty shard gives the reduction's identity."""
 
     names = ("sum", "max", "min")
+    is_reduction = is_fusible = True
     kind: str
     dims: tuple[int, ...]
 

@@ -9,8 +9,9 @@ from dataclasses import replace
 
 from ...sharding.dtypes import is_float
 from ...sharding.rules import FactorRule, Rule
-from ...sharding.sizes import Size
+from ...sharding.sizes import Shape, Size
 from ...sharding.tensor_type import TensorType
+from ..indexing import Position, Read, variable
 from ..primitive import Piece, Primitive, Types, primitive, require, shapes
 from .factories import Declaring
 
@@ -36,6 +37,7 @@ class Embedding(Primitive):
 
     names = ("embedding",)
     arity = (2, 2)
+    selects = is_lookup = is_row_major = True
     entries: Size
     start: Size = 0
 
@@ -82,6 +84,7 @@ class Pick(Primitive):
 
     names = ("pick",)
     arity = (2, 2)
+    selects = is_fusible = True
     entries: Size
     ignore: int = -100
     start: Size = 0
@@ -93,6 +96,9 @@ class Pick(Primitive):
 
     def rule(self, operands: Types, results: Types) -> Rule:
         return _vocabulary_rule(operands, results, ["row", "vocabulary"], ["row"], ["row"])
+
+    def reads(self, shapes: Sequence[Shape], result: int, at: Position) -> tuple[Read, ...]:
+        return Read(0, (at[0], variable("label", shapes[0][1]))), Read(1, at)
 
     def localized(self, piece: Piece) -> Primitive:
         return replace(self, start=self.start + piece.start(0, 1))
@@ -145,6 +151,9 @@ class CrossEntropyGrad(Primitive):
     def rule(self, operands: Types, results: Types) -> Rule:
         matrix: list[str | int] = ["row", "vocabulary"]
         return _vocabulary_rule(operands, results, matrix, matrix, matrix, ["row"], ["row"], matrix)
+
+    def overwritable_ports(self) -> tuple[int, ...]:
+        return (0,)
 
     def flops(self, operands: Types, results: Types) -> Size:
         return _FLOPS_PER_EXP * operands[0].numel

@@ -9,6 +9,7 @@ from ...sharding.sizes import Size, product
 from ...sharding.tensor_type import TensorType
 from ..literals import PortRef
 from ..primitive import Piece, Primitive, Types, primitive, require, shapes
+from ..traits import Extents, Order, row_major_strides
 
 _IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
 _TARGET = re.compile(rf"{_IDENTIFIER}\.{_IDENTIFIER}\.{_IDENTIFIER}")
@@ -51,6 +52,24 @@ class Opaque(Primitive):
     @property
     def has_effect(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return not self.results
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it is ATen's and has results. A custom op may do more than it declares."""
+        return super().is_repeatable and self.target.startswith("aten.")
+
+    def viewed_port(self, result: int) -> int | None:
+        return 0 if self.aliases and self.operands else None
+
+    def view_strides(self, shape: Extents, strides: Extents, new_shape: Extents) -> Extents:
+        return row_major_strides(new_shape)
+
+    def result_order(self, rank: int) -> Order | None:
+        first = self.operand_order(0, rank)
+        return first if first is not None and len(first) == rank else None
+
+    def operand_order(self, port: int, rank: int) -> Order | None:
+        return (self.orders[port] or None) if port < len(self.orders) else None
 
     def signature(self, operands: Types) -> Types:
         require(_TARGET.fullmatch(self.target), 'its target must read like "aten.cumsum.default"')

@@ -1,5 +1,6 @@
 """Ops that work on each element alone. Their operands broadcast as in NumPy."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...sharding.dtypes import DTYPES, is_float
@@ -44,6 +45,14 @@ FUNCTIONS: dict[str, Function] = {
     **dict.fromkeys(("relu_backward", "tanh_backward", "sigmoid_backward"), Function(2)),
 }
 
+_COMPARISONS = {name for name, function in FUNCTIONS.items() if function.compares}
+_CHEAP = {*"add sub mul neg abs relu maximum minimum where not and or xor".split(), *_COMPARISONS}
+_COMMUTATIVE = {"add", "mul"}
+# What ATen's forms of them can do: write over the first operand, and take a number for the second.
+_IN_PLACE = {*"add sub mul div pow neg abs relu silu_backward gelu_backward".split(), *_UNARY.split()}
+_IN_PLACE -= {"gelu", "gelu_tanh"}
+_TAKE_A_NUMBER = {"add", "sub", "mul", "div", "pow", *_COMPARISONS}
+
 
 def broadcast_shape(operands: Types) -> Shape:
     rank = max(tensor.rank for tensor in operands)
@@ -67,7 +76,18 @@ class Pointwise(Primitive):
 
     names = tuple(FUNCTIONS)
     arity = (1, 3)
+    is_elementwise = is_fusible = True
     kind: str
+
+    @property
+    def is_costly(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.kind not in _CHEAP
+
+    def overwritable_ports(self) -> tuple[int, ...]:
+        return (0, 1) if self.kind in _COMMUTATIVE else (0,) if self.kind in _IN_PLACE else ()
+
+    def number_ports(self) -> tuple[int, ...]:
+        return (1, 0) if self.kind in (*_COMMUTATIVE, "sub") else (1,) if self.kind in _TAKE_A_NUMBER else ()
 
     def signature(self, operands: Types) -> Types:
         function = FUNCTIONS[self.kind]
@@ -88,6 +108,7 @@ class Cast(Primitive):
     """Converts to another element type."""
 
     names = ("cast",)
+    is_cast = is_elementwise = is_fusible = relays = True
     dtype: str
 
     def signature(self, operands: Types) -> Types:
@@ -98,6 +119,9 @@ class Cast(Primitive):
         source = operands[0].dtype
         exact = is_float(source) and is_float(self.dtype) and DTYPES[self.dtype].bytes > DTYPES[source].bytes
         return pointwise_rule(operands, results, ((0,),) if exact else ())
+
+    def global_results(self, operands: Sequence[TensorType | None]) -> Sequence[TensorType | None]:
+        return [operands[0] and operands[0]._replace(dtype=self.dtype)]
 
 
 @primitive
@@ -110,6 +134,7 @@ class Random(Primitive):
 
     names = ("random",)
     arity = (2, 2)
+    is_costly = is_elementwise = is_fusible = True
     stream: int
 
     def signature(self, operands: Types) -> Types:

@@ -14,25 +14,6 @@ from ...dialects.func import FuncOp
 from ...dialects.kernel import KernelOp
 from ...dialects.ops import Op, Value, type_of, types_of
 from ...dialects.primitive import Primitive
-from ...dialects.primitives import (
-    Attention,
-    AttentionBackward,
-    Average,
-    Broadcast,
-    Cast,
-    Collective,
-    Embedding,
-    Grad,
-    Opaque,
-    Output,
-    Pick,
-    Pointwise,
-    Reshape,
-    Slice,
-    Split,
-    Transpose,
-    Wait,
-)
 from ...sharding.costs import CostModel
 from ...sharding.dtypes import DTYPES
 from ...sharding.tensor_type import TensorType
@@ -49,7 +30,7 @@ class Strided(NamedTuple):
 
     @property
     def stored_bytes(self) -> int:
-        """Without the repeats of a broadcast."""
+        """Its size without the repeats of a broadcast."""
         return (
             math.prod(size for size, stride in zip(self.shape, self.strides) if stride) * self.element_bytes
         )
@@ -70,7 +51,10 @@ class Strided(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """`views` gives, for each result, the operand whose memory it shares, or None if it has its own."""
+    """What an op touches.
+
+    `views` gives, for each result, the operand whose memory it shares, or None if it has its own.
+    """
 
     operands: tuple[Strided, ...]
     results: tuple[Strided, ...]
@@ -85,49 +69,18 @@ def _fresh(tensor: TensorType, costs: CostModel) -> Strided:
     return Strided(shape, (), DTYPES[tensor.dtype].bytes).dense()
 
 
-def _viewed(source: Strided, target: Strided) -> Strided | None:
-    """A reshape is a view if each run of dimensions that is dense becomes a run of the new shape."""
-    runs: list[tuple[int, int]] = []
-    for size, stride in zip(source.shape[::-1], source.strides[::-1]):
-        if runs and stride == runs[-1][0] * runs[-1][1]:
-            runs[-1] = runs[-1][0] * size, runs[-1][1]
-        elif size != 1:
-            runs.append((size, stride))
-    strides, left, stride = [], 1, 1
-    for size in target.shape[::-1] if source.bytes else ():
-        if left == 1 and runs:
-            left, stride = runs.pop(0)
-        if not size or left % size:
-            return None
-        strides.append(stride)
-        left, stride = left // size, stride * size
-    return target._replace(strides=tuple(strides[::-1])) if source.bytes else target
-
-
 def _view(primitive: Primitive, source: Strided, target: Strided) -> Strided | None:
-    match primitive:
-        case Reshape():
-            return _viewed(source, target)
-        case Transpose(order):
-            return target._replace(strides=tuple(source.strides[dim] for dim in order))
-        case Broadcast():
-            strides = tuple(stride * (size != 1) for size, stride in zip(source.shape, source.strides))
-            return target._replace(strides=(0,) * (len(target.shape) - len(strides)) + strides)
-        case Slice() | Split() | Average() | Wait():
-            return target._replace(strides=source.strides)
-        case Collective(kind="shard"):
-            is_one_run = all(tensor.placement(primitive.axes[0]).is_contiguous for tensor in primitive.to)
-            return target._replace(strides=source.strides) if is_one_run else None
-    return target if primitive.is_view or (isinstance(primitive, Opaque) and primitive.aliases) else None
+    strides = primitive.view_strides(source.shape, source.strides, target.shape)
+    return None if strides is None else target._replace(strides=strides)
 
 
 def _made(primitive: Primitive | None, operands: Sequence[Strided], target: Strided) -> Strided:
-    if isinstance(primitive, Attention | AttentionBackward) and len(target.shape) == 4:
-        return target.dense((0, 2, 1, 3))
-    if isinstance(primitive, Pointwise | Cast):
+    if primitive is None:
+        return target
+    if primitive.is_elementwise:
         models = (item for item in operands if item.shape == target.shape and 0 not in item.strides)
         return target.dense(next(models, target).order)
-    return target
+    return target.dense(primitive.result_order(len(target.shape)) or ())
 
 
 @lru_cache(maxsize=1 << 14)
@@ -139,17 +92,17 @@ def _footprint(
 ) -> Footprint:
     results, views = [], []
     for index, tensor in enumerate(types):
-        target, port = _fresh(tensor, costs), index * isinstance(primitive, Wait | Collective)
-        view = _view(primitive, operands[port], target) if primitive is not None and operands else None
+        target, port = _fresh(tensor, costs), primitive and primitive.viewed_port(index)
+        view = None if primitive is None or port is None else _view(primitive, operands[port], target)
         results.append(view or _made(primitive, operands, target))
         views.append(None if view is None else port)
     written = sum(result.bytes for result, view in zip(results, views) if view is None)
     read = sum(operand.stored_bytes for operand in operands)
-    if isinstance(primitive, Output | Grad):
-        is_ready = operands[0].is_dense(primitive.order if isinstance(primitive, Output) else ())
+    if primitive is not None and primitive.returns_operand:
+        is_ready = operands[0].is_dense(primitive.operand_order(0, len(operands[0].shape)) or ())
         traffic = 0 if is_ready else read + operands[0].bytes
     else:
-        traffic = written and written + (written if isinstance(primitive, Embedding | Pick) else read)
+        traffic = written and written + (written if primitive is not None and primitive.selects else read)
     return Footprint(operands, tuple(results), tuple(views), traffic)
 
 

@@ -2,26 +2,12 @@
 
 from collections.abc import Sequence
 
-from ...dialects.ops import Op, Value, primitive_of, producer, type_of
+from ...dialects.ops import Op, Value, producer, type_of
 from ...dialects.primitives import (
-    Attention,
-    AttentionBackward,
-    Cast,
-    Collective,
-    Concat,
-    Grad,
-    Opaque,
-    Output,
-    Pointwise,
     Reshape,
-    Slice,
-    Split,
     Transpose,
 )
-
-Order = tuple[int, ...]
-# The vendors' attention kernels keep the heads of one position together.
-_HEADS_INSIDE = (0, 2, 1, 3)
+from ...dialects.traits import Order
 
 
 def inverse(order: Sequence[int]) -> Order:
@@ -37,7 +23,7 @@ def _long_dims(value: Value) -> list[int]:
 
 
 def _tidied(value: Value, order: Sequence[int]) -> Order:
-    """Dimensions of size 1 stay where they are."""
+    """The same order, with dimensions of size 1 left where they are."""
     long = _long_dims(value)
     moved = iter(dim for dim in order if dim in long)
     return tuple(next(moved) if dim in long else dim for dim in _row_major(value))
@@ -56,7 +42,7 @@ def _is_repeated(operand: Value, result: Value) -> bool:
 
 
 class Orders:
-    """Guesses follow the operands, as eager's results do."""
+    """A guess at each value's order. It follows the operands', as that of eager's results does."""
 
     def __init__(self, ops: Sequence[Op]) -> None:
         self._orders: dict[Value, Order] = {}
@@ -76,15 +62,13 @@ class Orders:
         """The order that spares a user of `value` a copy, or loads that jump about."""
         for use in value.uses:
             op = use.operation
-            match op.primitive if isinstance(op, Op) else None:
-                case Output(order=order):
-                    return _tidied(value, order or _row_major(value))
-                case Collective() | Grad():
-                    return _row_major(value)
-                case Opaque(orders=orders) if use.index < len(orders) and (order := orders[use.index]):
-                    return _tidied(value, order)
-                case Pointwise() if _is_repeated(value, op.results[0]):
-                    return _tidied(value, self.of(op.results[0]))
+            if not isinstance(op, Op):
+                continue
+            if (order := op.primitive.operand_order(use.index, type_of(value).rank)) is not None:
+                return _tidied(value, order)
+            if op.primitive.is_elementwise and _is_repeated(value, op.results[0]):
+                return _tidied(value, self.of(op.results[0]))
+            match op.primitive:
                 case Transpose(order) if inner := self._wanted(op.results[0]):
                     return _tidied(value, [order[dim] for dim in inner])
                 case Reshape():
@@ -99,18 +83,14 @@ class Orders:
         return next((dim for dim in reversed(self.of(value)) if type_of(value).shape[dim] != 1), None)
 
     def _guess(self, value: Value) -> Order | None:
-        operands, tensor = producer(value).operands, type_of(value)
-        match primitive_of(value):
-            case Attention() | AttentionBackward() if tensor.rank == 4:
-                return _HEADS_INSIDE
+        operands, primitive, tensor = producer(value).operands, producer(value).primitive, type_of(value)
+        if primitive.keeps_order:
+            return self._orders.get(operands[0])
+        if primitive.is_elementwise:
+            return next((self.of(x) for x in operands if type_of(x).shape == tensor.shape), None)
+        match primitive:
             case Transpose(order):
                 return tuple(order.index(dim) for dim in self.of(operands[0]))
             case Reshape() if operands[0] in self._orders:
                 return _across_reshape(operands[0], self.of(operands[0]), value)
-            case Slice() | Split() | Cast() | Concat():
-                return self._orders.get(operands[0])
-            case Pointwise():
-                return next((self.of(x) for x in operands if type_of(x).shape == tensor.shape), None)
-            case Opaque(orders=(tuple() as order, *_)) if len(order) == tensor.rank:
-                return order
-        return None
+        return primitive.result_order(tensor.rank)

@@ -8,19 +8,16 @@ from xdsl.ir import Operation
 from ...dialects.func import FuncOp
 from ...dialects.ops import Value, types_of
 from ...dialects.primitive import Primitive, Types
-from ...dialects.primitives import Attention, AttentionBackward, Collective, Grad, Wait
+from ...dialects.primitives import Collective, Grad, Wait
 from ...sharding.costs import CostModel, Link
 from ...sharding.dtypes import DTYPES
 from ...sharding.hardware import Hardware
 from .footprint import Footprint, footprints
 from .traffic import bytes_sent
 
-# Causal attention skips the blocks above the diagonal, of about this many keys.
-_ATTENTION_BLOCK = 512
-
 
 class Span(NamedTuple):
-    """`axis` is that of a collective in flight, and empty for the compute stream."""
+    """When an op runs. `axis` is that of a collective in flight, and empty for the compute stream."""
 
     op: Operation
     axis: str
@@ -30,7 +27,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
-    """`ends` has the time at which the compute stream leaves each op of the block."""
+    """A predicted step. `ends` has the time at which the compute stream leaves each op of the block."""
 
     spans: list[Span]
     ends: list[float]
@@ -45,11 +42,8 @@ def arithmetic_seconds(
     if not flops:
         return 0.0
     seconds = flops / hardware.flops(DTYPES[(operands or results)[0].dtype].bytes)
-    if isinstance(primitive, Attention | AttentionBackward):
-        length = max(1, costs.estimate(operands[0].shape[2]))
-        visited = min(1, (1 + _ATTENTION_BLOCK / length) / 2) if primitive.causal else 1
-        return seconds * visited / hardware.attention_efficiency
-    return seconds
+    seconds *= primitive.computed_share(operands, costs.estimate)
+    return seconds / hardware.attention_efficiency if primitive.is_attention else seconds
 
 
 def kernel_seconds(arithmetic: float, traffic: float, hardware: Hardware) -> float:
@@ -60,7 +54,7 @@ def kernel_seconds(arithmetic: float, traffic: float, hardware: Hardware) -> flo
 
 
 def timeline_of(func: FuncOp, hardware: Hardware) -> Timeline:
-    """Forward and backward of a lowered function, on the first rank."""
+    """The timeline of a lowered function's forward and backward, on the first rank."""
     costs, mesh = func.info.costs, func.mesh
     links = {axis: hardware.network.link(mesh, axis) for axis in mesh.axes}
     spans: list[Span] = []
@@ -70,7 +64,7 @@ def timeline_of(func: FuncOp, hardware: Hardware) -> Timeline:
     known: dict[tuple[Primitive | None, Footprint], float] = {}
     now = busy = len(func.block.args) * hardware.tensor_seconds
     for op, primitive, footprint in footprints(func):
-        if isinstance(primitive, Collective) and primitive.kind != "shard":
+        if isinstance(primitive, Collective):
             axis = min(primitive.axes, key=lambda name: links[name].bandwidth)
             link = links[axis]
             duration = link.latency + bytes_sent(primitive, costs) / link.bandwidth
@@ -86,7 +80,8 @@ def timeline_of(func: FuncOp, hardware: Hardware) -> Timeline:
                 ports = types_of(op.operands), types_of(op.results)
                 arithmetic = arithmetic_seconds(primitive, *ports, costs, hardware) if primitive else 0.0
                 seconds = kernel_seconds(arithmetic, footprint.traffic, hardware)
-                seconds += hardware.tensor_seconds * isinstance(primitive, Grad)
+                if isinstance(primitive, Grad):
+                    seconds += hardware.tensor_seconds
                 known[primitive, footprint] = seconds
             if footprint.traffic:
                 spans.append(Span(op, "", now, now + seconds))

@@ -48,7 +48,7 @@ class _Aligner(Rewriter):
         return odd if any(odd) else None
 
     def padded(self, value: Value, dims: tuple[bool, ...]) -> Value:
-        """Of what a transpose views, so that forward and backward share one copy."""
+        """`value` with `dims` padded. What a transpose views is padded, so that both phases share a copy."""
         if any(dims) and primitive_of(value) == Transpose((1, 0)):
             return self.transpose(self.padded(producer(value).operands[0], dims[::-1]), (1, 0))
         if (value, dims) not in self._padded:

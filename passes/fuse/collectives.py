@@ -5,30 +5,31 @@ from dataclasses import replace
 
 from ...dialects.builder import Rewriter
 from ...dialects.ops import Op, Value, primitive_of, producer, type_of
+from ...dialects.primitive import Primitive
 from ...dialects.primitives import (
-    Average,
     Broadcast,
-    Cast,
     Collective,
-    Concat,
     Matmul,
     Pointwise,
-    Reduce,
+    Shard,
     Slice,
     Wait,
 )
-from ...sharding.tensor_type import TensorType
 from ..analysis.orders import Order, inverse
 from .graph import users, viewed
 
 
-def as_slice(rewriter: Rewriter, op: Op, shard: Collective) -> Sequence[Value] | None:
+def _computes(primitive: Primitive) -> bool:
+    return primitive.is_reduction or (primitive.is_elementwise and not primitive.is_cast)
+
+
+def as_slice(rewriter: Rewriter, op: Op, shard: Shard) -> Sequence[Value] | None:
     """A shard that is only computed with, as a view: its operand then need not be in memory."""
-    if shard.kind != "shard" or len(op.operands) != 1:
+    if len(op.operands) != 1:
         return None
     (axis,), mesh, piece = shard.axes, rewriter.mesh, type_of(op.results[0])
     cut = shard.to[0].placement(axis)
-    is_computed_with = all(isinstance(user.primitive, Pointwise | Reduce) for user, _ in users(op.results[0]))
+    is_computed_with = all(_computes(user.primitive) for user, _ in users(op.results[0]))
     if not (cut.is_split and cut.is_contiguous and is_computed_with):
         return None
     (x,) = rewriter.operands(op)
@@ -37,23 +38,17 @@ def as_slice(rewriter: Rewriter, op: Op, shard: Collective) -> Sequence[Value] |
     return [rewriter.one(Broadcast(piece), rewriter.one(Slice(cut.dim, start, piece.shape[cut.dim]), x))]
 
 
-def _permuted(tensor: TensorType, order: Order) -> TensorType:
-    result = TensorType(tensor.dtype, tuple(tensor.shape[dim] for dim in order))
-    for axis, placement in tensor.layout:
-        result = result.placed(
-            axis, placement.on_dim(order.index(placement.dim)) if placement.is_split else placement
-        )
-    return result
-
-
 def _is_made_by_kernel(value: Value) -> bool:
     source = viewed(value)
-    if primitive_of(source) == Pointwise("add"):
+    if (primitive := primitive_of(source)) is None:
+        return False
+    if primitive == Pointwise("add"):
         return not any(isinstance(primitive_of(x), Matmul) for x in producer(source).operands)
-    if isinstance(primitive_of(source), Cast):
+    if primitive.is_cast:
         # Between the steps of a gradient's delivery, a cast stays as it is.
-        return not isinstance(primitive_of(producer(source).operands[0]), Average | Collective | Wait | Cast)
-    return isinstance(primitive_of(source), Pointwise | Concat)
+        before = primitive_of(producer(source).operands[0])
+        return before is None or not before.relays
+    return primitive.is_elementwise or primitive.has_branches
 
 
 def _scattered_first(scatter: Collective) -> Order:
@@ -62,7 +57,7 @@ def _scattered_first(scatter: Collective) -> Order:
 
 
 def packed(rewriter: Rewriter, op: Op, scatter: Collective) -> Sequence[Value] | None:
-    """With the scattered dimension outermost, each rank's part is one run and is sent with no copy.
+    """A reduce-scatter with its scattered dimension outermost, so that each part is sent with no copy.
 
     Along an axis whose ranks may compile different programs, a message's form must not change.
     """
@@ -70,7 +65,7 @@ def packed(rewriter: Rewriter, op: Op, scatter: Collective) -> Sequence[Value] |
     if (
         scatter.kind != "reduce_scatter"
         or len(op.operands) != 1
-        or axis in (*info.axes("fsdp"), *info.local_axes)
+        or axis in (*info.resting_axes, *info.local_axes)
     ):
         return None
     (value,), cut = op.operands, scatter.to[0].placement(axis)
@@ -78,7 +73,7 @@ def packed(rewriter: Rewriter, op: Op, scatter: Collective) -> Sequence[Value] |
         return None
     order = _scattered_first(scatter)
     turned = replace(
-        scatter, source=(_permuted(scatter.source[0], order),), to=(_permuted(scatter.to[0], order),)
+        scatter, source=(scatter.source[0].permuted(order),), to=(scatter.to[0].permuted(order),)
     )
     result = rewriter.one(turned, rewriter.transpose(rewriter.operands(op)[0], order))
     return [result if scatter.start else rewriter.transpose(result, inverse(order))]

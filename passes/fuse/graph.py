@@ -9,21 +9,11 @@ from typing import NamedTuple
 
 from xdsl.ir import BlockArgument, Operation
 
-from ...dialects.access import FACTORIES, VIEWS, fits_in_kernel
+from ...dialects.access import fits_in_kernel
+from ...dialects.analysis.merges import merged
+from ...dialects.analysis.purposes import is_cast_in_transit
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, primitive_of, producer, type_of
-from ...dialects.primitives import (
-    Average,
-    Cast,
-    Collective,
-    Concat,
-    Grad,
-    Matmul,
-    Pointwise,
-    Random,
-    Reduce,
-    Wait,
-)
 from ...sharding.dtypes import DTYPES
 
 # A shared value is computed again while that reads no more than this times its own size,
@@ -32,8 +22,6 @@ REREAD_FACTOR = 1.25
 MAX_REPEATED_OPS = 32
 # No single value's expression grows beyond these.
 MAX_OPS, MAX_READS = 96, 16
-
-_CHEAP = frozenset("add sub mul neg abs relu maximum minimum where not and or xor eq ne lt le gt ge".split())
 
 
 class Expression(NamedTuple):
@@ -44,7 +32,8 @@ class Expression(NamedTuple):
 
 
 def is_view(op: object) -> bool:
-    return isinstance(op, Op) and isinstance(op.primitive, VIEWS)
+    """Whether it is a view that a kernel can read through."""
+    return isinstance(op, Op) and op.primitive.is_view and op.primitive.is_fusible
 
 
 def users(value: Value) -> Iterator[tuple[Op, Value]]:
@@ -65,23 +54,16 @@ def viewed(value: Value) -> Value:
 
 
 def _times_used(value: Value) -> int:
-    """The pieces of a split do not overlap, so together they count as one use."""
+    """How often it is computed with. The pieces of a split do not overlap, and count as one use."""
     ops = dict.fromkeys(use.operation for use in value.uses)
     return sum(max(map(_times_used, op.results)) if is_view(op) or _widens(op) else 1 for op in ops)
 
 
 def _widens(op: Operation) -> bool:
-    """Such a cast's uses are its operand's, which is the better of the two to keep."""
-    if not isinstance(op, Op) or not isinstance(op.primitive, Cast):
+    """Whether it is a cast to a wider type, whose operand is the better of the two to keep."""
+    if not isinstance(op, Op) or not op.primitive.is_cast:
         return False
-    return DTYPES[op.primitive.dtype].bytes > DTYPES[type_of(op.operands[0]).dtype].bytes
-
-
-def _is_costly(op: Op) -> bool:
-    primitive = op.primitive
-    return isinstance(primitive, Random) or (
-        isinstance(primitive, Pointwise) and primitive.kind not in _CHEAP
-    )
+    return DTYPES[type_of(op.results[0]).dtype].bytes > DTYPES[type_of(op.operands[0]).dtype].bytes
 
 
 class Graph:
@@ -94,7 +76,7 @@ class Graph:
         self._saved = {viewed(value) for op in backward for value in op.operands}
         self.anchors: dict[Op, None] = {}
         for op in self.ops:
-            if not is_view(op) and not isinstance(op.primitive, FACTORIES) and not self._can_fuse(op):
+            if not is_view(op) and not op.primitive.is_factory and not self._can_fuse(op):
                 self.anchors[op] = None
         self.nodes: dict[Value, Expression] = {}
         self._expressions: dict[Value, Expression] = {}
@@ -114,37 +96,14 @@ class Graph:
         return self._sources[node]
 
     def _can_fuse(self, op: Op) -> bool:
-        return fits_in_kernel(op) and not self.ends_matmul(op) and not self._carries_parameter(op)
+        return fits_in_kernel(op) and not self.ends_matmul(op) and not is_cast_in_transit(op, self.func.info)
 
     def ends_matmul(self, op: Op) -> bool:
         """Whether it adds a tensor in memory to the product just made, which the vendor's call does free."""
-        matmul = op.prev_op
-        if op.primitive != Pointwise("add") or not isinstance(matmul, Op):
+        if (call := merged(op)) is None or call.addend is None:
             return False
-        if not isinstance(matmul.primitive, Matmul) or not (product := matmul.results[0]).has_one_use():
-            return False
-        addends = [value for value in op.operands if value is not product]
-        if len(addends) != 1 or type_of(product).rank != 2 or not type_of(addends[0]).rank:
-            return False
-        source = viewed(addends[0])
-        is_free = primitive_of(source) is None or source.owner in self.anchors or type_of(source).rank < 2
-        return is_free and type_of(op.results[0]).shape == type_of(product).shape
-
-    def _carries_parameter(self, op: Op) -> bool:
-        """A cast between collectives and a parameter or gradient, which the host program must see through."""
-        if not isinstance(op.primitive, Cast):
-            return False
-        source, ahead = op.operands[0], op.results[0]
-        while isinstance(primitive_of(source), Cast):
-            source = producer(source).operands[0]
-        if isinstance(source, BlockArgument):
-            is_carried = self.func.info.arguments[source.index].role == "param"
-        else:
-            is_carried = isinstance(primitive_of(source), Average | Collective | Wait)
-        while isinstance(user := ahead.get_user_of_unique_use(), Op) and isinstance(user.primitive, Cast):
-            ahead = user.results[0]
-        following = [use.operation.primitive for use in ahead.uses if isinstance(use.operation, Op)]
-        return is_carried and any(isinstance(item, Collective | Average | Grad) for item in following)
+        source = viewed(call.addend)
+        return primitive_of(source) is None or source.owner in self.anchors or type_of(source).rank < 2
 
     def _expression(self, value: Value) -> Expression:
         return self._expressions.get(value) or Expression({value: self.bytes(value)})
@@ -159,7 +118,7 @@ class Graph:
             return
         (value,) = op.results
         reads = {source: count for part in parts for source, count in part.reads.items()}
-        own = [] if isinstance(op.primitive, FACTORIES) else [op]
+        own = [] if op.primitive.is_factory else [op]
         expression = Expression(reads, frozenset(own).union(*(part.ops for part in parts)))
         if own and self._needs_memory(op, value, expression):
             self.nodes[value] = expression
@@ -168,11 +127,13 @@ class Graph:
 
     def _needs_memory(self, op: Op, value: Value, expression: Expression) -> bool:
         readers = list(users(value))
-        if isinstance(op.primitive, Reduce) or any(reader in self.anchors for reader, _ in readers):
+        if op.primitive.is_reduction or any(reader in self.anchors for reader, _ in readers):
             return True
         if len(expression.ops) > MAX_OPS or len(expression.reads) > MAX_READS:
             return True
-        if any(map(_is_costly, expression.ops)) and any(self._repeats(value, *pair) for pair in readers):
+        if any(part.primitive.is_costly for part in expression.ops) and any(
+            self._repeats(value, *pair) for pair in readers
+        ):
             return True
         is_saved = self.position[op] < self.forward_count and value in self._saved
         if is_saved and any(map(self._may_change, expression.reads)):
@@ -180,17 +141,17 @@ class Graph:
         if _times_used(value) < 2:
             return False
         rereads_more = sum(expression.reads.values()) > REREAD_FACTOR * self.bytes(value)
-        branches = any(isinstance(part.primitive, Concat) for part in expression.ops)
+        branches = any(part.primitive.has_branches for part in expression.ops)
         return rereads_more or branches or len(expression.ops) > MAX_REPEATED_OPS
 
     def _repeats(self, value: Value, reader: Op, view: Value) -> bool:
         """Whether `reader` takes each element several times."""
-        taken = reader.results[0] if isinstance(reader.primitive, Pointwise) else view
+        taken = reader.results[0] if reader.primitive.is_elementwise else view
         count = self.costs.estimate(type_of(value).numel)
         return count > 1 and self.costs.estimate(type_of(taken).numel) > count
 
     def _may_change(self, source: Value) -> bool:
-        """Buffers often change before backward, which must not come to depend on one."""
+        """Whether it is a buffer that backward does not read, and which may well change before backward."""
         source = viewed(source)
         is_buffer = (
             isinstance(source, BlockArgument) and self.func.info.arguments[source.index].role == "buffer"

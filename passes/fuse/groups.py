@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 
 from ...dialects.ops import Op, Value, producer, type_of
 from ...dialects.primitives import Backward
-from ..analysis.traffic import collective_of
 from .graph import Graph, users
-from .members import Layout, Members
+from .members import Members, Walk
 
 # Moving work across more anchors than this would keep its results alive for too long.
 MAX_DISTANCE = 16
@@ -19,17 +18,17 @@ MAX_NODES, MAX_SOURCES = 24, 24
 
 
 @dataclass(eq=False)
-class Group:
-    """It can run at any slot from `earliest` to `latest`. Its nodes stood from `first` to `last`."""
+class Cluster:
+    """One kernel's nodes. They stood from slot `first` to `last`, and can run `earliest` to `latest`."""
 
     nodes: list[Value]
-    layout: Layout
+    walk: Walk
     earliest: int
     latest: int
     first: int
     last: int
-    needs: dict["Group", None] = field(default_factory=dict)
-    feeds: dict["Group", None] = field(default_factory=dict)
+    needs: dict["Cluster", None] = field(default_factory=dict)
+    feeds: dict["Cluster", None] = field(default_factory=dict)
 
     @property
     def slot(self) -> int:
@@ -39,17 +38,19 @@ class Group:
 class Grouper:
     def __init__(self, graph: Graph, members: Members) -> None:
         self.graph, self.members = graph, members
-        self.group_of: dict[Value, Group] = {}
+        self.group_of: dict[Value, Cluster] = {}
         self._anchors = [graph.position[op] for op in graph.anchors]
         # No node moves up across these: one ends forward, and the others' starts must not be delayed.
-        fences = [op for op in graph.anchors if collective_of(op) or isinstance(op.primitive, Backward)]
+        fences = [
+            op for op in graph.anchors if op.primitive.communicates or isinstance(op.primitive, Backward)
+        ]
         self._fences = [self._slot(op) for op in fences]
         self._readers: dict[Value, list[Value]] = {}
 
     def _slot(self, op: Op) -> int:
         return bisect_left(self._anchors, self.graph.position[op])
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[Cluster]:
         deadlines = self._deadlines()
         for node in self.graph.nodes:
             self._add(node, deadlines[node])
@@ -78,15 +79,15 @@ class Grouper:
         behind = [self._slot(producer(source)) for source in sources if source.owner in self.graph.anchors]
         behind += self._fences[: bisect_left(self._fences, slot)][-1:]
         earliest = max([0, *(anchor + 1 for anchor in behind), *(group.earliest for group in needs)])
-        layout = self.members.layout([node])
-        assert layout is not None
-        group = self.group_of[node] = Group([node], layout, earliest, deadline, slot, slot, needs)
+        walk = self.members.walk([node])
+        assert walk is not None
+        group = self.group_of[node] = Cluster([node], walk, earliest, deadline, slot, slot, needs)
         for other in needs:
             other.feeds[group] = None
         for source in sources:
             self._readers.setdefault(source, []).append(node)
 
-    def _neighbours(self, group: Group) -> Iterable[Group]:
+    def _neighbours(self, group: Cluster) -> Iterable[Cluster]:
         sources = dict.fromkeys(source for node in group.nodes for source in self.graph.sources(node))
         siblings = [node for source in sources if type_of(source).rank for node in self._readers[source]]
         return dict.fromkeys([*group.needs, *group.feeds, *map(self.group_of.__getitem__, siblings)])
@@ -101,11 +102,11 @@ class Grouper:
             ]
             if not offers:
                 return
-            _, layout, other = max(offers, key=lambda offer: offer[0])
-            self._merge(other, group, layout)
+            _, walk, other = max(offers, key=lambda offer: offer[0])
+            self._merge(other, group, walk)
 
-    def _offer(self, group: Group, other: Group, side_by_side: bool) -> tuple[int, Layout] | None:
-        """The bytes that merging saves, and the merged kernel's layout."""
+    def _offer(self, group: Cluster, other: Cluster, side_by_side: bool) -> tuple[int, Walk] | None:
+        """The bytes that merging saves, and the merged kernel's walk."""
         if max(group.earliest, other.earliest) > min(group.latest, other.latest):
             return None
         if max(group.first - other.last, other.first - group.last) > MAX_DISTANCE:
@@ -114,15 +115,15 @@ class Grouper:
         sources = {source for node in nodes for source in self.graph.sources(node)}.difference(nodes)
         if len(nodes) > MAX_NODES or len(sources) > MAX_SOURCES:
             return None
-        if (layout := self.members.layout(nodes)) is None or _has_detour(group, other):
+        if (walk := self.members.walk(nodes)) is None or _has_detour(group, other):
             return None
-        if layout.space is None and len({type_of(node).numel for node in nodes}) > 1:
-            return (0, layout) if side_by_side else None
-        saved = self.members.shared_bytes(group.nodes, other.nodes, layout)
-        return (saved, layout) if saved or (side_by_side and layout.space is None) else None
+        if walk.space is None and len({type_of(node).numel for node in nodes}) > 1:
+            return (0, walk) if side_by_side else None
+        saved = self.members.shared_bytes(group.nodes, other.nodes, walk)
+        return (saved, walk) if saved or (side_by_side and walk.space is None) else None
 
-    def _merge(self, kept: Group, gone: Group, layout: Layout) -> None:
-        kept.nodes, kept.layout = list(layout.roles), layout
+    def _merge(self, kept: Cluster, gone: Cluster, walk: Walk) -> None:
+        kept.nodes, kept.walk = list(walk.roles), walk
         kept.first, kept.last = min(kept.first, gone.first), max(kept.last, gone.last)
         self.group_of.update(dict.fromkeys(gone.nodes, kept))
         for other in gone.needs:
@@ -137,7 +138,7 @@ class Grouper:
         _tighten(kept)
 
 
-def _tighten(group: Group) -> None:
+def _tighten(group: Cluster) -> None:
     pending = [group]
     while pending:
         group = pending.pop()
@@ -151,7 +152,7 @@ def _tighten(group: Group) -> None:
                 pending.append(earlier)
 
 
-def _has_detour(first: Group, second: Group) -> bool:
+def _has_detour(first: Cluster, second: Cluster) -> bool:
     """Whether one needs the other by way of a third, which would have to run in the middle of the merge."""
     for start, goal in ((first, second), (second, first)):
         pending, seen = [group for group in start.feeds if group is not goal], set()

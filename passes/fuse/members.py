@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...dialects.access import reads, reduced_position, reduced_sizes
 from ...dialects.indexing import Index, Position, unflatten, variable
 from ...dialects.kernel import Space
-from ...dialects.ops import Value, primitive_of, producer, type_of
+from ...dialects.ops import Value, producer, type_of
 from ...dialects.primitives import Reduce
 from ..analysis.orders import Order, Orders, inverse
 from .graph import Graph
@@ -18,7 +18,7 @@ MAX_ACCUMULATED_COLUMNS = 4 * 4096
 MAX_ACCUMULATORS = 4
 
 
-class Layout(NamedTuple):
+class Walk(NamedTuple):
     """A kernel's space if it reduces, and each node's role in it."""
 
     space: Space | None
@@ -26,7 +26,7 @@ class Layout(NamedTuple):
 
 
 def is_reduction(node: Value) -> bool:
-    return isinstance(primitive_of(node), Reduce)
+    return producer(node).primitive.is_reduction
 
 
 class Members:
@@ -39,7 +39,7 @@ class Members:
         self._accesses: dict[tuple[Value, Space | None, str], list[Access]] = {}
 
     def _direction(self, node: Value, orders: Orders) -> tuple[Space, str]:
-        """Columns are what lies together in memory, so that either way the loads are contiguous."""
+        """The space and role of a reduction. Columns lie together in memory, so that loads are contiguous."""
         op, estimate = producer(node), self.graph.costs.estimate
         kept, along = reduced_sizes(op)
         assert isinstance(op.primitive, Reduce)
@@ -78,7 +78,7 @@ class Members:
             self._accesses[key] = [access for access in seen if not self.graph.is_inlined(access[0])]
         return self._accesses[key]
 
-    def layout(self, nodes: Sequence[Value]) -> Layout | None:
+    def walk(self, nodes: Sequence[Value]) -> Walk | None:
         """How to make `nodes`, which are in program order, so that each reads the others in registers."""
         own = [self._own[node] for node in nodes if node in self._own]
         space, directions = own[0][0] if own else None, [role for _, role in own]
@@ -90,10 +90,10 @@ class Members:
             if role is None:
                 return None
             for source, position in self.accesses(node, space, role):
-                if source in roles and not self._can_read(node, role, source, position, Layout(space, roles)):
+                if source in roles and not self._can_read(node, role, source, position, Walk(space, roles)):
                     return None
             roles[node] = role
-        return Layout(space, roles)
+        return Walk(space, roles)
 
     def _has_registers(self, space: Space | None, directions: list[str]) -> bool:
         count = directions.count("column")
@@ -113,19 +113,19 @@ class Members:
         options = ["column"] if follows_columns else ["element", "row"] if "row" in along else ["element"]
         return next((role for role in options if space.count(role) == type_of(node).numel), None)
 
-    def _can_read(self, node: Value, role: str, source: Value, position: Position, layout: Layout) -> bool:
-        space, theirs = layout.space, layout.roles[source]
+    def _can_read(self, node: Value, role: str, source: Value, position: Position, walk: Walk) -> bool:
+        space, theirs = walk.space, walk.roles[source]
         # Column results are finished after all else, when only other column results are at hand.
         if (theirs == "column") != (role == "column" and not is_reduction(node)):
             return False
         is_same_part = space is not None or type_of(source).numel == type_of(node).numel
         return is_same_part and position == self.home(source, space, theirs)
 
-    def shared_bytes(self, first: Sequence[Value], second: Sequence[Value], layout: Layout) -> int:
+    def shared_bytes(self, first: Sequence[Value], second: Sequence[Value], walk: Walk) -> int:
         """The traffic saved by making both at once: what one reads that the other reads or makes."""
 
         def touched(nodes: Sequence[Value]) -> set[Access]:
-            space, roles = layout
+            space, roles = walk
             made = {(node, self.home(node, space, roles[node])) for node in nodes}
             return made.union(*(self.accesses(node, space, roles[node]) for node in nodes))
 

@@ -8,30 +8,30 @@ from xdsl.dialects.builtin import LocationAttr
 from ...dialects.builder import Builder, Rewriter
 from ...dialects.kernel import KernelInfo, KernelOp, is_odd_row
 from ...dialects.ops import Op, Value, primitive_of, producer, type_of
-from ...dialects.primitives import Embedding, Matmul, Reduce, Yield
+from ...dialects.primitives import Yield
 from ..analysis.orders import inverse
 from .graph import Graph, is_view, users
-from .groups import Group
+from .groups import Cluster
 from .members import Members
 
 
 class Outliner(Rewriter):
-    def __init__(self, graph: Graph, members: Members, groups: Sequence[Group]) -> None:
+    def __init__(self, graph: Graph, members: Members, groups: Sequence[Cluster]) -> None:
         super().__init__(graph.func)
         self.graph, self.orders, self.groups = graph, members.orders, groups
         # Each written node as its kernel returns it, with its dimensions in the order of memory.
         self._written: dict[Value, Value] = {}
-        self._placed: set[Group] = set()
+        self._placed: set[Cluster] = set()
         self._shared = {
             source
             for group in groups
             for node in group.nodes
             for source in graph.sources(node)
-            if source not in group.layout.roles
+            if source not in group.walk.roles
         }
 
     def run(self) -> None:
-        by_slot: dict[int, list[Group]] = {}
+        by_slot: dict[int, list[Cluster]] = {}
         anchors = list(self.graph.anchors)
         for group in self.groups:
             # Nothing may come between a matmul and the addition that ends it.
@@ -50,7 +50,7 @@ class Outliner(Rewriter):
         self.finish()
 
     def _provide(self, value: Value) -> None:
-        """Views and constants are made where an anchor first needs them."""
+        """Make a view or a constant where an anchor first needs it."""
         if value in self.values:
             return
         op = producer(value)
@@ -62,7 +62,7 @@ class Outliner(Rewriter):
             self._provide(operand)
         self.copy(op)
 
-    def _place(self, group: Group) -> None:
+    def _place(self, group: Cluster) -> None:
         pending = [group]
         while pending:
             if missing := [other for other in pending[-1].needs if other not in self._placed]:
@@ -74,7 +74,7 @@ class Outliner(Rewriter):
     def _is_written(self, node: Value) -> bool:
         return node in self._shared or any(op in self.graph.anchors for op, _ in users(node))
 
-    def _contents(self, group: Group) -> tuple[list[Op], list[Value]]:
+    def _contents(self, group: Cluster) -> tuple[list[Op], list[Value]]:
         """The ops of its body, and the values that it reads from memory."""
         # By use and not by position, so that repeated layers come out the same.
         ops: dict[Op, None] = {}
@@ -88,29 +88,32 @@ class Outliner(Rewriter):
         return list(ops), list(dict.fromkeys(x for op in ops for x in op.operands if x.owner not in ops))
 
     def _is_row_major(self, source: Value) -> bool:
-        """Odd rows are made so if they are not, since only then can they be loaded as vectors."""
+        """Whether a kernel takes it row-major. Odd rows are made so, to be loaded as vectors."""
         *rows, columns = type_of(source).shape
         if rows and isinstance(columns, int) and is_odd_row(columns):
             return True
         ends_matmul = isinstance(source.owner, Op) and self.graph.ends_matmul(source.owner)
-        return source in self._written or ends_matmul or isinstance(primitive_of(source), Matmul | Embedding)
+        primitive = primitive_of(source)
+        return source in self._written or ends_matmul or (primitive is not None and primitive.is_row_major)
 
-    def _emit_kernel(self, group: Group) -> None:
+    def _emit_kernel(self, group: Cluster) -> None:
         ops, sources = self._contents(group)
         operands = [self._written.get(source) or self.values[source] for source in sources]
-        body = Builder(self.mesh, map(type_of, operands))
+        body = Builder(self.mesh, is_local=self.is_local)
+        arguments = [body.add_argument(type_of(operand), like=operand) for operand in operands]
         inner: dict[Value, Value] = {
             source: body.transpose(argument, inverse(self.orders[source]))
             if source in self._written
             else argument
-            for source, argument in zip(sources, body.block.args)
+            for source, argument in zip(sources, arguments)
         }
         for op in ops:
             body.location = op.location
-            inner.update(zip(op.results, body.emit(op.primitive, *map(inner.__getitem__, op.operands))))
+            results = body.emit(op.primitive, *map(inner.__getitem__, op.operands), like=op.results)
+            inner.update(zip(op.results, results))
         written = list(filter(self._is_written, group.nodes))
         body.emit(Yield(), *[body.transpose(inner[node], self.orders[node]) for node in written])
-        space, roles = group.layout
+        space, roles = group.walk
         info = KernelInfo(
             space=None if space is None else (space.rows, space.columns),
             roles=() if space is None else tuple(roles[node] for node in written),
@@ -121,9 +124,9 @@ class Outliner(Rewriter):
         self._written.update(zip(written, kernel.results))
 
     def _location(self, ops: Sequence[Op]) -> LocationAttr:
-        """That of the module which does most of the work, where a reduction counts for much."""
+        """The location of the module that does most of the work, where a reduction counts for much."""
         computing = [op for op in ops if op.operands and not is_view(op)]
         votes: Counter[str] = Counter()
         for op in computing:
-            votes[op.origin.module] += 4 if isinstance(op.primitive, Reduce) else 1
+            votes[op.origin.module] += 4 if op.primitive.is_reduction else 1
         return max(reversed(computing), key=lambda op: votes[op.origin.module]).location

@@ -7,7 +7,7 @@ from ...dialects.builder import Rewriter
 from ...dialects.decompositions import DECOMPOSITIONS
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, primitive_of, type_of, types_of
-from ...dialects.primitives import Cast, Collective, Grad, Reduce, Transpose, Wait
+from ...dialects.primitives import Cast, Collective, Grad, Reduce, Shard, Transpose, Wait
 from ...errors import IRError
 from ...sharding.dtypes import accumulator, is_float
 from ..analysis.orders import Orders
@@ -18,7 +18,7 @@ LONG_REDUCTION = 1 << 16
 
 
 def _in_two_steps(rewriter: Rewriter, op: Op, reduce: Reduce, orders: Orders) -> Sequence[Value] | None:
-    """Batch norm's few long sums would leave most of a GPU idle, so the inner dimensions go first."""
+    """Reduce the inner dimensions first, where few long sums, like batch norm's, would leave a GPU idle."""
     tensor, inner = type_of(op.operands[0]), []
     for dim in reversed(orders.of(op.operands[0])):
         if dim not in reduce.dims and tensor.shape[dim] != 1:
@@ -37,8 +37,10 @@ def _parts(rewriter: Rewriter, op: Op, orders: Orders) -> Sequence[Value] | None
     primitive = op.primitive
     if isinstance(primitive, Wait):
         return unpacked(rewriter, op)
+    if isinstance(primitive, Shard):
+        return as_slice(rewriter, op, primitive)
     if isinstance(primitive, Collective):
-        return as_slice(rewriter, op, primitive) or packed(rewriter, op, primitive)
+        return packed(rewriter, op, primitive)
     if isinstance(primitive, Grad) and isinstance(primitive_of(op.operands[0]), Transpose):
         # It leaves row-major, and a kernel makes that copy several times faster than ATen.
         (x,) = rewriter.operands(op)

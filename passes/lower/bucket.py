@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from ...dialects.analysis.purposes import gradient_tail
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
-from ...dialects.ops import Op, type_of, types_of
-from ...dialects.primitives import Collective
-from ..analysis.traffic import collective_of, gradient_sinks, gradient_tail, held_bytes, is_parameter_gather
+from ...dialects.ops import Op, collective_of, type_of, types_of
+from ...dialects.primitives import Collective, Grad
+from ...dialects.primitives.collectives import ACTIVATION
+from ..analysis.traffic import held_bytes, is_parameter_gather
 from ..func_pass import FuncPass
 
 DEFAULT_BUCKET_BYTES = 16 << 20
@@ -35,7 +37,7 @@ def _filled(items: Iterable[_Item], size: Callable[[_Item], int], limit: int) ->
 
 
 def _buckets(items: Sequence[_Item], size: Callable[[_Item], int], limit: int) -> list[list[_Item]]:
-    """In the order in which they fill. Tiny items keep together, or each would be a message of its own."""
+    """The buckets, in the order in which they fill. Tiny items keep together, to share a message."""
     sizes = list(map(size, items))
     tiny = limit * SMALL_BYTES // DEFAULT_BUCKET_BYTES if sum(sizes) > limit else 0
     sides = ([i for i, count in enumerate(sizes) if (count < tiny) == side] for side in (False, True))
@@ -44,7 +46,7 @@ def _buckets(items: Sequence[_Item], size: Callable[[_Item], int], limit: int) -
 
 
 def _kind(op: Op) -> object:
-    """Ops of one kind can merge."""
+    """A key that ops which can merge have in common."""
     collective = collective_of(op)
     return (collective.kind, collective.axes) if collective else op
 
@@ -57,6 +59,12 @@ def _rounds(chains: Sequence[Sequence[Op]]) -> list[list[Op]]:
             if len(chain) >= distance:
                 merged.setdefault((distance, _kind(chain[-distance])), []).append(chain[-distance])
     return list(merged.values())
+
+
+def _gradient_sinks(func: FuncOp) -> list[Op]:
+    """The `sw.grad` ops of the parameters, last argument first: about the order in which they are made."""
+    sinks = {op.primitive.of: op for op in func.ops() if isinstance(op.primitive, Grad)}
+    return [sinks[a.name] for a in reversed(func.info.arguments) if a.role == "param" and a.name in sinks]
 
 
 class _Bucketer(Rewriter):
@@ -79,7 +87,11 @@ class _Bucketer(Rewriter):
         source = tuple(tensor for member in members for tensor in member.source)
         operands = [self.values[operand] for op in ops for operand in op.operands]
         self.location = ops[0].location
-        results = self.emit(replace(members[0], to=to, source=source), *operands)
+        purposes = {member.purpose for member in members}
+        # Small messages of any purpose may merge, and then none of them is put off.
+        purpose = purposes.pop() if len(purposes) == 1 else ACTIVATION
+        owners = () if purpose == ACTIVATION else tuple(name for member in members for name in member.of)
+        results = self.emit(replace(members[0], to=to, source=source, purpose=purpose, of=owners), *operands)
         self.values.update(zip((result for op in ops for result in op.results), results))
 
     def gather_chains(self, ops: Sequence[Op]) -> list[list[Op]]:
@@ -87,11 +99,7 @@ class _Bucketer(Rewriter):
         chains: dict[Op, list[Op]] = {}
         within = set(ops)
         for op in ops:
-            if (
-                len(op.operands) == 1
-                and is_parameter_gather(self.func, op)
-                and not type_of(op.results[0]).pending
-            ):
+            if len(op.operands) == 1 and is_parameter_gather(op) and not type_of(op.results[0]).pending:
                 chain = [op]
                 while isinstance(step := chain[0].operands[0].owner, Op) and step in within:
                     chain.insert(0, step)
@@ -151,7 +159,7 @@ class BucketPass(FuncPass):
         ops = self.unfused_ops(func)
         count = len(func.phases()[0])
         backward = set(ops[count + 1 :])
-        tails = [[op for op in gradient_tail(sink) if op in backward] for sink in gradient_sinks(func)]
+        tails = [[op for op in gradient_tail(sink) if op in backward] for sink in _gradient_sinks(func)]
         bucketer = _Bucketer(func, self.bucket_bytes)
         bucketer.run_phase(ops[: count + 1], [])
         bucketer.run_phase(ops[count + 1 :], tails)

@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass
 
+from ...dialects.analysis.purposes import record_purposes
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
 from ...dialects.ops import type_of
-from ...dialects.primitives import Collective, Reshard
+from ...dialects.primitives import Reshard
+from ...dialects.primitives.collectives import layout_step
 from ...sharding.reshard import find_chain
 from ..func_pass import FuncPass
 
 
 @dataclass(frozen=True)
 class DecomposeReshardsPass(FuncPass):
-    """Replaces each `sw.reshard` by its cheapest chain of collectives."""
+    """Replaces each `sw.reshard` by its cheapest chain of collectives, and records their purposes."""
 
     name = "sw-decompose-reshards"
 
@@ -26,6 +28,7 @@ class DecomposeReshardsPass(FuncPass):
                 continue
             (value,) = rewriter.operands(op)
             for step in find_chain(type_of(value), op.primitive.to, costs):
-                value = rewriter.one(Collective(step.kind, step.axes, (step.result,)), value)
+                value = rewriter.one(layout_step(*step), value)
             rewriter.bind(op, [value])
         rewriter.finish()
+        record_purposes(func.block, func.info)

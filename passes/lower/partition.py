@@ -11,7 +11,10 @@ from .decompose_reshards import DecomposeReshardsPass
 
 @dataclass(frozen=True)
 class PartitionPass(FuncPass):
-    """Makes the per-rank program: values are whole or `varying`, and sizes may depend on the rank."""
+    """Makes the per-rank program: values are whole or `varying`, and sizes may depend on the rank.
+
+    Each type still records the global type that it is a piece of.
+    """
 
     name = "sw-partition"
 
@@ -21,12 +24,14 @@ class PartitionPass(FuncPass):
         DecomposeReshardsPass().run(func)
         mesh = func.mesh
         if mesh.axes:
-            rewriter = Rewriter(func, [tensor.local(mesh) for tensor in types_of(func.block.args)])
+            rewriter = Rewriter(
+                func, [tensor.local(mesh) for tensor in types_of(func.block.args)], partitions=True
+            )
             partitioned = {}
             for op in self.unfused_ops(func):
                 key = (op.primitive, types_of(op.operands))
                 if key not in partitioned:
                     partitioned[key] = op.primitive.partitioned(key[1], mesh)
-                rewriter.bind(op, rewriter.emit(partitioned[key], *rewriter.operands(op)))
+                rewriter.bind(op, rewriter.emit(partitioned[key], *rewriter.operands(op), like=op.results))
             rewriter.finish()
         func.info = replace(func.info, partitioned=True)

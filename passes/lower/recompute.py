@@ -4,59 +4,48 @@ What is recomputed follows from the options and the graph's structure, never fro
 different batches therefore still gather the same parameters in the same order.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
-from ...dialects.ops import Op, Value, producer, types_of
-from ...dialects.primitives import Collective, Opaque, Output
+from ...dialects.ops import Op, Value, collective_of, producer, types_of
+from ...dialects.primitives import Output
 from ...errors import IRError
-from ..analysis.traffic import collective_of
+from ..analysis.layers import Layers, is_heavy
 from ..func_pass import FuncPass
 
-# A module's path up to its first place in a list, such as "model.layers.3".
-_REPEATED = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 
-
-def _is_heavy(op: Op) -> bool:
-    primitive = op.primitive
-    return primitive.flops(types_of(op.operands), types_of(op.results)) != 0 or bool(collective_of(op))
-
-
-def layers_of(forward: Sequence[Op]) -> list[list[Op]]:
-    """Runs of ops: one for each repeated module, and outside those one for each heavy op."""
-    layers: list[list[Op]] = []
-    previous = None
-    for op in forward:
-        name = match[0] if (match := _REPEATED.match(op.origin.module)) else ""
-        if name != previous or (not name and _is_heavy(op) and not collective_of(op)):
-            layers.append([])
-        layers[-1].append(op)
-        previous = name
-    return layers
+def segments_of(func: FuncOp) -> list[list[Op]]:
+    """Forward as runs of ops: one for each layer, and outside the layers one for each heavy op."""
+    layers, previous = Layers(func), None
+    segments: list[list[Op]] = []
+    for op in func.forward_ops():
+        layer = layers.of(op.origin.module).layer
+        if layer != previous or (not layer and is_heavy(op)):
+            segments.append([])
+        segments[-1].append(op)
+        previous = layer
+    return segments
 
 
 def _can_repeat(func: FuncOp, op: Op) -> bool:
-    """Gathers of parameters are left to `sw-regather`, and a sum over ranks is cheaper to keep."""
+    """Whether backward may run it again.
+
+    Gathers of parameters are left to `sw-regather`, and a sum over ranks is cheaper to keep.
+    """
     if collective := collective_of(op):
-        return "reduce" not in collective.kind and not set(collective.axes) & set(
-            func.info.axes("data", "fsdp")
-        )
-    is_custom = isinstance(op.primitive, Opaque) and not op.primitive.target.startswith("aten.")
-    return not op.primitive.has_effect and not is_custom
+        data_axes = {*func.info.batch_axes, *func.info.resting_axes}
+        return not collective.reduces and data_axes.isdisjoint(collective.axes)
+    return op.primitive.is_repeatable
 
 
 def _is_view(op: Op) -> bool:
-    primitive = op.primitive
-    return len(op.operands) == 1 and (
-        primitive.is_view or (isinstance(primitive, Collective) and primitive.kind == "shard")
-    )
+    return op.primitive.is_view and len(op.operands) == 1
 
 
 class _Chooser:
-    """Works on the values that own memory. A view is made again if what it views is."""
+    """Chooses among the values that own memory. A view is made again if what it views is."""
 
     def __init__(self, func: FuncOp, forward: Sequence[Op]) -> None:
         self.func, self.forward = func, forward
@@ -67,7 +56,7 @@ class _Chooser:
         self.dropped: set[Value] = set()
 
     def drop_inner_values(self, segments: Sequence[Sequence[Op]]) -> None:
-        """A segment keeps what other parts of forward read, and nothing else."""
+        """Drop all that a segment makes, but for what other parts of forward read."""
         segment_of = {op: index for index, segment in enumerate(segments) for op in segment}
         inner: dict[Value, int] = {
             r: index for op, index in segment_of.items() if _can_repeat(self.func, op) for r in op.results
@@ -79,7 +68,7 @@ class _Chooser:
         self.dropped |= {value for value in inner if self.owner[value] is value} - self.returned
 
     def drop_cheap_values(self, backward: Sequence[Op]) -> None:
-        """Those that light ops make from what backward has anyway."""
+        """Drop the values that light ops make from what backward has anyway."""
         held = {self.owner[value] for op in backward for value in op.operands if value in self.owner}
         for op in reversed(self.forward):
             if not held.isdisjoint(self.dropped.intersection(op.results)):
@@ -87,7 +76,7 @@ class _Chooser:
         at_hand = {*self.func.block.args, *held, *self.returned}
         for op in self.forward:
             is_free = not _is_view(op) and at_hand.issuperset(self.owner[value] for value in op.operands)
-            if is_free and _can_repeat(self.func, op) and not _is_heavy(op):
+            if is_free and _can_repeat(self.func, op) and not is_heavy(op) and not op.primitive.communicates:
                 at_hand.update(op.results)
                 self.dropped.update(set(op.results) - self.returned)
 
@@ -97,7 +86,7 @@ class _Chooser:
 
 @dataclass(frozen=True)
 class RecomputePass(FuncPass):
-    """The first `layers` layers run again in backward, `group` at a time.
+    """Runs the first `layers` layers again in backward, `group` at a time.
 
     In all layers, values that light ops make from other saved values are not saved themselves.
     """
@@ -110,14 +99,14 @@ class RecomputePass(FuncPass):
         ops, count = self.unfused_ops(func), len(func.phases()[0])
         if self.group < 1 or self.layers < 0 or any(t.pending for op in ops for t in types_of(op.results)):
             raise IRError(f"{self.name} needs a group of 1 or more, and must run before sw-schedule.")
-        chooser, layers = _Chooser(func, ops[:count]), layers_of(ops[:count])[: self.layers]
+        chooser, layers = _Chooser(func, ops[:count]), segments_of(func)[: self.layers]
         starts = range(0, len(layers), self.group)
         chooser.drop_inner_values([[op for ops in layers[i : i + self.group] for op in ops] for i in starts])
         chooser.drop_cheap_values(ops[count + 1 :])
         redone, position = chooser.redone(), {op: index for index, op in enumerate(ops)}
         rewriter = Rewriter(func)
         for index, op in enumerate(ops):
-            needed, queue = [], [op] * (index > count)
+            needed, queue = [], [op] if index > count else []
             while queue:
                 for value in redone.intersection(queue.pop().operands):
                     if value in redone:

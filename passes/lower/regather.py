@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, type_of
-from ...dialects.primitives import Cast, Collective, Constant, Iota
+from ...dialects.primitives import Collective
 from ..analysis.traffic import is_parameter_gather
 from ..func_pass import FuncPass
 
@@ -14,7 +14,7 @@ DEFAULT_KEEP_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class RegatherPass(FuncPass):
-    """Up to `keep_bytes` of gathered parameters stay for backward: those that it needs first.
+    """Gathers parameters again in backward, but for the `keep_bytes` that it needs first.
 
     Views and casts of the others, and constants, are made again in backward and not saved.
     """
@@ -30,9 +30,7 @@ class RegatherPass(FuncPass):
         gathers = self._gathers(func, ops[: len(forward)])
         dropped = self._dropped(func, gathers, ops[len(forward) + 1 :])
         redone = {value for value, gather in gathers.items() if gather in dropped}
-        redone.update(
-            op.results[0] for op in ops[: len(forward)] if isinstance(op.primitive, Constant | Iota)
-        )
+        redone.update(op.results[0] for op in ops[: len(forward)] if op.primitive.is_factory)
         rewriter = Rewriter(func)
 
         def redo(value: Value) -> None:
@@ -53,16 +51,15 @@ class RegatherPass(FuncPass):
         gathers: dict[Value, Value] = {}
         for op in forward:
             primitive = op.primitive
-            is_local = isinstance(primitive, Collective) and primitive.kind == "shard"
             if isinstance(primitive, Collective) and primitive.start:
                 continue
             if len(op.operands) != 1:
                 continue
             if op.operands[0] in gathers and (
-                primitive.is_view or is_local or isinstance(primitive, Cast) or is_parameter_gather(func, op)
+                primitive.is_view or primitive.is_cast or is_parameter_gather(op)
             ):
                 gathers.update(dict.fromkeys(op.results, gathers[op.operands[0]]))
-            elif is_parameter_gather(func, op):
+            elif is_parameter_gather(op):
                 gathers[op.results[0]] = op.results[0]
         return gathers
 

@@ -4,27 +4,27 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ...dialects.analysis.purposes import delivered_gradients
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
-from ...dialects.ops import Op, Value, primitive_of, producer, types_of
-from ...dialects.primitives import Average, Cast, Collective, Grad, Wait
-from ..analysis.traffic import collective_of, is_parameter_gather
+from ...dialects.ops import Op, Value, collective_of, primitive_of, producer, types_of
+from ...dialects.primitives import Grad, Wait
+from ..analysis.traffic import is_parameter_gather
 from ..func_pass import FuncPass
 
 
 def _delivers_gradients(ops: Sequence[Op]) -> set[Op]:
     """The ops after which a gradient is only moved, never computed with."""
-    found: set[Op] = set()
-    for op in reversed(ops):
-        users = [use.operation for result in op.results for use in result.uses]
-        moves = isinstance(op.primitive, Collective | Average | Cast) and found.issuperset(users)
-        if moves or isinstance(op.primitive, Grad):
-            found.add(op)
-    return found
+    gradients = delivered_gradients(ops)
+    return {
+        op
+        for op in ops
+        if isinstance(op.primitive, Grad) or (op.primitive.relays and all(x in gradients for x in op.results))
+    }
 
 
 def _hoisted(ops: Sequence[Op], movable: set[Op]) -> list[Op]:
-    """With each movable op right after the last op that it reads."""
+    """The ops, with each movable one right after the last op that it reads."""
     followers: dict[Op | None, list[Op]] = defaultdict(list)
     anchors: dict[Op, Op | None] = {}
     position = {op: index for index, op in enumerate(ops)}
@@ -39,7 +39,7 @@ def _hoisted(ops: Sequence[Op], movable: set[Op]) -> list[Op]:
 
 
 def _overlapped(ops: Sequence[Op], blocking: set[Op]) -> list[Op]:
-    """With work that no blocking collective needs put off until just after the next one starts.
+    """The ops, with work that no blocking collective needs put off until just after the next one starts.
 
     In backward that is the weights' gradients, which then hide the activations' all-reduces.
     """
@@ -69,7 +69,7 @@ class _Scheduler(Rewriter):
         self.prefetched: set[Op] = set()
 
     def run_phase(self, ops: Sequence[Op], is_backward: bool) -> None:
-        self.gathers.extend(op for op in ops if is_parameter_gather(self.func, op))
+        self.gathers.extend(op for op in ops if is_parameter_gather(op))
         deliveries = _delivers_gradients(ops)
         blocking = {op for op in ops if collective_of(op)} - deliveries - set(self.gathers)
         gathers = set(self.gathers)
@@ -90,7 +90,7 @@ class _Scheduler(Rewriter):
             self.wait(op)
 
     def _reads_parameters(self, op: Op, gathers: set[Op]) -> bool:
-        """Starting such an op early would hold a whole parameter for long."""
+        """Whether starting it early would hold a whole parameter for long."""
         return any(not isinstance(value.owner, Op) or value.owner in gathers for value in op.operands)
 
     def _advance(self, held: list[Op]) -> list[Op]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal, Self
 
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, type_of
@@ -10,11 +10,12 @@ from ...dialects.primitives import Output
 from ...dialects.program_info import Argument, AxisPlan, ProgramInfo
 from ...errors import ShardingError
 from ...sharding.placement import VARYING, WHOLE, Placement, split
+from ...sharding.roles import DATA, FSDP
 from ...sharding.tensor_type import TensorType
-from ..func_pass import FuncPass
 from ..propagate.assign import assign
 from ..propagate.policy import Policy
-from ..propagate.relayout import Option, Relayout, require_plannable
+from ..propagate.relayout import Option, Relayout
+from .choice import AxisChoice, RolePass
 
 
 class GlobalBatchPolicy(Policy):
@@ -37,7 +38,7 @@ class GlobalBatchPolicy(Policy):
 
 
 def _use_local_batches(func: FuncOp, info: ProgramInfo, axis: str) -> None:
-    """Whatever comes from a rank's own data varies, which leaves nothing to choose."""
+    """Mark whatever comes from a rank's own data as varying, which leaves nothing to choose."""
 
     def argument_type(value: Value, argument: Argument) -> TensorType:
         tensor = type_of(value)
@@ -67,20 +68,23 @@ def _use_local_batches(func: FuncOp, info: ProgramInfo, axis: str) -> None:
 
 
 @dataclass(frozen=True)
-class DataParallelPass(FuncPass):
+class DataParallelPass(RolePass):
     """Splits the batch and replicates the parameters. With local batches, gradients are averaged."""
 
     name = "sw-data-parallel"
-    role: ClassVar[str] = "data"
-    axis: str
+    chosen_for = (DATA,)
+
     batch: Literal["local", "global"] = "local"
 
-    def run(self, func: FuncOp) -> None:
-        info = func.info.planning(AxisPlan(self.axis, self.role, self.batch == "local"))
-        require_plannable(func, self.name)
-        if func.mesh.size(self.axis) == 1:
-            func.info = info
-            return
+    @classmethod
+    def applying(cls, choice: AxisChoice) -> Self:
+        return cls(choice.axis, "local" if choice.local else "global")
+
+    @property
+    def plan(self) -> AxisPlan:
+        return AxisPlan(self.axis, self.chosen_for[0], self.batch == "local")
+
+    def lay_out(self, func: FuncOp, info: ProgramInfo) -> None:
         for value, argument in func.arguments:
             if argument.is_trained and type_of(value).placement(self.axis) == VARYING:
                 raise ShardingError(
@@ -98,4 +102,4 @@ class FSDPPass(DataParallelPass):
     """Splits the batch. Parameters and gradients rest split on dimension 0, and are gathered for use."""
 
     name = "sw-fsdp"
-    role = "fsdp"
+    chosen_for = (FSDP,)

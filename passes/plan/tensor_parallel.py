@@ -5,15 +5,16 @@ from dataclasses import dataclass
 
 from ...dialects.func import FuncOp
 from ...dialects.ops import Value, type_of
-from ...dialects.primitives import Embedding, Output, Pointwise
+from ...dialects.primitives import Output
 from ...dialects.program_info import Argument, AxisPlan, Pin, ProgramInfo
 from ...sharding.placement import WHOLE, Placement, split
+from ...sharding.roles import SEQUENCE, TENSOR
 from ...sharding.tensor_type import TensorType
-from ..func_pass import FuncPass
 from ..propagate.assign import assign
 from ..propagate.options import Node, fits
 from ..propagate.policy import LOCAL_COPY, WORK, Move, Policy
-from ..propagate.relayout import Option, require_plannable, underlying
+from ..propagate.relayout import Option, underlying
+from .choice import RolePass
 
 # Moving a weight to its activations is FSDP's job. Here it happens only if no op can use it in place.
 MOVING_A_WEIGHT = 50.0
@@ -33,7 +34,7 @@ class TensorParallelPolicy(Policy):
         # The ops that read each weight matrix, and the port at which they do.
         self._users: dict[Value, list[tuple[Node, int]]] = {}
         for node in self.graph.nodes:
-            if node in self.heavy or isinstance(node.op.primitive, Embedding):
+            if node in self.heavy or node.op.primitive.is_lookup:
                 for port, value in self._weight_ports(node):
                     self._users.setdefault(value, []).append((node, port))
         tables = [v for v, users in self._users.items() if any(n not in self.heavy for n, _ in users)]
@@ -52,12 +53,13 @@ class TensorParallelPolicy(Policy):
                 cached.update(node.op.results)
         return cached
 
-    def traits(self, value: Value) -> Hashable:
+    def cost_key(self, value: Value) -> Hashable:
         return value in self._cached
 
     def output_cost(self, value: Value, tensor: TensorType, placement: Placement) -> float:
-        is_cached = value in self._cached
-        return LATER_CALLS * is_cached * self.unshared(self.share(tensor, placement), self.units(tensor))
+        if value not in self._cached:
+            return 0.0
+        return LATER_CALLS * self.unshared(self.share(tensor, placement), self.units(tensor))
 
     def _weight_ports(self, node: Node) -> list[tuple[int, Value]]:
         operands = enumerate(node.ports[: len(node.op.operands)])
@@ -80,7 +82,11 @@ class TensorParallelPolicy(Policy):
             if self._is_open(value) and (value in self._users or argument.pin(self.axis)):
                 yield from ((value, split(dim)) for dim, size in enumerate(type_of(value).shape) if size != 1)
         for node in self.graph.nodes if self.sequence else ():
-            if isinstance(node.op.primitive, Pointwise) and type_of(node.ports[-1]).rank == 3:
+            if (
+                node.op.primitive.is_elementwise
+                and not node.op.primitive.is_cast
+                and type_of(node.ports[-1]).rank == 3
+            ):
                 yield node.ports[-1], split(1)
 
     def argument_options(self, value: Value, argument: Argument) -> dict[Placement, float]:
@@ -95,7 +101,7 @@ class TensorParallelPolicy(Policy):
 
     def _holding_cost(self, value: Value, tensor: TensorType, placement: Placement) -> float:
         if value not in self._users:
-            return LOCAL_COPY * (placement != WHOLE)
+            return 0.0 if placement == WHOLE else LOCAL_COPY
         share = self.share(tensor, placement)
         if value in self._vocabularies and placement.dim != 0:
             share = 1.0
@@ -103,7 +109,7 @@ class TensorParallelPolicy(Policy):
         return WORK * self.unshared(share, 1 + touched)
 
     def _pinned_dim(self, value: Value, pin: Pin) -> int:
-        """Column-wise splits what reaches the result, and row-wise what is summed over. -1 is whole."""
+        """The dimension to split, or -1: column-wise what reaches the result, row-wise what is summed."""
         tensor, rowwise = type_of(value), pin.how == "rowwise"
         if tensor.rank < 2:
             return 0 if tensor.rank and not rowwise else -1
@@ -134,7 +140,7 @@ class TensorParallelPolicy(Policy):
         return self.info.at_rest(self.info.in_use(type_of(value)).placed(self.axis, placement))
 
     def allows(self, node: Node, option: Option) -> bool:
-        """A weight's op splits along the weight. Splitting it by tokens would be data parallelism."""
+        """Whether a weight's op splits along the weight. Splitting it by tokens would be data parallelism."""
         ports = self._weight_ports(node) if node in self.heavy else []
         return not ports or any(option.operands[port].is_split for port, _ in ports)
 
@@ -151,17 +157,15 @@ class TensorParallelPolicy(Policy):
 
 
 @dataclass(frozen=True)
-class TensorParallelPass(FuncPass):
+class TensorParallelPass(RolePass):
     """Infers a split for each parameter that has none. With `sequence`, also splits what lies between."""
 
     name = "sw-tensor-parallel"
-    axis: str
     sequence: bool = False
 
-    def run(self, func: FuncOp) -> None:
-        info = func.info.planning(AxisPlan(self.axis, "tensor"))
-        require_plannable(func, self.name)
-        if func.mesh.size(self.axis) == 1:
-            func.info = info
-        else:
-            assign(TensorParallelPolicy(func, info, self.axis, self.sequence))
+    @property
+    def plan(self) -> AxisPlan:
+        return AxisPlan(self.axis, SEQUENCE if self.sequence else TENSOR)
+
+    def lay_out(self, func: FuncOp, info: ProgramInfo) -> None:
+        assign(TensorParallelPolicy(func, info, self.axis, self.sequence))

@@ -92,7 +92,7 @@ class _Quantizer(Rewriter):
         )
 
     def quantized(self, old: Value, dtype: str) -> tuple[Value, _Scale]:
-        """Views are taken of the float8 tensor, so all uses of a value share one."""
+        """A value in float8, and its scale. Views are taken afterwards, so all uses share one tensor."""
         if old in self.low:
             return self.low[old]
         through = _CARRIES_WEIGHTS if _origin(old, _CARRIES_WEIGHTS) in self.weights else _REARRANGES

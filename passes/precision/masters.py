@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 
 from xdsl.ir import BlockArgument, Operation
 
+from ...dialects.analysis.purposes import gradient_tail
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
-from ...dialects.ops import Op, Value, type_of, types_of
-from ...dialects.primitives import Cast, Collective, Grad
+from ...dialects.ops import Op, Value, collective_of, type_of, types_of
+from ...dialects.primitives import Cast, Collective, Grad, LayoutStep
 from ...errors import IRError
 from ...sharding.dtypes import DTYPES, is_float
-from ..analysis.traffic import collective_of, gradient_tail, is_parameter_gather
+from ..analysis.traffic import is_parameter_gather
 from ..func_pass import FuncPass
 
 
@@ -23,7 +24,7 @@ def _require_partitioned(func: FuncOp, name: str) -> None:
         raise IRError(f"{name} cannot rewrite @{func.symbol} now.\n  Run it right after sw-partition.")
 
 
-def _sent_as(rewriter: Rewriter, collective: Collective, value: Value, dtype: str) -> Value:
+def _sent_as(rewriter: Rewriter, collective: LayoutStep, value: Value, dtype: str) -> Value:
     to, source = (tuple(t._replace(dtype=dtype) for t in side) for side in (collective.to, collective.source))
     return rewriter.one(replace(collective, to=to, source=source), rewriter.cast(value, dtype))
 
@@ -38,7 +39,7 @@ class _Masters(Rewriter):
         self.widest = reduce or max(changed, key=lambda dtype: DTYPES[dtype].bytes, default="f16")
 
     def operands(self, op: Operation) -> list[Value]:
-        """An input is cast once, and a parameter for each use: under FSDP, just before its gather."""
+        """The operands, cast: an input once, and a parameter for each use, as just before its gather."""
         operands = super().operands(op)
         for port, old in enumerate(op.operands):
             if isinstance(old, BlockArgument):
@@ -56,21 +57,16 @@ class _Masters(Rewriter):
         )
         for op in tail[:-1]:
             self.location = op.location
-            if isinstance(op.primitive, Collective):
+            if isinstance(op.primitive, LayoutStep):
                 value = _sent_as(self, op.primitive, value, dtype)
-            elif not isinstance(op.primitive, Cast):
-                value = self.one(op.primitive, self.cast(value, dtype))
+            elif not op.primitive.is_cast:
+                (value,) = self.emit(op.primitive, self.cast(value, dtype), like=op.results)
         self.emit(grad, self.cast(value, resting))
 
     def copy_backward(self, op: Op) -> None:
-        """With one batch for all ranks, the plan may sum part of a gradient before it is complete."""
-        collective, data = collective_of(op), self.func.info.axes("data", "fsdp")
-        if (
-            collective
-            and "reduce" in collective.kind
-            and collective.axes[0] in data
-            and len(op.operands) == 1
-        ):
+        """Copy an op, and widen it if it sums part of a gradient, as it may with one batch for all ranks."""
+        collective, data = collective_of(op), self.func.info.batch_axes
+        if collective and collective.reduces and collective.axes[0] in data and len(op.operands) == 1:
             dtype = type_of(op.operands[0]).dtype
             if is_float(dtype) and DTYPES[dtype].bytes < DTYPES[self.widest].bytes:
                 self.bind(
@@ -82,36 +78,39 @@ class _Masters(Rewriter):
 
 @dataclass(frozen=True)
 class MasterWeightsPass(FuncPass):
-    """The arguments come in `dtypes`, one for each, and are cast to the types that the program uses.
+    """Takes the arguments in `dtypes`, one for each, and casts them to the types that the program uses.
 
+    By default each comes in the type that its `rests_in` gives.
     Gradients are cast before they are summed over ranks: to `reduce`, or else to their argument's type.
     """
 
     name = "sw-master-weights"
-    dtypes: tuple[str, ...]
+    dtypes: tuple[str, ...] = ()
     reduce: str = ""
 
     def run(self, func: FuncOp) -> None:
         _require_partitioned(func, self.name)
-        if len(self.dtypes) != len(func.block.args) or {*self.dtypes, self.reduce or "f32"} - DTYPES.keys():
+        dtypes = self.dtypes or [a.rests_in or type_of(value).dtype for value, a in func.arguments]
+        if len(dtypes) != len(func.block.args) or {*dtypes, self.reduce or "f32"} - DTYPES.keys():
             raise IRError(f"{self.name} needs an element type for each argument.\n  Write dtypes=f32,i64.")
         ops, count = self.unfused_ops(func), len(func.phases()[0])
         backward = set(ops[count + 1 :])
         sinks = [op for op in ops if isinstance(op.primitive, Grad)]
         tails = {sink: [op for op in gradient_tail(sink) if op in backward] for sink in sinks}
         in_tail = {op for tail in tails.values() for op in tail}
-        rewriter = _Masters(func, self.dtypes, self.reduce)
+        rewriter = _Masters(func, dtypes, self.reduce)
         for op in ops:
             if isinstance(op.primitive, Grad):
                 rewriter.deliver(tails[op], op.primitive)
             elif op not in in_tail:
                 (rewriter.copy_backward if op in backward else rewriter.copy)(op)
         rewriter.finish()
+        func.info = replace(func.info, arguments=tuple(replace(a, rests_in="") for a in func.info.arguments))
 
 
 @dataclass(frozen=True)
 class NarrowGathersPass(FuncPass):
-    """A parameter that is only ever used in a narrower type, as under autocast, is cast before its gather."""
+    """Casts a parameter before its gather if it is only ever used in a narrower type, as under autocast."""
 
     name = "sw-narrow-gathers"
 
@@ -136,8 +135,8 @@ def _cast_type(op: Operation) -> str | None:
 def narrowed_gathers(func: FuncOp) -> dict[Operation, str]:
     """The gathers of parameters that could send a narrower type, each with that type."""
     narrowed: dict[Operation, str] = {}
-    for op in reversed(list(func.ops())) if func.info.axes("fsdp") else ():
-        if len(op.results) == 1 and is_parameter_gather(func, op):
+    for op in reversed(list(func.ops())) if func.info.resting_axes else ():
+        if len(op.results) == 1 and is_parameter_gather(op):
             users = [use.operation for use in op.results[0].uses]
             wanted = {_cast_type(user) or narrowed.get(user) for user in users}
             dtype, own = wanted.pop() if len(wanted) == 1 else None, type_of(op.results[0]).dtype

@@ -7,13 +7,13 @@ from functools import lru_cache
 from ...dialects.ops import Op, Value, type_of
 from ...dialects.primitives import Backward, Grad, Output
 from ...sharding.placement import WHOLE
-from ..analysis.layers import layer_of
+from ..analysis.layers import Layers
 from .options import fits
 from .policy import Policy
 from .relayout import Option, Relayout, underlying
-from .solver import End, Link, Problem, solve
+from .solver import Edge, End, Problem, solve
 
-# A numbered module with this many ops is a layer, and takes the layouts of its equals.
+# A layer with this many ops takes the layouts of its equals.
 MIN_LAYER_OPS = 40
 
 # Options are found in an order that differs between layers.
@@ -21,15 +21,16 @@ _option_order = lru_cache(maxsize=1 << 12)(repr)
 
 
 class Assignment:
-    """States the policy's `problem` on construction."""
+    """The integer `problem` that a policy's costs amount to."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy, self.graph, self.func = policy, policy.graph, policy.func
         self.problem = Problem()
         self._choices: dict[Hashable, int] = {}
         self._seen: Counter[Hashable] = Counter()
-        sizes = Counter(layer_of(node.op.origin.module)[0] for node in self.graph.nodes)
-        self._layers = {layer for layer, count in sizes.items() if layer and count >= MIN_LAYER_OPS}
+        self._layers = Layers(self.func)
+        sizes = Counter(self._layers.of(node.op.origin.module).layer for node in self.graph.nodes)
+        self._large_layers = {layer for layer, count in sizes.items() if layer and count >= MIN_LAYER_OPS}
         self._made: dict[Value, End] = {}
         self._read: dict[Value, dict[End, None]] = defaultdict(dict)
         self._gradients: set[Value] = set()
@@ -38,15 +39,15 @@ class Assignment:
         self._add_arguments()
         self._add_ops()
         self._add_boundaries()
-        self._add_links()
+        self._add_edges()
 
     def _choice(self, path: str, identity: Hashable, costs: Sequence[float]) -> int:
-        """The n-th op of a kind in each of several equal layers is one choice."""
-        layer, shared_path = layer_of(path)
+        """Add costs to a choice, and give its number. The n-th op of a kind in like layers is one."""
+        layer, twins = self._layers.of(path)
         key: Hashable = len(self.problem.costs)
-        if layer in self._layers:
+        if layer in self._large_layers:
             self._seen[path, identity] += 1
-            key = (shared_path, identity, self._seen[path, identity])
+            key = (twins, identity, self._seen[path, identity])
         choice = self._choices.setdefault(key, len(self.problem.costs))
         if choice == len(self.problem.costs):
             self.problem.costs.append([0.0] * len(costs))
@@ -115,12 +116,12 @@ class Assignment:
                     self._read[gradient][End(choice, tuple(states))] = None
                     self._gradients.add(gradient)
 
-    def _add_links(self) -> None:
-        """Values that equal layers have in common are one link, which counts as many times."""
+    def _add_edges(self) -> None:
+        """Add an edge for each value. What like layers have in common is one, which counts as many times."""
         counts: Counter[tuple[End, tuple[End, ...], Hashable, bool]] = Counter()
         examples = {}
         for value, readers in self._read.items():
-            kind = (type_of(value), self.policy.traits(value))
+            kind = (type_of(value), self.policy.cost_key(value))
             key = (self._made[value], tuple(readers), kind, value in self._gradients)
             counts[key] += 1
             examples[key] = value
@@ -132,7 +133,7 @@ class Assignment:
                 for need in dict.fromkeys(state for reader in readers for state in reader.states):
                     if (cost := self.policy.move_cost(value, tensor, have, need, last)) is not None:
                         moves[have, need] = cost * count
-            self.problem.links.append(Link(source, readers, moves))
+            self.problem.edges.append(Edge(source, readers, moves))
 
     def apply(self, picks: Sequence[int]) -> None:
         def choose(op: Op) -> Option:

@@ -46,14 +46,15 @@ class LocalOp:
         return [
             option
             for other, tensor in enumerate(self.ports)
-            for dim in range(tensor.rank * (other != port))
+            if other != port
+            for dim in range(tensor.rank)
             for option in self.rule.spread(other, split(dim), self.ways)
             if option[port].dim == placement.dim
         ]
 
 
 def fits(placement: Placement, tensor: TensorType) -> bool:
-    """A factored split is stated for one size, which other axes may have changed."""
+    """Whether a factored split covers its dimension, whose size other axes may have changed."""
     return not placement.parts or total(part.size for part in placement.parts) == tensor.shape[placement.dim]
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ...dialects.func import FuncOp
 from ...dialects.ops import Value, type_of
-from ...dialects.primitives import Cast
 from ...dialects.program_info import Argument, ProgramInfo
 from ...sharding.placement import WHOLE, Placement
 from ...sharding.reshard import step_kind
@@ -56,9 +55,7 @@ class Policy:
             operands = node.ports[: len(node.op.operands)]
             if sources.intersection(operands):
                 sources.update(node.op.results)
-            if (node.op.primitive.is_view or isinstance(node.op.primitive, Cast)) and operands[
-                0
-            ] in self.weights:
+            if (node.op.primitive.is_view or node.op.primitive.is_cast) and operands[0] in self.weights:
                 self.weights.update(dict.fromkeys(node.op.results, self.weights[operands[0]]))
         self.heavy = {
             n for n in self.graph.nodes if n.local and n.local.flops != 0 and sources.intersection(n.ports)
@@ -98,7 +95,7 @@ class Policy:
     def shares_work(self, node: Node) -> bool:
         return node in self.heavy
 
-    def traits(self, value: Value) -> Hashable:
+    def cost_key(self, value: Value) -> Hashable:
         """Whatever, besides its type, the cost of moving a value depends on."""
         return None
 
@@ -135,12 +132,12 @@ class Policy:
         if shares_work:
             return cost + WORK * self.unshared(min(shares), sum(units) + 4 * LATENCY)
         touched = sum(unit * share for unit, share in zip(units, shares))
-        return cost + self.memory_traffic * touched * (not local.primitive.is_view)
+        return cost if local.primitive.is_view else cost + self.memory_traffic * touched
 
     def move_cost(
         self, value: Value, tensor: TensorType, have: Placement, need: Placement, last: bool
     ) -> float | None:
-        """None if it cannot be done."""
+        """The cost of changing a placement, or None if that cannot be done."""
         if have == need:
             return 0.0
         if need.is_partial or (kind := step_kind(have, need)) is None:
@@ -152,4 +149,5 @@ class Policy:
         if have == WHOLE:
             return 2 * LOCAL_COPY
         traffic = self.traffic.get(kind, 1 / self.ways)
-        return LATENCY * (not last or have.is_split) + traffic * self.units(tensor) * (1 - 1 / self.ways)
+        latency = 0.0 if last and not have.is_split else LATENCY
+        return latency + traffic * self.units(tensor) * (1 - 1 / self.ways)

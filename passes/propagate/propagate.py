@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...dialects.func import FuncOp
 from ...dialects.ops import type_of, types_of
-from ...dialects.primitive import Primitive, axis_order
+from ...dialects.primitive import nesting_order
 from ...dialects.primitives import Output
 from ...errors import IRError
 from ...sharding.placement import VARYING
@@ -21,7 +21,7 @@ def _open_axes(func: FuncOp) -> list[str]:
     closed = {entry.axis for entry in func.info.plan} | {axis for axis, p in placed if p == VARYING}
     outputs = [op.operands[0] for op in func.ops() if isinstance(op.primitive, Output)]
     try:
-        order = axis_order(Primitive(), types_of([*func.block.args, *outputs]), func.mesh)
+        order = nesting_order(types_of([*func.block.args, *outputs]), func.mesh)
     except IRError:
         order = []
     used = {axis for axis, _ in placed} - closed

@@ -3,14 +3,15 @@
 Reshards are derived, never given: what a function fixes is the types of its arguments and outputs.
 """
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, primitive_of, producer, type_of, types_of
 from ...dialects.primitive import Primitive, infer_types
-from ...dialects.primitives import Average, Backward, Collective, Grad, Output, Reshard, Wait
+from ...dialects.primitives import Average, Backward, Grad, LayoutStep, Output, Reshard, Wait
 from ...dialects.program_info import ProgramInfo
 from ...errors import IRError
 from ...sharding.placement import VARYING, WHOLE, Placement
@@ -60,7 +61,7 @@ def is_plannable(func: FuncOp) -> bool:
         if isinstance(op.primitive, Average):
             is_local = set(op.primitive.axes) <= set(func.info.local_axes)
             return not (is_local and _ends_in_gradient(op.results[0], parameters))
-        return isinstance(op.primitive, Collective | Wait)
+        return isinstance(op.primitive, LayoutStep | Wait)
 
     return not (func.info.partitioned or func.has_kernels or any(map(is_written, func.ops())))
 
@@ -77,7 +78,7 @@ def varying_along(tensor: TensorType, axes: Sequence[str]) -> TensorType:
 
 
 class Relayout(Rewriter):
-    """`info` describes the function afterwards. `cleared` axes are dropped from its inner values."""
+    """Rebuilds a function that `info` then describes. `cleared` axes are dropped from its inner values."""
 
     def __init__(
         self,
@@ -111,7 +112,7 @@ class Relayout(Rewriter):
         return versions[target]
 
     def run(self, axis: str = "", choose: Callable[[Op], Option | None] = lambda op: None) -> None:
-        """`choose` gives an op's placements along `axis`, or None to leave it as it is."""
+        """Rebuild it. `choose` gives an op's placements along `axis`, or None to leave it as it is."""
         for op in self.func.ops():
             self.location = op.location
             match primitive := op.primitive:
@@ -126,7 +127,7 @@ class Relayout(Rewriter):
                     if option and option.operands[0] != target.placement(axis):
                         target = target.placed(axis, option.operands[0])
                     self._outputs[slot] = self.converted(self.current(op.operands[0]), target)
-                    self.emit(primitive, self._outputs[slot])
+                    self.emit(replace(primitive, returns=target), self._outputs[slot])
                 case _:
                     self._compute(op, axis, choose(op))
         self.func.info = self.info
@@ -169,11 +170,3 @@ class Relayout(Rewriter):
 def _varying_like(tensor: TensorType, model: TensorType) -> TensorType:
     missing = [axis for axis, p in model.layout if p == VARYING and tensor.placement(axis) == WHOLE]
     return varying_along(tensor, missing)
-
-
-def set_argument_types(
-    func: FuncOp, types: Mapping[str, TensorType], info: ProgramInfo | None = None
-) -> None:
-    """Give arguments, by name, other layouts. Every op keeps its own."""
-    argument_types = [types.get(argument.name, type_of(value)) for value, argument in func.arguments]
-    Relayout(func, info or func.info, argument_types).run()

@@ -21,7 +21,7 @@ class End(NamedTuple):
     states: tuple[Placement, ...]
 
 
-class Link(NamedTuple):
+class Edge(NamedTuple):
     """A value. Readers that need it in the same state share one move; a move with no cost is illegal."""
 
     source: End
@@ -31,13 +31,13 @@ class Link(NamedTuple):
 
 @dataclass
 class Problem:
-    """`costs[choice][option]`, and the links between choices. Taking every first option must be legal."""
+    """`costs[choice][option]`, and the edges between choices. Taking every first option must be legal."""
 
     costs: list[list[float]] = field(default_factory=list)
-    links: list[Link] = field(default_factory=list)
+    edges: list[Edge] = field(default_factory=list)
 
 
-class _Program:
+class _LinearProgram:
     def __init__(self) -> None:
         self.costs: list[float] = []
         self.starts, self.columns = [0], []
@@ -57,7 +57,7 @@ class _Program:
         self.upper.append(upper)
 
     def solve(self, integers: int) -> Sequence[float] | None:
-        """The first `integers` variables must be 0 or 1."""
+        """The best values, if any are feasible. The first `integers` variables must be 0 or 1."""
         model, count = highspy.HighsLp(), len(self.costs)
         model.num_col_, model.num_row_ = count, len(self.lower)
         model.col_cost_, model.col_lower_, model.col_upper_ = self.costs, [0.0] * count, [1.0] * count
@@ -79,22 +79,22 @@ class _Program:
         return highs.getSolution().col_value if feasible else None
 
 
-def _add_link(program: _Program, link: Link, options: Sequence[Sequence[int]]) -> None:
+def _add_edge(program: _LinearProgram, edge: Edge, options: Sequence[Sequence[int]]) -> None:
     def by_state(end: End) -> dict[Placement, list[int]]:
         grouped = defaultdict(list)
         for state, variable in zip(end.states, options[end.choice]):
             grouped[state].append(variable)
         return grouped
 
-    made, shared = by_state(link.source), {}
-    for reader in link.readers:
+    made, shared = by_state(edge.source), {}
+    for reader in edge.readers:
         needed = by_state(reader)
         # A transport problem for each reader keeps the relaxation tight: it is mostly integral.
         flows = {
-            (have, need): program.variable(link.moves[have, need] * (len(link.readers) == 1))
+            (have, need): program.variable(edge.moves[have, need] if len(edge.readers) == 1 else 0.0)
             for have in made
             for need in needed
-            if (have, need) in link.moves
+            if (have, need) in edge.moves
         }
         for side, groups in enumerate((made, needed)):
             for state, variables in groups.items():
@@ -102,9 +102,9 @@ def _add_link(program: _Program, link: Link, options: Sequence[Sequence[int]]) -
                     [flow for move, flow in flows.items() if move[side] == state], variables, 0, 0
                 )
         for move, flow in flows.items():
-            if len(link.readers) > 1 and link.moves[move]:
+            if len(edge.readers) > 1 and edge.moves[move]:
                 if move not in shared:
-                    shared[move] = program.variable(link.moves[move])
+                    shared[move] = program.variable(edge.moves[move])
                 program.constrain([shared[move]], [flow], 0, 1)
 
 
@@ -112,14 +112,14 @@ def solve(problem: Problem) -> list[int]:
     """The option that each choice takes."""
     if all(len(costs) == 1 for costs in problem.costs):
         return [0] * len(problem.costs)
-    program = _Program()
+    program = _LinearProgram()
     options = [[program.variable(cost) for cost in costs] for costs in problem.costs]
     count = len(program.costs)
     for variables in options:
         program.constrain(variables, (), 1, 1)
-    for link in problem.links:
-        if any(len(set(end.states)) > 1 for end in (link.source, *link.readers)):
-            _add_link(program, link, options)
+    for edge in problem.edges:
+        if any(len(set(end.states)) > 1 for end in (edge.source, *edge.readers)):
+            _add_edge(program, edge, options)
     values = program.solve(integers=0)
     if values is not None and any(_INTEGRAL < value < 1 - _INTEGRAL for value in values[:count]):
         values = program.solve(integers=count)

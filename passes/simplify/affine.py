@@ -22,7 +22,7 @@ from .folds import number
 
 
 class Affine(NamedTuple):
-    """The element at an index is `offset + sum(slopes[d] * index[d])`, with `d` counted from the right.
+    """A tensor of `offset + sum(slopes[d] * index[d])`, with `d` counted from the right.
 
     With `is_test`, the element says whether that sum is at least zero.
     """
@@ -105,7 +105,7 @@ class AffineAnalysis:
         return result
 
     def _joined(self, pieces: list[Value], dim: int, from_right: int) -> Affine | None:
-        """Pieces that continue one line."""
+        """The line that the pieces continue, if there is one."""
         known = [found for piece in pieces if (found := self.of(piece)) and not found.is_test]
         if len(known) != len(pieces):
             return None

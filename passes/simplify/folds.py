@@ -130,7 +130,7 @@ def _late_broadcast(b: Builder, op: Primitive, *operands: Value) -> Value | None
 
 
 def _scale_smaller_operand(b: Builder, op: Pointwise, *operands: Value) -> Value | None:
-    """`row * (x * 2)` is `(row * 2) * x`, exactly, and makes one pass fewer over `x`."""
+    """Turn `row * (x * 2)` into `(row * 2) * x`, which is exact and makes one pass fewer over `x`."""
     if op.kind != "mul" or type_of(operands[0]).dtype not in ("f32", "f64"):
         return None
     for row, scaled in (operands, operands[::-1]):
@@ -142,7 +142,7 @@ def _scale_smaller_operand(b: Builder, op: Pointwise, *operands: Value) -> Value
 
 
 def _add_before_reshape(b: Builder, op: Pointwise, *operands: Value) -> Value | None:
-    """Sums of matmuls come next to each other, where they can accumulate in place."""
+    """Bring the matmuls of a sum next to each other, where they can accumulate in place."""
     if op.kind != "add" or not all(isinstance(primitive_of(x), Reshape) for x in operands):
         return None
     sources = [source(x) for x in operands]
@@ -153,7 +153,7 @@ def _add_before_reshape(b: Builder, op: Pointwise, *operands: Value) -> Value | 
 
 
 def _padded_pieces(value: Value) -> tuple[int, list[tuple[Size, Value]]] | None:
-    """For a sum of pads along one dimension: it, and the pieces with their offsets."""
+    """The dimension along which a sum of pads pads, and its pieces with their offsets."""
     primitive = primitive_of(value)
     if isinstance(primitive, Pad):
         return primitive.dim, [(primitive.before, source(value))]
@@ -168,7 +168,7 @@ def _joined_pieces(operands: Sequence[Value]) -> tuple[int, list[tuple[Size, Val
 
 
 def _pads_to_concat(b: Builder, op: Pointwise, *operands: Value) -> Value | None:
-    """The gradients of slices that tile a dimension are one concatenation."""
+    """Turn the gradients of slices that tile a dimension into one concatenation."""
     found = _joined_pieces(operands) if op.kind == "add" else None
     if found is None:
         return None

@@ -5,13 +5,19 @@ from dataclasses import dataclass
 
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
-from ...dialects.ops import Op, Value, type_of, types_of
+from ...dialects.ops import Op, Value, global_type_of, type_of, types_of
 from ...dialects.primitive import Primitive, infer_types
-from ...dialects.primitives import Backward, Collective, Reshard, Slice, Split
+from ...dialects.primitives import Backward, LayoutStep, Reshard, Slice, Split
 from ...errors import IRError
 from ...sharding.sizes import Size
 from ..func_pass import FuncPass
 from .folds import FOLDS
+
+
+def _may_stand_for(new: Value, old: Value) -> bool:
+    """Whether the two are pieces of one global tensor. Equal pieces need not be, where a size is 1."""
+    wholes = global_type_of(new), global_type_of(old)
+    return None in wholes or wholes[0] == wholes[1]
 
 
 class Simplifier(Rewriter):
@@ -25,16 +31,16 @@ class Simplifier(Rewriter):
         super().__init__(func)
         self._built: dict[tuple[Primitive, tuple[Value, ...]], Sequence[Value]] = {}
 
-    def emit(self, primitive: Primitive, *operands: Value) -> Sequence[Value]:
+    def emit(self, primitive: Primitive, *operands: Value, like: Sequence[Value] = ()) -> Sequence[Value]:
         if isinstance(primitive, Backward):
             self._built.clear()
-        if primitive.has_effect or isinstance(primitive, Collective | Reshard):
-            return super().emit(primitive, *operands)
+        if primitive.has_effect or isinstance(primitive, LayoutStep | Reshard):
+            return super().emit(primitive, *operands, like=like)
         key = (primitive, operands)
-        if (results := self._built.get(key)) is None:
-            results = self._built[key] = self._folded(primitive, operands) or super().emit(
-                primitive, *operands
-            )
+        results = self._built.get(key) or self._folded(primitive, operands)
+        if not results or (self.is_local and not all(map(_may_stand_for, results, like))):
+            results = super().emit(primitive, *operands, like=like)
+        self._built[key] = results
         return results
 
     def _folded(self, primitive: Primitive, operands: tuple[Value, ...]) -> list[Value] | None:

@@ -14,10 +14,11 @@ from reference import TOLERANCE, assert_close, assert_same_gradients, assert_sam
 from torch.distributed.tensor import Replicate, Shard
 
 import shardwright as sw
-from shardwright.api.driver import planning
 from shardwright.api.plans import PlannedAxis
+from shardwright.passes import pipeline
 from shardwright.passes.plan.auto import search as auto_search
-from shardwright.passes.plan.auto.recipe import AxisPass
+from shardwright.passes.plan.choice import AxisChoice
+from shardwright.sharding.roles import AUTO
 
 
 def check_cases(mesh, plan, stride=1):
@@ -46,13 +47,13 @@ def test_the_hard_cases_match_eager(axes, monkeypatch):
 
 def test_the_hard_cases_match_eager_when_every_value_is_split_for_its_memory():
     axes = {"dp": 2, "tp": 2}
-    plan = [PlannedAxis(AxisPass(axis, "auto", price=1e-3, hardware=SLOW)) for axis in axes]
+    plan = [PlannedAxis(AxisChoice(axis, AUTO, price=1e-3, hardware=SLOW)) for axis in axes]
     on_ranks(axes, check_cases, plan)
 
 
 def _count_searches():
-    searches, search = [], planning.search
-    planning.search = lambda *args: searches.append(1) or search(*args)
+    searches, search = [], pipeline.search
+    pipeline.search = lambda *args: searches.append(1) or search(*args)
     return searches
 
 
@@ -91,8 +92,8 @@ def test_the_rank_with_the_largest_batch_solves_once_for_all():
     plan = [sw.FSDP("dp"), sw.Auto("tp", hardware=SLOW, memory=550_000)]
     results = on_ranks({"dp": 2, "tp": 2}, train_on_uneven_batches, plan)
     assert [searches for searches, *_ in results] == [0, 0, 1, 0]
-    assert all(result[1][planning.RECIPE] == results[0][1][planning.RECIPE] for result in results)
-    assert results[0][1][planning.RECIPE].peak_bytes <= 550_000
+    assert all(result[1][pipeline.RECIPE] == results[0][1][pipeline.RECIPE] for result in results)
+    assert results[0][1][pipeline.RECIPE].peak_bytes <= 550_000
     assert Replicate() not in results[0][2][0], "the embedding rests split along both axes"
 
 
@@ -107,7 +108,7 @@ def test_fsdp_keeps_the_same_bytes_on_ranks_whose_batches_differ():
     memory = (peak(6, False) + peak(6, True)) // 2
     assert peak(2, True) < memory, "on its own, the rank with the small batch would keep everything"
     results = on_ranks({"dp": 2}, train_on_uneven_batches, sw.FSDP("dp", memory=memory, bucket_bytes=0))
-    first, second = (made[planning.KEEP_BYTES] for _, made, _ in results)
+    first, second = (made[pipeline.KEEP_BYTES] for _, made, _ in results)
     assert 0 < first == second < sys.maxsize
 
 
@@ -170,4 +171,4 @@ def run_model(mesh, name, plan):
 
 @pytest.mark.parametrize("name", ["nine fused heads", "resnet"])
 def test_models_match_eager_with_a_layout_for_each_op(name):
-    on_ranks({"tp": 2}, run_model, name, [PlannedAxis(AxisPass("tp", "auto", price=1e-7, hardware=SLOW))])
+    on_ranks({"tp": 2}, run_model, name, [PlannedAxis(AxisChoice("tp", AUTO, price=1e-7, hardware=SLOW))])

@@ -16,7 +16,7 @@ from training import batch_at, own_loss
 
 import shardwright as sw
 from shardwright.api.driver import cache
-from shardwright.api.driver.compilation import Compilation
+from shardwright.passes.history import PassHistory
 
 
 @pytest.fixture
@@ -28,8 +28,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def stages(monkeypatch):
     """The stages of passes that have run."""
-    ran, run = [], Compilation._run
-    monkeypatch.setattr(Compilation, "_run", lambda self, *args: (ran.append(args[0]), run(self, *args)))
+    ran, run = [], PassHistory.run_stage
+    monkeypatch.setattr(PassHistory, "run_stage", lambda self, *args: (ran.append(args[0]), run(self, *args)))
     return ran
 
 

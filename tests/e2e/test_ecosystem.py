@@ -152,9 +152,9 @@ def test_one_switch_dumps_every_stage_and_the_code(tmp_path, monkeypatch, capsys
     monkeypatch.setenv("SHARDWRIGHT_DUMP", str(tmp_path))
     model, x = sw.compile(nn.Linear(4, 4)), torch.ones(2, 4)
     model(x)
-    *stages, program = sorted((tmp_path / "rank0-compile0").iterdir())
+    *stages, program, traced = sorted((tmp_path / "rank0-compile0").iterdir())
     assert [path.stem[3:] for path in stages] == list(sw.explain(model, example_inputs=x).stages)
-    for path in stages:
+    for path in (traced, *stages):
         parse_module(path.read_text()).verify()
     assert {"forward", "backward"} <= {
         getattr(node, "name", "") for node in ast.parse(program.read_text()).body

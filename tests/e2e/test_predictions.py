@@ -14,8 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwright as sw
 from shardwright.api.plans import PlannedAxis
-from shardwright.passes.plan.auto.recipe import AxisPass
+from shardwright.passes.plan.choice import AxisChoice
 from shardwright.runtime.comm.communicator import Communicator
+from shardwright.sharding.roles import AUTO
 from shardwright.tools.measure import peak_bytes
 
 KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute")
@@ -24,7 +25,7 @@ RUNS = {
     "data parallel": (sw.DataParallel("x"), 1),
     "FSDP": (sw.FSDP("x", keep_gathered=False, bucket_bytes=1 << 20), 1),
     "sequence parallel": (sw.TensorParallel("x", sequence=True), 8),
-    "a layout for each op": (PlannedAxis(AxisPass("x", "auto", price=1e-7, hardware=SLOW)), 8),
+    "a layout for each op": (PlannedAxis(AxisChoice("x", AUTO, price=1e-7, hardware=SLOW)), 8),
 }
 
 

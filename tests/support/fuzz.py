@@ -24,9 +24,11 @@ from xdsl.rewriter import Rewriter
 import shardwright as sw
 from shardwright.codegen.host import write_host_program
 from shardwright.dialects.attributes import tensor_attr
-from shardwright.dialects.ops import OPS
+from shardwright.dialects.ops import type_of
+from shardwright.dialects.primitive import PRIMITIVES
 from shardwright.dialects.sw import functions, parse_module, print_module
-from shardwright.passes.pipeline import LowerPass, all_passes
+from shardwright.passes.pipeline import LowerPass
+from shardwright.passes.registry import all_passes
 
 TESTS = Path(__file__).parents[1]
 PLAN = TESTS / "samples" / "v1-plan.json"
@@ -94,14 +96,14 @@ def mutated(text, rng):
     if move < 0.2:
         first, second = rng.randrange(len(lines)), rng.randrange(len(lines))
         line = lines.pop(first) if move < 0.15 else lines[first]
-        return "".join(lines[:second] + [line] * (move > 0.1) + lines[second:]) or " "
+        return "".join(lines[:second] + ([line] if move > 0.1 else []) + lines[second:]) or " "
     kinds = [*map(_kind, tokens)]
     kind = rng.choice(sorted(set(kinds)))
     at = rng.choice([index for index, other in enumerate(kinds) if other == kind])
     if move < 0.7:
         more = {
             "number": NUMBERS,
-            "op": [f"sw.{name}" for name in OPS],
+            "op": [f"sw.{name}" for name in PRIMITIVES],
             "dtype": ["bf16", "i8", "c64", "f8e4m3"],
         }
         same = sorted({token for token, other in zip(tokens, kinds) if other == kind})
@@ -122,7 +124,8 @@ def retyped(text):
         for func in functions(module):
             for op in func.block.ops:
                 for result, tensor in zip(op.results, op.infer_result_types(func.mesh)):
-                    Rewriter.replace_value_with_new_type(result, tensor_attr(tensor))
+                    if tensor != type_of(result):
+                        Rewriter.replace_value_with_new_type(result, tensor_attr(tensor))
         return print_module(module)
     return text
 

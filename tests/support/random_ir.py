@@ -6,16 +6,19 @@ from dataclasses import replace
 from xdsl.dialects.builtin import ModuleOp
 
 from shardwright.dialects import primitives as p
+from shardwright.dialects.analysis.purposes import record_purposes
 from shardwright.dialects.builder import Builder
 from shardwright.dialects.func import FuncOp
 from shardwright.dialects.ops import type_of
+from shardwright.dialects.primitives.collectives import layout_step
 from shardwright.dialects.primitives.pointwise import FUNCTIONS
-from shardwright.dialects.program_info import ROLES, Argument, AxisPlan, ProgramInfo
+from shardwright.dialects.program_info import ARGUMENT_ROLES, Argument, AxisPlan, ProgramInfo
 from shardwright.dialects.sw import print_module
 from shardwright.errors import ShardwrightError
 from shardwright.sharding.mesh import Mesh
 from shardwright.sharding.placement import SUM, VARYING, WHOLE, Placement, split
 from shardwright.sharding.reshard import step_kind
+from shardwright.sharding.roles import ROLES
 from shardwright.sharding.sizes import symbol
 from shardwright.sharding.tensor_type import TensorType
 
@@ -43,7 +46,7 @@ def _add_op(rng, b, values):
     tensor, axis, name = type_of(x), rng.choice(b.mesh.axes), rng.choice(sorted(FUNCTIONS))
     dim, moved = rng.randrange(tensor.rank or 1), tensor.placed(axis, _placement(rng, tensor))
     kind = step_kind(tensor.placement(axis), moved.placement(axis)) or "shard"
-    step = p.Collective(kind, (axis,), (moved,))
+    step = layout_step(kind, (axis,), moved)
     choices = [
         (p.Pointwise(name), *(x, y, z)[: FUNCTIONS[name].arity]),
         (p.Pointwise("add"), x, y),
@@ -64,7 +67,8 @@ def _add_op(rng, b, values):
         *[(p.Reshard(_laid_out(rng, tensor.whole, b.mesh)), x)] * 3,
     ]
     # One function in three has its communication written out.
-    written = [(step, x), (replace(step, start=True), x)] if len(b.block.args) == 3 else []
+    started = step if kind == "shard" else replace(step, start=True)
+    written = [(step, x), (started, x)] if len(b.block.args) == 3 else []
     results = b.emit(*rng.choice(choices + written * 2))
     values += b.emit(p.Wait(), *results) if type_of(results[0]).pending else results
 
@@ -72,7 +76,9 @@ def _add_op(rng, b, values):
 def random_function(rng):
     mesh = Mesh(("a", "b", "c")[: (count := rng.randint(1, 3))], tuple(rng.choices([1, 2, 2, 3], k=count)))
     b = Builder(mesh, [_tensor(rng, mesh) for _ in range(rng.randint(2, 4))])
-    arguments = [Argument(rng.choice([*ROLES, "param", "param"]), f"x{i}") for i in range(len(b.block.args))]
+    arguments = [
+        Argument(rng.choice([*ARGUMENT_ROLES, "param", "param"]), f"x{i}") for i in range(len(b.block.args))
+    ]
     values = list(b.block.args)
 
     def grow():
@@ -91,6 +97,8 @@ def random_function(rng):
             with contextlib.suppress(ShardwrightError):
                 like = [other for other in values if type_of(other).whole == type_of(value).whole]
                 b.emit(p.Grad(argument.name), b.reshard(like[-1], type_of(value)))
-    roles = ["data", "fsdp", "tensor", "auto"]
+    roles = list(ROLES.values())
     plan = [AxisPlan(axis, rng.choice(roles), rng.random() < 0.3) for axis in mesh.axes if rng.random() < 0.3]
-    return print_module(ModuleOp([FuncOp.of("f", ProgramInfo(mesh, tuple(arguments), tuple(plan)), b.block)]))
+    info = ProgramInfo(mesh, tuple(arguments), tuple(plan))
+    record_purposes(b.block, info)
+    return print_module(ModuleOp([FuncOp.of("f", info, b.block)]))

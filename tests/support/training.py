@@ -4,8 +4,8 @@ import gc
 
 from models import text_batch
 
+from shardwright.dialects.ops import collective_of
 from shardwright.dialects.sw import functions, parse_module
-from shardwright.passes.analysis.traffic import collective_of
 
 # Adam divides by the gradient's size, so with a smaller `eps` it would magnify rounding noise.
 ADAM = {"lr": 1e-2, "eps": 1e-3}

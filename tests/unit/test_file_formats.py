@@ -61,9 +61,9 @@ def test_a_plan_of_version_1_is_still_read_and_written_back(explain, tmp_path):
 
 
 def test_a_newer_version_is_refused(run_opt, explain):
-    message = "has format version 2, and this release reads 1.\n  A newer Shardwright wrote it"
-    assert message in run_opt("sw.func @f {version = 2, novelty = 1} () {}", status=1)
-    with pytest.raises(sw.ShardwrightError, match=message):
+    message = "has format version {}, and this release reads {}.\n  A newer Shardwright wrote it"
+    assert message.format(3, 2) in run_opt("sw.func @f {version = 3, novelty = 1} () {}", status=1)
+    with pytest.raises(sw.ShardwrightError, match=message.format(2, 1)):
         explain(plan_with() | {"version": 2, "novelty": 1})
 
 

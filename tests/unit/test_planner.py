@@ -15,7 +15,7 @@ from torch.distributed.tensor import Replicate, Shard
 import shardwright as sw
 from shardwright.passes.plan.auto import search as auto_search
 from shardwright.passes.propagate import assign
-from shardwright.passes.propagate.solver import End, Link, Problem, solve
+from shardwright.passes.propagate.solver import Edge, End, Problem, solve
 from shardwright.sharding.placement import SUM, WHOLE, split
 
 
@@ -72,7 +72,7 @@ def random_problem(rng):
     for choice in range(5):
         readers = rng.sample(range(choice + 1, 6), min(2, 5 - choice))
         moves = {(a, b): rng.random() * (a != b) for a in STATES for b in STATES if b != SUM or a == b}
-        links.append(Link(end(choice), tuple(map(end, readers)), moves))
+        links.append(Edge(end(choice), tuple(map(end, readers)), moves))
     return Problem(costs, links)
 
 

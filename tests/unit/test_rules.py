@@ -15,14 +15,13 @@ from torch import nn
 
 from shardwright.api.check import difference
 from shardwright.api.explain import dry_compilation
-from shardwright.api.precision import float8_passes
-from shardwright.api.settings import Settings
 from shardwright.api.simulation import run_primitive, run_whole
 from shardwright.dialects.ops import types_of
 from shardwright.dialects.primitive import PRIMITIVES, Primitive, infer_types
 from shardwright.dialects.primitives import Backward, Opaque
 from shardwright.dialects.primitives.boundary import Boundary
 from shardwright.errors import IRError
+from shardwright.passes.precision.float8 import Float8Pass
 from shardwright.sharding.mesh import Mesh
 from shardwright.sharding.placement import SUM, WHOLE, Part, split
 
@@ -70,12 +69,13 @@ def executed_ops(module, inputs, passes=()):
 def corpus():
     torch.manual_seed(0)
     programs = [assorted_ops(), *(case() for case in CASES.values()), build("t5"), build("llama")]
-    programs.append((nn.Linear(32, 48), (torch.randn(6, 32),), float8_passes(Settings(float8=True))))
+    programs.append((nn.Linear(32, 48), (torch.randn(6, 32),), [Float8Pass()]))
     found = {(item[0], item[1]): item for program in programs for item in executed_ops(*program)}
     counts, chosen = Counter(), []
     for item in random.Random(0).sample(list(found.values()), len(found)):
         counts[key := (getattr(item[0], "target", item[0].name), len(item[1]))] += 1
-        chosen += [item] * (counts[key] <= EXAMPLES_PER_OP or "convolution" in key[0])
+        if counts[key] <= EXAMPLES_PER_OP or "convolution" in key[0]:
+            chosen.append(item)
     return chosen
 
 

@@ -7,9 +7,11 @@ from ....dialects.func import FuncOp
 from ....errors import ShardingError
 from ....sharding.hardware import find_hardware
 from ...func_pass import FuncPass
-from ...pipeline import LowerPass
+from ...lower.bucket import DEFAULT_BUCKET_BYTES
+from ...lower.regather import DEFAULT_KEEP_BYTES
 from ...propagate.relayout import require_plannable
-from .search import Request, in_order, search
+from ...stages import StageOptions, in_turn
+from .search import Goal, search
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,9 @@ class AutoPass(FuncPass):
         if axes:
             hardware = find_hardware(self.hardware)
             memory = hardware.memory_bytes if self.memory is None else self.memory
-            lowering, local = LowerPass(), self.batch == "local"
-            request = Request(
-                tuple(axes), self.data, local, memory, hardware, lowering, (), lowering.keep_bytes, False
+            goal = Goal(tuple(axes), self.data, self.batch == "local", memory, hardware)
+            recipe = search(
+                func, goal, StageOptions(keep_bytes=DEFAULT_KEEP_BYTES, bucket_bytes=DEFAULT_BUCKET_BYTES)
             )
-            for step in in_order(func, request, search(func, request).axes):
+            for step in in_turn([choice.as_pass() for choice in recipe.axes], func):
                 step.run(func)

@@ -18,15 +18,14 @@ from ....errors import ShardingError
 from ....sharding.costs import format_bytes
 from ....sharding.hardware import Hardware
 from ....sharding.placement import WHOLE, split
+from ....sharding.roles import AUTO, DATA, ROLES, TENSOR, Role
 from ... import progress
 from ...analysis.layers import shortened
-from ...func_pass import FuncPass
-from ...pipeline import LowerPass
-from ..data_parallel import DataParallelPass
-from .recipe import BATCH_ROLES, LAYER_ROLES, AxisPass, Layouts, Recipe
-from .trials import Outcome, Steps, Trials, rank
+from ...stages import StageOptions, in_turn
+from ..choice import AxisChoice, Layouts
+from .trials import Outcome, Steps, Trials, merit
 
-Candidate: TypeAlias = tuple[AxisPass, ...]
+Candidate: TypeAlias = tuple[AxisChoice, ...]
 
 # The lengths of the short copies, and how much smaller than the whole they must be to pay.
 SHORT_LENGTHS = (2, 3)
@@ -41,7 +40,10 @@ LOWEST_PRICE, HIGHEST_PRICE, PRICE_STEPS = -8, 8, 3
 
 
 class Estimate(NamedTuple):
-    """`fastest` is the time with all gathered parameters kept, and `peak` the least that was seen."""
+    """A guess from the short copies.
+
+    `fastest` is the time with all gathered parameters kept, and `peak` the least that was seen.
+    """
 
     seconds: float
     peak: float
@@ -49,39 +51,36 @@ class Estimate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
-    """`given` are the hand plans of the other axes, and `keep_bytes` is set if one of them set it."""
+class Goal:
+    """What the planner is asked: roles for `axes`, within `memory` bytes a rank on `hardware`.
+
+    The axes in `data` must split the batch, and along them it is a rank's own if it is `local`.
+    """
 
     axes: tuple[str, ...]
     data: tuple[str, ...]
     local: bool
     memory: float
     hardware: Hardware
-    lowering: LowerPass
-    given: tuple[tuple[str, FuncPass], ...] = ()
-    keep_bytes: int | None = None
-    may_shrink_buckets: bool = True
     # Otherwise, when nothing fits, the answer is the plan with the smallest peak.
     must_fit: bool = True
 
 
-def in_order(func: FuncOp, request: Request, candidate: Candidate) -> Steps:
-    """Axes that split the batch come first, then those planned by hand, and then the planner's."""
+@dataclass(frozen=True)
+class Recipe:
+    """What the planner answers: its axes' roles, how to lower the result, and what is predicted of it."""
 
-    def order(item: tuple[str, FuncPass]) -> tuple[int, int]:
-        axis, step = item
-        if isinstance(step, AxisPass):
-            return 0 if step.role in BATCH_ROLES else 2, func.mesh.index(axis)
-        return 0 if isinstance(step, DataParallelPass) else 1, func.mesh.index(axis)
-
-    steps = [*request.given, *((step.axis, step) for step in candidate)]
-    return tuple(step for _, step in sorted(steps, key=order))
+    axes: Candidate
+    keep_bytes: int
+    bucket_bytes: int
+    seconds: float
+    peak_bytes: int
 
 
 class _Search:
-    def __init__(self, func: FuncOp, request: Request) -> None:
-        self.func, self.request, self.memory = func, request, request.memory
-        self.full = Trials(func, request.lowering, request.hardware)
+    def __init__(self, func: FuncOp, goal: Goal, options: StageOptions) -> None:
+        self.func, self.goal, self.options, self.memory = func, goal, options, goal.memory
+        self.full = Trials(func, options, goal.hardware)
         self.short = self._short_copies()
         self.estimates: dict[Candidate, Estimate] = {}
         self.outcomes: dict[Candidate, Outcome] = {}
@@ -89,52 +88,48 @@ class _Search:
 
     def _short_copies(self) -> list[Trials]:
         copies = [shortened(self.func, length) for length in SHORT_LENGTHS]
-        trials = [Trials(copy, self.request.lowering, self.request.hardware) for copy in copies if copy]
+        trials = [Trials(copy, self.options, self.goal.hardware) for copy in copies if copy]
         pays = len(trials) == 2 and trials[0].size < trials[1].size <= self.full.size / SHORTENING
         return trials if pays else []
 
     def _steps(self, candidate: Candidate) -> Steps:
-        return in_order(self.func, self.request, candidate)
+        return in_turn([*self.options.plan, *(choice.as_pass() for choice in candidate)], self.func)
 
-    def _roles(self, axis: str) -> tuple[str, ...]:
+    def _roles(self, axis: str) -> list[Role]:
         if self.func.mesh.size(axis) == 1:
-            return ("data",) if axis in self.request.data else ("auto",)
-        if axis in self.request.data:
-            return BATCH_ROLES
+            return [DATA if axis in self.goal.data else AUTO]
+        if axis in self.goal.data:
+            return [role for role in ROLES.values() if role.splits_batch]
         is_pinned = any(
             a.role == "param" and (a.pin(axis) or type_of(value).placement(axis) != WHOLE)
             for value, a in self.func.arguments
         )
-        return LAYER_ROLES if is_pinned else (*BATCH_ROLES, *LAYER_ROLES)
+        return [role for role in ROLES.values() if role.splits_parameters or not is_pinned]
 
-    def _candidate(self, roles: Iterable[str], price: float = 0.0) -> Candidate:
-        request = self.request
+    def _candidate(self, roles: Iterable[Role], price: float = 0.0) -> Candidate:
+        goal = self.goal
         return tuple(
-            AxisPass(axis, role, request.local and axis in request.data)
-            if role in BATCH_ROLES
-            else AxisPass(axis, role, False, price * (role == "auto"), request.hardware)
-            for axis, role in zip(request.axes, roles)
+            AxisChoice(axis, role, goal.local and axis in goal.data)
+            if role.splits_batch
+            else AxisChoice(axis, role, False, price if role.weighs_memory else 0.0, goal.hardware)
+            for axis, role in zip(goal.axes, roles)
         )
 
     def _hand_plans(self) -> Iterator[Candidate]:
-        """On three axes or more, those that keep tensor parallelism innermost and replicas outermost."""
-        order = ("data", "fsdp", "tensor")
-        options = [
-            [role for role in self._roles(axis) if role in order] or ["auto"] for axis in self.request.axes
-        ]
+        """The usual plans. On three axes or more, only those that nest the roles as people do."""
+        usual = [role for role in ROLES.values() if role.usual_depth is not None]
+        options = [[role for role in self._roles(axis) if role in usual] or [AUTO] for axis in self.goal.axes]
         for roles in itertools.product(*options):
-            ranks = [order.index(r) for r, choices in zip(roles, options) if len(choices) == len(order)]
-            if len(roles) < 3 or ranks == sorted(ranks):
+            depths = [role.usual_depth or 0 for role, choices in zip(roles, options) if choices == usual]
+            if len(roles) < 3 or depths == sorted(depths):
                 yield self._candidate(roles)
 
     def _confirm(self, candidate: Candidate) -> Outcome:
         if candidate not in self.outcomes:
             progress.note(f"simulating {_described(candidate)}")
             fitting = [outcome.seconds for outcome in self.outcomes.values() if outcome.peak <= self.memory]
-            request, to_beat = self.request, min(fitting, default=math.inf)
-            self.outcomes[candidate] = self.full.best(
-                self._steps(candidate), self.memory, request.keep_bytes, request.may_shrink_buckets, to_beat
-            )
+            to_beat = min(fitting, default=math.inf)
+            self.outcomes[candidate] = self.full.best(self._steps(candidate), self.memory, to_beat)
         return self.outcomes[candidate]
 
     def _extrapolated(self, candidate: Candidate, keep_bytes: int) -> tuple[float, float]:
@@ -153,7 +148,7 @@ class _Search:
             estimate = Estimate(outcome.seconds, outcome.peak, outcome.seconds)
         else:
             progress.note(f"trying plan {len(self.estimates) + 1}: {_described(candidate)}")
-            given = self.request.keep_bytes
+            given = self.options.keep_bytes
             fast, large = self._extrapolated(candidate, sys.maxsize if given is None else given)
             estimate = Estimate(fast, large, fast)
             if large > self.memory and given is None:
@@ -170,7 +165,7 @@ class _Search:
     def _best_estimated(self) -> Candidate:
         return min(self.estimates, key=self._promise)
 
-    def _try_prices(self, roles: Sequence[str]) -> None:
+    def _try_prices(self, roles: Sequence[Role]) -> None:
         """Find about the lowest price of memory at which the plan fits."""
         known = self.estimates[self._best_estimated()]
         unit = known.seconds / max(1, known.peak)
@@ -198,11 +193,11 @@ class _Search:
         self.hand_plans.update(candidates := list(self._hand_plans()))
         for candidate in candidates:
             self._estimate(candidate)
-        options = [self._roles(axis) for axis in self.request.axes]
-        searched: set[tuple[str, ...]] = set()
+        options = [self._roles(axis) for axis in self.goal.axes]
+        searched: set[tuple[Role, ...]] = set()
 
-        def attempt(roles: tuple[str, ...]) -> None:
-            if "auto" not in roles:
+        def attempt(roles: tuple[Role, ...]) -> None:
+            if not any(role.weighs_memory for role in roles):
                 self._estimate(self._candidate(roles))
             elif roles not in searched:
                 searched.add(roles)
@@ -212,16 +207,16 @@ class _Search:
         for index in reversed(range(len(options))):
             best = [step.role for step in self._best_estimated()]
             for role in options[index]:
-                if role != best[index] or role == "auto":
+                if role != best[index] or role.weighs_memory:
                     attempt((*best[:index], role, *best[index + 1 :]))
         if len(options) < 3:
             best = [step.role for step in self._best_estimated()]
-            attempt(tuple("auto" if "auto" in choices else role for role, choices in zip(best, options)))
+            attempt(tuple(AUTO if AUTO in choices else role for role, choices in zip(best, options)))
 
     def _try_every_layout(self) -> None:
-        """Prices reach only the plans on the lower hull of time against memory. Small graphs get the rest."""
+        """Try all layouts of a small graph. Prices reach only the lower hull of time against memory."""
         best = self._best_estimated()
-        free = [i for i, step in enumerate(best) if "tensor" in self._roles(step.axis)]
+        free = [i for i, step in enumerate(best) if TENSOR in self._roles(step.axis)]
         if self.short or len(free) != 1:
             return
         axis, roles = best[free[0]].axis, [step.role for step in best]
@@ -231,7 +226,7 @@ class _Search:
         if math.prod(map(len, options)) * self.full.size > EXHAUSTIVE_OPS:
             return
         others = dict(self.full.layouts(self._steps(best[: free[0]] + best[free[0] + 1 :])))
-        for placements, role in itertools.product(itertools.product(*options), ("auto", "tensor")):
+        for placements, role in itertools.product(itertools.product(*options), (AUTO, TENSOR)):
             layouts = tuple(
                 (a.name, type_of(value)._replace(layout=others[a.name]).placed(axis, placement).layout)
                 for (value, a), placement in zip(open_, placements)
@@ -240,10 +235,10 @@ class _Search:
             self._estimate(_settled(self._candidate(roles), layouts))
 
     def _best_confirmed(self) -> Candidate:
-        return min(self.outcomes, key=lambda candidate: rank(self.outcomes[candidate], self.memory))
+        return min(self.outcomes, key=lambda candidate: merit(self.outcomes[candidate], self.memory))
 
     def _confirm_the_promising(self) -> None:
-        """All that may beat the best so far, with the benefit of the doubt for the hand plans."""
+        """Simulate all that may beat the best so far, with the benefit of the doubt for the hand plans."""
         ordered = sorted(self.estimates, key=self._promise)
         for candidate in ordered if self.short else ():
             estimate, is_hand_plan = self.estimates[candidate], candidate in self.hand_plans
@@ -273,7 +268,7 @@ class _Search:
             del self.outcomes[best]
             self._confirm(settled)
         outcome = self.outcomes[best]
-        if outcome.peak > self.memory and self.request.must_fit:
+        if outcome.peak > self.memory and self.goal.must_fit:
             raise ShardingError(
                 f"no plan fits in {format_bytes(self.memory)} a rank. The smallest peak that can be reached "
                 f"is {format_bytes(outcome.peak)} ({outcome.peak} bytes), with {_described(best)}.\n"
@@ -285,13 +280,15 @@ class _Search:
 
 
 def _settled(candidate: Candidate, layouts: Layouts) -> Candidate:
-    return tuple(replace(step, layouts=layouts) if step.role in LAYER_ROLES else step for step in candidate)
+    return tuple(
+        replace(step, layouts=layouts) if step.role.splits_parameters else step for step in candidate
+    )
 
 
 def _described(candidate: Candidate) -> str:
-    return ", ".join(f"{step.role} on {step.axis!r}" for step in candidate)
+    return ", ".join(f"{step.role.name} on {step.axis!r}" for step in candidate)
 
 
-def search(func: FuncOp, request: Request) -> Recipe:
-    """`func` is left as it is."""
-    return _Search(func, request).run()
+def search(func: FuncOp, goal: Goal, options: StageOptions) -> Recipe:
+    """The best roles for the goal's axes, beside the plan in `options`. `func` is left as it is."""
+    return _Search(func, goal, options).run()

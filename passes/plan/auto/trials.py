@@ -4,7 +4,6 @@ import gc
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from xdsl.ir import Block
@@ -16,9 +15,10 @@ from ....sharding.hardware import Hardware
 from ...analysis.memory import largest_tensor, memory_of
 from ...analysis.timing import timeline_of
 from ...func_pass import FuncPass
-from ...pipeline import LowerPass
+from ...lower.regather import DEFAULT_KEEP_BYTES
+from ...stages import StageOptions
 from ...trials import largest_keep, lowering_trials, trial
-from .recipe import Layouts
+from ..choice import Layouts
 
 Steps: TypeAlias = tuple[FuncPass, ...]
 
@@ -36,10 +36,10 @@ Measure: TypeAlias = Callable[[int, int], Outcome]
 
 
 class Trials:
-    """The function is as it was after each call. Plans that come to the same program share their results."""
+    """Tries plans on a function, and leaves it as it was. Those that give one program share their results."""
 
-    def __init__(self, func: FuncOp, lowering: LowerPass, hardware: Hardware) -> None:
-        self.func, self.lowering, self.hardware = func, lowering, hardware
+    def __init__(self, func: FuncOp, options: StageOptions, hardware: Hardware) -> None:
+        self.func, self.options, self.hardware = func, options, hardware
         self.size = len(func.block.ops)
         self._planned: dict[Steps, tuple[ProgramInfo, Block]] = {(): (func.info, func.block)}
         self._outcomes: dict[Hashable, dict[tuple[int, int], Outcome]] = {}
@@ -59,7 +59,7 @@ class Trials:
             gc.collect(0)
 
     def layouts(self, steps: Steps) -> Layouts:
-        """Of the parameters in use."""
+        """The layouts that a plan gives the parameters in use."""
         with self._applied(steps):
             in_use = self.func.info.in_use
             arguments = self.func.arguments
@@ -73,16 +73,16 @@ class Trials:
         with self._applied(steps):
             values = (*func.block.args, *(value for op in func.block.ops for value in op.results))
             program = (
-                func.info.axes("fsdp"),
-                func.info.axes("auto"),
+                func.info.resting_axes,
+                func.info.fetching_axes,
                 tuple([type_of(v).layout for v in values]),
             )
             known = self._outcomes.setdefault(program, {})
-            with lowering_trials(func, self.lowering) as lower:
+            with lowering_trials(func, self.options, "propagate") as lower:
 
                 def measure(keep_bytes: int, bucket_bytes: int) -> Outcome:
                     if (keep_bytes, bucket_bytes) not in known:
-                        lower(replace(self.lowering, keep_bytes=keep_bytes, bucket_bytes=bucket_bytes))
+                        lower(keep_bytes, bucket_bytes)
                         memory, seconds = memory_of(func), timeline_of(func, self.hardware).seconds
                         account = f"{memory}.\n  The largest tensor then is {largest_tensor(func, memory)}"
                         outcome = Outcome(seconds, memory.peak, keep_bytes, bucket_bytes, account)
@@ -93,13 +93,15 @@ class Trials:
 
     def outcome(self, steps: Steps, keep_bytes: int) -> Outcome:
         with self._measuring(steps) as measure:
-            return measure(keep_bytes, self.lowering.bucket_bytes)
+            return measure(keep_bytes, self.options.bucket_limit)
 
-    def best(
-        self, steps: Steps, memory: float, keep_bytes: int | None, shrink: bool, to_beat: float
-    ) -> Outcome:
-        """The fastest lowering within `memory`, or else the smallest. `keep_bytes` is the user's."""
-        usual = self.lowering.bucket_bytes
+    def best(self, steps: Steps, memory: float, to_beat: float) -> Outcome:
+        """The fastest lowering within `memory`, or else the smallest. Sizes that were asked for stay."""
+        usual, keep_bytes, shrink = (
+            self.options.bucket_limit,
+            self.options.keep_bytes,
+            self.options.bucket_bytes is None,
+        )
         with self._measuring(steps) as measure:
             seen = [measure(sys.maxsize if keep_bytes is None else keep_bytes, usual)]
             if seen[0].peak <= memory or seen[0].seconds >= to_beat:
@@ -114,14 +116,14 @@ class Trials:
                     return seen[-1].peak
 
                 if peak_with(keep_bytes or 0) <= memory:
-                    if keep_bytes is None and largest_keep(memory, peak_with) < self.lowering.keep_bytes:
-                        peak_with(self.lowering.keep_bytes)
+                    if keep_bytes is None and largest_keep(memory, peak_with) < DEFAULT_KEEP_BYTES:
+                        peak_with(DEFAULT_KEEP_BYTES)
                     break
-        return min(seen, key=lambda outcome: rank(outcome, memory))
+        return min(seen, key=lambda outcome: merit(outcome, memory))
 
 
-def rank(outcome: Outcome, memory: float) -> tuple[float, ...]:
-    """Lower is better: what fits by its time, and then the rest by its peak."""
+def merit(outcome: Outcome, memory: float) -> tuple[float, ...]:
+    """A key that sorts what fits by its time, and then the rest by its peak."""
     return (
         (0, outcome.seconds, outcome.peak) if outcome.peak <= memory else (1, outcome.peak, outcome.seconds)
     )

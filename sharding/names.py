@@ -27,6 +27,11 @@ def folded(items: Iterable[tuple[str, _Value]]) -> list[tuple[str, _Value, int]]
     ]
 
 
+def starred(name: str) -> str:
+    """The name with a star for its first number: "layers.*.mlp"."""
+    return _NUMBER.sub("*", name, count=1)
+
+
 def _spelled(numbers: list[int]) -> str:
     return f"{{{numbers[0]}..{numbers[-1]}}}" if len(numbers) > 1 else "".join(map(str, numbers))
 

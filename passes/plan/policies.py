@@ -1,24 +1,24 @@
-"""The policies that `sw-auto` tries on an axis, besides those of the data-parallel plans."""
+"""The policies of `sw-lay-out`: tensor parallelism with settled parameters, and layouts by predicted time."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
 
-from ....dialects.func import FuncOp
-from ....dialects.ops import Value, type_of
-from ....dialects.primitives import Backward, Embedding, Grad, Output, Pick
-from ....dialects.program_info import Argument, ProgramInfo
-from ....errors import IRError
-from ....sharding.costs import sent_bytes
-from ....sharding.hardware import Hardware
-from ....sharding.placement import WHOLE, Placement, split
-from ....sharding.tensor_type import Layout, TensorType
-from ...analysis.memory import OPTIMIZER_STATES
-from ...analysis.timing import arithmetic_seconds, kernel_seconds
-from ...lower.bucket import DEFAULT_BUCKET_BYTES
-from ...propagate.options import LocalOp, Node, fits
-from ...propagate.policy import Move
-from ...propagate.relayout import Option, underlying
-from ..tensor_parallel import TensorParallelPolicy
+from ...dialects.func import FuncOp
+from ...dialects.ops import Value, type_of
+from ...dialects.primitives import Backward, Grad, Output
+from ...dialects.program_info import Argument, ProgramInfo
+from ...errors import IRError
+from ...sharding.costs import sent_bytes
+from ...sharding.hardware import Hardware
+from ...sharding.placement import WHOLE, Placement, split
+from ...sharding.tensor_type import Layout, TensorType
+from ..analysis.memory import OPTIMIZER_STATES
+from ..analysis.timing import arithmetic_seconds, kernel_seconds
+from ..lower.bucket import DEFAULT_BUCKET_BYTES
+from ..propagate.options import LocalOp, Node, fits
+from ..propagate.policy import Move
+from ..propagate.relayout import Option, underlying
+from .tensor_parallel import TensorParallelPolicy
 
 # The solver's tolerances are absolute, so costs are scaled to make the unsplit step cost this much.
 _STEP_COST = 1e4
@@ -44,7 +44,7 @@ class SettledPolicy(TensorParallelPolicy):
         self.settled: dict[Value, TensorType] = {}
         for value, argument in func.arguments:
             if argument.role == "param" and argument.name in layouts:
-                present = {axis, *info.axes("tensor", "auto"), *dict(type_of(value).layout)}
+                present = {axis, *info.layout_axes, *dict(type_of(value).layout)}
                 layout = tuple(entry for entry in layouts[argument.name] if entry[0] in present)
                 try:
                     self.settled[value] = type_of(value)._replace(layout=layout).canonical(func.mesh)
@@ -102,7 +102,7 @@ class TimePolicy(SettledPolicy):
         self._trained = {value for value, argument in func.arguments if argument.name in names}
 
     def _held_values(self) -> set[Value]:
-        """Those whose memory is returned, or saved for backward."""
+        """The values whose memory is returned, or saved for backward."""
         bases: dict[Value, Value] = {}
         for node in self.graph.nodes:
             if node.op.primitive.is_view:
@@ -126,13 +126,13 @@ class TimePolicy(SettledPolicy):
         return self._sizes[tensor]
 
     def _weight_in_peak(self, value: Value, count: float) -> float:
-        """A temporary sets the peak only as far as it is large beside all that stays."""
+        """How many of its bytes count. A temporary does as far as it is large beside all that stays."""
         return count if value in self._held else count * count / (count + self._resident + 1)
 
     @cached_property
     def _exposure(self) -> float:
         """The part of the parameters' and gradients' traffic that no compute hides."""
-        links = [self.hardware.network.link(self.func.mesh, axis) for axis in self.info.axes("data", "fsdp")]
+        links = [self.hardware.network.link(self.func.mesh, axis) for axis in self.info.batch_axes]
         slowest = min(link.bandwidth for link in (self.link, *links))
         traffic = 2 * sum(map(self._bytes, self._parameters)) / slowest
         return max(0.02, 1 - self.hardware.overlap * min(1, self._compute / self.ways / (traffic or 1)))
@@ -146,13 +146,13 @@ class TimePolicy(SettledPolicy):
     def _holding_cost(self, value: Value, tensor: TensorType, placement: Placement) -> float:
         held, seconds = self._bytes(value) * self.share(tensor, placement), 0.0
         copies = 2 + OPTIMIZER_STATES if value in self._trained else 1
-        for axis in self.info.axes("data", "fsdp"):
+        for axis in self.info.batch_axes:
             ways, link = self.func.mesh.size(axis), self.hardware.network.link(self.func.mesh, axis)
-            is_split = axis in self.info.axes("fsdp")
+            is_split = axis in self.info.resting_axes
             trips = 2 if value in self._trained else is_split
             seconds += trips * held * (1 - 1 / ways) / link.bandwidth * self._exposure
             held /= ways if is_split else 1
-        return self._scale * (seconds + self.price * copies * held) + _TIE * (placement != WHOLE)
+        return self._scale * (seconds + self.price * copies * held) + (0 if placement == WHOLE else _TIE)
 
     def allows(self, node: Node, option: Option) -> bool:
         return True
@@ -162,12 +162,12 @@ class TimePolicy(SettledPolicy):
             placements = (*option.operands, *option.results) if option else (WHOLE,) * len(local.ports)
             shares = list(map(self.share, local.ports, placements))
             sizes = [self._costs.estimate(tensor.bytes) * share for tensor, share in zip(local.ports, shares)]
-            traffic = 2 * sizes[-1] if isinstance(local.primitive, Embedding | Pick) else sum(sizes)
+            traffic = 2 * sizes[-1] if local.primitive.selects else sum(sizes)
             work = arithmetic_seconds(
                 local.primitive, local.operands, local.results, self._costs, self.hardware
             )
             self._seconds[local, option] = kernel_seconds(
-                work * min(shares, default=1), traffic * (not local.primitive.is_view), self.hardware
+                work * min(shares, default=1), 0 if local.primitive.is_view else traffic, self.hardware
             )
         return self._seconds[local, option]
 
@@ -182,7 +182,7 @@ class TimePolicy(SettledPolicy):
                 )
         return self._scale * cost + _TIE * sum(p.is_partial or bool(p.parts) for p in option.operands)
 
-    def traits(self, value: Value) -> Hashable:
+    def cost_key(self, value: Value) -> Hashable:
         return value in self._held, value in self.weights, value in self._parameters
 
     def step_cost(self, move: Move) -> float:
@@ -192,7 +192,7 @@ class TimePolicy(SettledPolicy):
         before, after = (self._bytes(value) * self.share(tensor, placement) for placement in (have, need))
         if kind == "shard":
             return 2 * _TIE + self._scale * kernel_seconds(
-                0, 2 * after * (not need.is_contiguous), self.hardware
+                0, 0 if need.is_contiguous else 2 * after, self.hardware
             )
         latency, sending = self.link.latency, sent_bytes(kind, before, after, self.ways) / self.link.bandwidth
         if last or (value in self._parameters and kind == "all_gather"):

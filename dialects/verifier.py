@@ -1,0 +1,156 @@
+"""What must hold across the ops of a function. Each op checks its own result types."""
+
+from itertools import product
+from typing import cast
+
+from xdsl.ir import Block
+
+from ..errors import ShardwrightError
+from ..sharding.placement import VARYING
+from ..sharding.sizes import may_be_equal
+from .analysis.purposes import verify_purposes
+from .attributes import TensorAttr
+from .kernel import KernelOp
+from .ops import InferTypesInterface, LocatedOp, Op, Value, VerifyError, global_type_of, type_of, types_of
+from .pieces import PieceVerifier, is_piece
+from .primitives import Average, Backward, Grad, LayoutStep, Output, Reshard, Wait
+from .program_info import ProgramInfo
+
+
+def verify_header(func: LocatedOp, block: Block, info: ProgramInfo) -> None:
+    names = [argument.name for argument in info.arguments]
+    if len(set(names)) != len(names) or len(names) != len(block.args):
+        func.fail("each argument needs a name of its own")
+    try:
+        for entry in info.plan:
+            info.mesh.index(entry.axis)
+        for value, argument in zip(block.args, info.arguments):
+            if not isinstance(value.type, TensorAttr):
+                func.fail(f"the argument {argument.name!r} must be of type !sw.tensor")
+            tensor = type_of(value)
+            if tensor.pending or tensor.canonical(info.mesh) != tensor:
+                func.fail(f"the argument {argument.name!r} cannot be of type {tensor}")
+    except VerifyError:
+        raise
+    except ShardwrightError as error:
+        func.fail(str(error))
+
+
+def verify_body(func: LocatedOp, block: Block, info: ProgramInfo) -> None:
+    defined: set[Value] = set(block.args)
+    for op in block.ops:
+        if not isinstance(op, InferTypesInterface) or op.name == "sw.yield":
+            func.fail(f"it cannot hold {op.name}")
+        if not defined.issuperset(op.operands):
+            op.fail("it uses a value that is not defined above it")
+        defined.update(op.results)
+    ops = [op for op in block.ops if isinstance(op, Op)]
+    _verify_boundaries(ops, block, info)
+    _verify_waits(ops)
+    if info.partitioned:
+        _verify_all_local(func, ops, block, info)
+    else:
+        _verify_all_global(func, block, info)
+    _verify_sizes(
+        [*ops, *(inner for op in block.ops if isinstance(op, KernelOp) for inner in op.ops())], info
+    )
+    verify_purposes(block, info)
+
+
+def _verify_all_global(func: LocatedOp, block: Block, info: ProgramInfo) -> None:
+    remedy = "Give its function {partitioned = true}."
+    for op in block.ops:
+        is_local = not isinstance(op, Op) or (isinstance(op.primitive, LayoutStep) and op.primitive.source)
+        if is_local or any(global_type_of(value) != type_of(value) for value in (*op.operands, *op.results)):
+            cast(LocatedOp, op).fail(f"it works on a rank's own tensors.\n  {remedy}")
+    for value, argument in zip(block.args, info.arguments):
+        if global_type_of(value) != type_of(value):
+            func.fail(f"the argument {argument.name!r} is a rank's own tensor.\n  {remedy}")
+    data_axes = (*info.resting_axes, *info.local_axes)
+    for (value, argument), axis in product(zip(block.args, info.arguments), data_axes):
+        if argument.is_trained and type_of(value).placement(axis) == VARYING:
+            func.fail(
+                f"the parameter {argument.name!r} varies along the data axis {axis!r}.\n"
+                "  Make it whole or split, or an input."
+            )
+
+
+def _verify_all_local(func: LocatedOp, ops: list[Op], block: Block, info: ProgramInfo) -> None:
+    for value, argument in zip(block.args, info.arguments):
+        if any(placement != VARYING for _, placement in type_of(value).layout):
+            func.fail(f"it is partitioned, so {argument.name!r} must be whole or varying")
+    for op in ops:
+        primitive, layout = op.primitive, op.primitive.declared.layout if op.primitive.declared else ()
+        is_global = isinstance(primitive, LayoutStep) and not primitive.source
+        is_global |= isinstance(primitive, Reshard) or (
+            isinstance(primitive, Average) and bool(primitive.axes)
+        )
+        if is_global or any(placement != VARYING for _, placement in layout):
+            op.fail("it has global types, but its function is partitioned.\n  Leave that to sw-partition.")
+
+
+def _verify_boundaries(ops: list[Op], block: Block, info: ProgramInfo) -> None:
+    types = {argument.name: type_of(value) for value, argument in zip(block.args, info.arguments)}
+    seen: set[object] = set()
+    outputs: dict[int, Value] = {}
+    for op in ops:
+        match op.primitive:
+            case Backward(slots):
+                key, what = "backward", "an sw.backward"
+                if [outputs.get(slot) for slot in slots] != list(op.operands):
+                    op.fail("each operand must be what an sw.output above it returns in that slot")
+            case Output(slot):
+                key, what = slot, f"an output in slot {slot}"
+                outputs[slot] = op.operands[0]
+            case Grad(name):
+                key, what = ("grad", name), f"a gradient of {name!r}"
+                if name not in types or "backward" not in seen:
+                    op.fail(f"it must follow sw.backward, and {name!r} must be an argument")
+                if types[name] != (found := type_of(op.operands[0])):
+                    op.fail(f"{name!r} is {types[name]}, but its gradient is {found}.\n  Reshard it.")
+            case _:
+                continue
+        if key in seen:
+            op.fail(f"the function has {what} already")
+        seen.add(key)
+
+
+def _verify_waits(ops: list[Op]) -> None:
+    """Require one wait for each start, in its own phase. The types rule out a use in between."""
+    in_flight: dict[tuple[Value, ...], Op] = {}
+    for op in (*ops, None):
+        if op is None or isinstance(op.primitive, Backward):
+            for start in in_flight.values():
+                start.fail("it is started and never waited for.\n  Add sw.wait before the phase ends.")
+        elif op.results and type_of(op.results[0]).pending:
+            in_flight[tuple(op.results)] = op
+        elif isinstance(op.primitive, Wait) and in_flight.pop(tuple(op.operands), None) is None:
+            op.fail("its operands must be the results of one start that has no other wait")
+
+
+def _verify_sizes(ops: list[Op], info: ProgramInfo) -> None:
+    known = dict(info.sizes) | info.mesh.rank_values((0,) * len(info.mesh.axes))
+    checked = set()
+    for op in ops:
+        for pair in op.primitive.equal_sizes(types_of(op.operands)):
+            if pair[0] != pair[1] and pair not in checked and not may_be_equal(*pair, known):
+                op.fail(
+                    f"it cannot make {type_of(op.results[0])} of {type_of(op.operands[0])}: "
+                    f"{pair[0]} is not {pair[1]}.\n  Write sizes that are equal whatever the symbols are."
+                )
+            checked.add(pair)
+
+
+def verify_global_types(func: LocatedOp, block: Block, info: ProgramInfo) -> None:
+    """Require the layouts that the caller was promised and, once partitioned, that the pieces fit."""
+    verifier, arguments = PieceVerifier(info.mesh), dict(zip((a.name for a in info.arguments), block.args))
+    if info.partitioned:
+        for name, value in arguments.items():
+            if not is_piece(value.type, info.mesh):
+                func.fail(f"the argument {name!r} is not a rank's piece of {global_type_of(value)}")
+        verifier.verify(block.ops)
+    for op in (op for op in block.ops if isinstance(op, Op)):
+        if isinstance(op.primitive, Grad):
+            verifier.require(op, op.operands[0], global_type_of(arguments[op.primitive.of]))
+        elif isinstance(op.primitive, Output):
+            verifier.require(op, op.operands[0], op.primitive.returns)

@@ -1,0 +1,89 @@
+"""The order of the passes. It is written here and nowhere else."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ..dialects.func import FuncOp
+from .func_pass import FuncPass
+from .fuse.fuse import FusePass
+from .lower.bucket import DEFAULT_BUCKET_BYTES, BucketPass
+from .lower.decompose_reshards import DecomposeReshardsPass
+from .lower.partition import PartitionPass
+from .lower.recompute import RecomputePass
+from .lower.regather import RegatherPass
+from .lower.schedule import SchedulePass
+from .plan.choice import RolePass
+from .plan.place_arguments import PlaceArgumentsPass
+from .precision.float8 import Float8Pass
+from .precision.masters import MasterWeightsPass, NarrowGathersPass, narrowed_gathers
+from .propagate.propagate import PropagatePass
+from .simplify.attention import RecoverCausalPass, RecoverGroupsPass
+from .simplify.simplify import SimplifyPass
+
+
+@dataclass(frozen=True)
+class StageOptions:
+    """What decides which passes run, and how. A size that is None was not asked for, and may be tuned."""
+
+    # A pass for each axis, in any order.
+    plan: tuple[RolePass, ...] = ()
+    # Patterns for the weights that are multiplied in float8.
+    float8: tuple[str, ...] = ()
+    # The element type in which gradients are summed over ranks, if not their own.
+    reduce: str = ""
+    recompute: RecomputePass | None = None
+    keep_bytes: int | None = None
+    bucket_bytes: int | None = None
+    fuse: bool = True
+
+    @property
+    def bucket_limit(self) -> int:
+        return DEFAULT_BUCKET_BYTES if self.bucket_bytes is None else self.bucket_bytes
+
+
+def in_turn(plan: Sequence[RolePass], func: FuncOp) -> tuple[RolePass, ...]:
+    """The passes of a plan, in the order in which they run."""
+    return tuple(sorted(plan, key=lambda step: (step.turn, func.mesh.index(step.axis))))
+
+
+def _precision(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
+    if narrowed_gathers(func):
+        yield NarrowGathersPass()
+    if options.reduce or any(argument.rests_in for argument in func.info.arguments):
+        yield MasterWeightsPass(reduce=options.reduce)
+
+
+def _bucket(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
+    yield RegatherPass() if options.keep_bytes is None else RegatherPass(options.keep_bytes)
+    yield BucketPass(options.bucket_limit)
+
+
+# Each stage's passes, given the function as the stage before has left it. One with none is left out.
+STAGES: dict[str, Callable[[StageOptions, FuncOp], Sequence[FuncPass]]] = {
+    "import": lambda options, func: [SimplifyPass(), RecoverCausalPass()],
+    "plan": lambda options, func: [PlaceArgumentsPass(), *in_turn(options.plan, func)],
+    "propagate": lambda options, func: [PropagatePass()],
+    "float8": lambda options, func: [Float8Pass(options.float8)] if options.float8 else [],
+    "decompose-reshards": lambda options, func: [DecomposeReshardsPass()],
+    "partition": lambda options, func: [PartitionPass(), RecoverGroupsPass()],
+    "precision": lambda options, func: [*_precision(options, func)],
+    "recompute": lambda options, func: [options.recompute] if options.recompute else [],
+    "bucket": lambda options, func: [*_bucket(options, func)],
+    "schedule": lambda options, func: [SchedulePass()],
+    "fuse": lambda options, func: [FusePass()] if options.fuse else [],
+}
+
+
+class Runner:
+    """Runs the passes of a stage. A subclass may keep what they make."""
+
+    def run_stage(self, stage: str, passes: Sequence[FuncPass], func: FuncOp) -> None:
+        for rewrite in passes:
+            rewrite.run(func)
+
+    def run(self, func: FuncOp, options: StageOptions, first: str, last: str = "fuse") -> None:
+        """Run the stages from `first` through `last`."""
+        names = list(STAGES)
+        for stage in names[names.index(first) : names.index(last) + 1]:
+            if passes := STAGES[stage](options, func):
+                self.run_stage(stage, passes, func)

@@ -1,0 +1,46 @@
+"""What a mesh axis can be for. Other code asks a role about its properties, and never for its name."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import IRError
+
+
+@dataclass(frozen=True, repr=False)
+class Role:
+    """`name` stands in the IR, in plan files and on the command line, and `title` in reports."""
+
+    name: str
+    title: str
+    splits_batch: bool = False
+    """Ranks work on different rows. They may pass their own batches, and gradients are then averaged."""
+    rests_split: bool = False
+    """Parameters rest split on dimension 0, and are gathered for use."""
+    splits_parameters: bool = False
+    """Each parameter has a layout along the axis, which is inferred or pinned, and is used in it."""
+    weighs_memory: bool = False
+    """Every layout is chosen by time and a price for memory, so a parameter may be gathered for use."""
+    usual_depth: int | None = None
+    """How far inside the mesh people put it, if it is in the plans that the planner starts from."""
+
+    def __repr__(self) -> str:
+        return repr(self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return role_named, (self.name,)
+
+
+FSDP = Role("fsdp", "FSDP", splits_batch=True, rests_split=True, usual_depth=1)
+DATA = Role("data", "data parallel", splits_batch=True, usual_depth=0)
+TENSOR = Role("tensor", "tensor parallel", splits_parameters=True, usual_depth=2)
+SEQUENCE = Role("sequence", "tensor and sequence parallel", splits_parameters=True)
+AUTO = Role("auto", "a layout for each op", splits_parameters=True, weighs_memory=True)
+
+# In the order in which the planner tries them.
+ROLES = {role.name: role for role in (FSDP, DATA, TENSOR, SEQUENCE, AUTO)}
+
+
+def role_named(name: object) -> Role:
+    if not isinstance(name, str) or name not in ROLES:
+        raise IRError(f"{name!r} is not the role of an axis.\n  Use one of {', '.join(ROLES)}.")
+    return ROLES[name]
