@@ -8,7 +8,10 @@ VERSIONS ?= 2.11.0 2.14.1
 # The GPU targets use the Python at hand when there is no .venv, as on a GPU image.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test test-all lint test-ops test-fuzz bench bench-training test-gpu bench-gpu test-kernels test-versions test-install
+.PHONY: demo test test-all test-browser test-download lint test-ops test-fuzz bench bench-training test-gpu bench-gpu test-kernels test-versions test-install
+
+# Triton fails if it cannot write its cache, which is in the home directory by default.
+test test-all test-kernels: export TRITON_CACHE_DIR ?= $(CURDIR)/build/triton
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -21,10 +24,16 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/lit --succinct tests/filecheck
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not (slow or browser or download)"
 
 test-all: test
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow or download"
+
+test-browser: .venv/installed
+	$(BIN)/pytest -q -m browser
+
+test-download: .venv/installed
+	$(BIN)/pytest -q -m download
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -42,7 +51,7 @@ test-versions:
 	set -e; for version in $(VERSIONS); do \
 		$(PYTHON) -m venv .venv-$$version; \
 		.venv-$$version/bin/pip install --quiet "torch==$$version" --editable ".[dev]"; \
-		.venv-$$version/bin/pytest -q $(ARGS); \
+		.venv-$$version/bin/pytest -q -m "not browser" $(ARGS); \
 	done
 
 test-install:

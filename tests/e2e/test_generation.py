@@ -49,11 +49,9 @@ def test_greedy_and_beam_search(name, most_compiles):
     on_ranks({"tp": 2}, check_tiny, name, most_compiles)
 
 
+@pytest.mark.download
 def test_distilgpt2():
-    try:
-        model = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-        tokenizer = hf.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    except OSError:
-        pytest.skip("distilgpt2 is not at hand and cannot be downloaded")
+    model = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    tokenizer = hf.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     batch = tokenizer("A compiler is a program that", return_tensors="pt")
     on_ranks({"tp": 2}, lambda mesh: check_greedy(mesh, model, batch, 2) and None)

@@ -1,12 +1,15 @@
-"""The report in a terminal and in a real browser, for a model whose names try to be code."""
+"""The report in a terminal, as HTML and in a real browser, for a model whose names try to be code."""
 
 import ast
 import copy
 import html
 import json
+import os
 import re
 import shutil
 import subprocess
+from html.parser import HTMLParser
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -107,20 +110,75 @@ def test_the_summary_folds_layers_and_gives_each_collective_its_line():
     assert re.search(r"parameters +192\.0 KiB", text) and re.search(r"optimizer state +384\.0 KiB", text)
 
 
+class Element(NamedTuple):
+    tag: str
+    attributes: dict[str, str | None]
+    texts: list[str]
+
+
+class Page(HTMLParser):
+    """The elements of a saved report, each with the text between its start tag and the next tag."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.elements, self.open_texts = [], []
+        self.feed(path.read_bytes().decode())
+        self.close()
+
+    def handle_starttag(self, tag, attrs):
+        self.open_texts = []
+        self.elements.append(Element(tag, dict(attrs), self.open_texts))
+
+    def handle_endtag(self, tag):
+        self.open_texts = []
+
+    def handle_data(self, data):
+        self.open_texts.append(data)
+
+    def texts(self, tag):
+        return ["".join(element.texts) for element in self.elements if element.tag == tag]
+
+
+@pytest.fixture
+def page(report, tmp_path):
+    report.save_html(path := tmp_path / "report.html")
+    return Page(path)
+
+
+def test_names_stay_text_in_the_page(report, page):
+    assert {f"parts.{NAMES[0]}.0.weight", f"parts.{NAMES[2]}.2.weight"} <= set(page.texts("td"))
+    assert {DATA, TENSOR} <= set(page.texts("div"))
+    assert {report.source, *map(report.ir, report.stages)} <= set(page.texts("pre"))
+    (script,) = page.texts("script")
+    assert "hacked" not in script and page.texts("img") == page.texts("b") == []
+    assert [name for element in page.elements for name in element.attributes if name.startswith("on")] == []
+
+
+def test_the_page_loads_nothing(page):
+    addresses = {"src", "srcset", "href", "xlink:href", "data", "action", "poster", "background"}
+    assert [element for element in page.elements if addresses & set(element.attributes)] == []
+    styles = page.texts("style") + [element.attributes.get("style", "") for element in page.elements]
+    assert [style for style in styles if re.search(r"url\(|@import", style)] == []
+    (policy,) = (element.attributes for element in page.elements if "http-equiv" in element.attributes)
+    assert policy == {
+        "http-equiv": "Content-Security-Policy",
+        "content": "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'",
+    }
+
+
+@pytest.mark.browser
 def test_the_page_in_a_browser(report, tmp_path):
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     assert browser, "this test needs Chromium on the PATH"
     report.save_html(path := tmp_path / "report.html")
     path.write_bytes(path.read_bytes().replace(b"</body>", READER.encode() + b"</body>"))
     offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    options = [
-        "--headless",
-        "--no-sandbox",
-        "--window-size=1200,900",
-        f"--user-data-dir={tmp_path}",
-        *offline,
-    ]
+    options = ["--headless", "--window-size=1200,900", f"--user-data-dir={tmp_path}", *offline]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        # Chromium refuses to start as root with its sandbox on.
+        options.append("--no-sandbox")
     page = subprocess.run([browser, *options, "--dump-dom", path.as_uri()], capture_output=True, timeout=120)
+    assert page.returncode == 0, page.stderr.decode()
     seen = json.loads(html.unescape(re.search(r"(?s)<body>(.*?)\s*</body>", page.stdout.decode())[1]))
     assert seen["trouble"] == [None, False, 0]
     assert {f"parts.{NAMES[0]}.0.weight", f"parts.{NAMES[2]}.2.weight"} <= set(seen["cells"])
