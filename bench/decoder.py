@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 
 class Sizes(NamedTuple):
+    """The dimensions of a Llama, by default Llama-3-8B's."""
+
     hidden: int = 4096
     inner: int = 14336
     heads: int = 32
@@ -34,7 +36,7 @@ class RMSNorm(nn.Module):
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is `[batch, heads, length, features]`."""
+    """The rotary embedding of `x`, which is `[batch, heads, length, features]`."""
     half = x.shape[-1] // 2
     return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin
 
@@ -60,7 +62,7 @@ class Layer(nn.Module):
 
 
 class Llama(nn.Module):
-    """Returns the loss."""
+    """A Llama that returns its loss, and no logits."""
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
@@ -69,12 +71,20 @@ class Llama(nn.Module):
         self.layers = nn.ModuleList(Layer(sizes) for _ in range(sizes.layers))
         self.norm, self.head = RMSNorm(sizes.hidden), nn.Linear(sizes.hidden, sizes.vocabulary, False)
 
-    def forward(self, ids: Tensor, labels: Tensor) -> Tensor:
+    def embed(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The work before the layers: the embedded tokens, and the rotary cosines and sines."""
         x = self.embedding(ids)
         rates = 5e5 ** -(torch.arange(0, self.width, 2, device=x.device).float() / self.width)
         angles = torch.arange(ids.shape[1], device=x.device).float()[:, None] * rates
         angles = torch.cat((angles, angles), -1)
-        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        return x, angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+
+    def loss(self, x: Tensor, labels: Tensor) -> Tensor:
+        """The work after the layers: the last norm, the output layer and the cross-entropy."""
+        return F.cross_entropy(self.head(self.norm(x)).float().flatten(0, 1), labels.flatten())
+
+    def forward(self, ids: Tensor, labels: Tensor) -> Tensor:
+        x, cos, sin = self.embed(ids)
         for layer in self.layers:
             x = layer(x, cos, sin)
-        return F.cross_entropy(self.head(self.norm(x)).float().flatten(0, 1), labels.flatten())
+        return self.loss(x, labels)

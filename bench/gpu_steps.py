@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import decoder
 import torch
 import torch.distributed as dist
-from gpu_timing import DEVICE, require_close, seconds, torch_compiled
+from gpu_timing import BACKEND, DEVICE, require_close, seconds, torch_compiled
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import shardwright as sw
@@ -21,25 +21,42 @@ from shardwright.tools.measure import peak_bytes
 ROUNDS, STEPS_A_ROUND = 5, 5
 FSDP_RANKS = 8
 KERNELS = "triton"
+PARAM_DTYPE, REDUCE_DTYPE = torch.bfloat16, torch.float32
 
 
 class Contender(NamedTuple):
+    """One way to run a step, with its own model and the time that its first step took."""
+
     model: nn.Module
     step: Callable[[], Tensor]
     first_seconds: float
 
 
-_ALONE: Mapping[str, Callable[[Any], Any]] = {
-    "eager": lambda model: model,
-    "torch.compile": torch_compiled,
-    "ours": partial(sw.compile, kernels=KERNELS, outputs="loss"),
+def _ours(model: nn.Module) -> Any:
+    return sw.compile(model, kernels=KERNELS, outputs="loss")
+
+
+def _loss_function(model: Any) -> Callable[[Tensor], Tensor]:
+    """A function from tokens to a Hugging Face model's loss, which drops its other outputs."""
+    return lambda ids: model(input_ids=ids, labels=ids).loss
+
+
+HUGGING_FACE_WAYS: Mapping[str, Callable[[Any], Callable[[Tensor], Tensor]]] = {
+    "eager": _loss_function,
+    # The logits are dropped inside the compiled function, as they are under `outputs="loss"`.
+    "torch.compile": lambda model: torch_compiled(_loss_function(model)),
+    "torch.compile, with logits": lambda model: _loss_function(torch_compiled(model)),
+    "ours": lambda model: _loss_function(_ours(model)),
 }
 
 
 def _started(
     original: nn.Module, loss_of: Callable[[Any], Tensor], ways: Mapping[str, Any], compared: int | None
 ) -> dict[str, Contender]:
-    """After a first step, whose loss and first `compared` gradients must be those of the first way."""
+    """A contender for each of `ways`, after its first step.
+
+    That step's loss and first `compared` gradients must be those of the first way. None compares nothing.
+    """
 
     def step(model: nn.Module, run: Any) -> Tensor:
         model.zero_grad()
@@ -67,38 +84,56 @@ def _llama(toy: bool) -> tuple[nn.Module, Callable[[Any], Tensor]]:
 
 
 def llama(toy: bool) -> dict[str, Contender]:
+    """The contenders on a bf16 Llama that returns only its loss."""
     model, loss_of = _llama(toy)
-    return _started(model.bfloat16(), loss_of, _ALONE, compared=10)
+    ways = {"eager": lambda model: model, "torch.compile": torch_compiled, "ours": _ours}
+    return _started(model.bfloat16(), loss_of, ways, compared=10)
+
+
+def fsdp2(model: decoder.Llama, mesh: DeviceMesh) -> nn.Module:
+    """The model under FSDP2, with one unit for each layer and one for the rest."""
+    for unit in (*model.layers, model):
+        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(PARAM_DTYPE, REDUCE_DTYPE))
+    return model
+
+
+def fsdp2_layers_compiled(model: decoder.Llama, mesh: DeviceMesh) -> nn.Module:
+    """The model under FSDP2 with each layer compiled, and the embedding, output layer and loss in eager."""
+    for layer in model.layers:
+        layer.compile(backend=BACKEND)
+    return fsdp2(model, mesh)
+
+
+def fsdp2_compiled(model: decoder.Llama, mesh: DeviceMesh) -> nn.Module:
+    """The model under FSDP2 with all of its ops compiled. FSDP2's hooks run between the graphs."""
+    model.embed, model.loss = torch_compiled(model.embed), torch_compiled(model.loss)
+    return fsdp2_layers_compiled(model, mesh)
 
 
 def fsdp(toy: bool) -> dict[str, Contender]:
-    """Torch's fake backend sends nothing, so this times all but the messages. Its results are wrong."""
+    """The contenders on one FSDP rank of torch's fake backend, which sends nothing.
+
+    This times all but the messages, and its results are wrong.
+    """
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=FSDP_RANKS)
-    mesh, types = (
-        init_device_mesh(DEVICE, (FSDP_RANKS,), mesh_dim_names=("dp",)),
-        (torch.bfloat16, torch.float32),
-    )
-
-    def fsdp2(model: Any, compiles: bool) -> Any:
-        for layer in model.layers if compiles else ():
-            layer.compile(backend="inductor" if DEVICE == "cuda" else "aot_eager")
-        for unit in (*model.layers, model):
-            fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(*types))
-        return model
-
-    plan = [sw.FSDP("dp", param_dtype=types[0], reduce_dtype=types[1])]
+    mesh = init_device_mesh(DEVICE, (FSDP_RANKS,), mesh_dim_names=("dp",))
+    plan = [sw.FSDP("dp", param_dtype=PARAM_DTYPE, reduce_dtype=REDUCE_DTYPE)]
     ways = {
-        "FSDP2": partial(fsdp2, compiles=False),
-        "FSDP2, compiled": partial(fsdp2, compiles=True),
+        "FSDP2": partial(fsdp2, mesh=mesh),
+        "FSDP2, all compiled": partial(fsdp2_compiled, mesh=mesh),
+        "FSDP2, layers compiled": partial(fsdp2_layers_compiled, mesh=mesh),
         "ours": partial(sw.compile, mesh=mesh, plan=plan, kernels=KERNELS),
     }
     return _started(*_llama(toy), ways, compared=None)
 
 
 def hugging_face(family: str, shape: tuple[int, int], toy: bool, **sizes: int) -> dict[str, Contender]:
-    """Unedited, with its default dropout. BERT runs under autocast, and the others in bf16."""
+    """The contenders on an unedited Hugging Face model, with its default dropout.
+
+    BERT runs under autocast, and the others in bf16.
+    """
     import transformers as hf
 
     tiny = {"num_hidden_layers": 1, "hidden_size": 96, "num_attention_heads": 8, "vocab_size": 99}
@@ -111,10 +146,11 @@ def hugging_face(family: str, shape: tuple[int, int], toy: bool, **sizes: int) -
 
     def loss_of(run: Any) -> Tensor:
         with torch.autocast(DEVICE, torch.bfloat16, enabled=is_bert):
-            return run(input_ids=ids, labels=ids).loss
+            return run(ids)
 
-    # Each contender draws other masks.
-    return _started(model if is_bert else model.bfloat16(), loss_of, _ALONE, 10 if family == "llama" else 0)
+    # Each contender draws other dropout masks, and only the Llama has no dropout.
+    compared = 10 if family == "llama" else 0
+    return _started(model if is_bert else model.bfloat16(), loss_of, HUGGING_FACE_WAYS, compared)
 
 
 _LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 8, "vocab_size": 128256}
@@ -130,7 +166,7 @@ STEPS: dict[str, Callable[[bool], dict[str, Contender]]] = {
 
 
 def report(title: str, contenders: Mapping[str, Contender]) -> None:
-    """They take turns, since the card's clock falls as it warms."""
+    """Prints each contender's time and peak. They take turns, since the card's clock falls as it warms."""
     rounds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS if DEVICE == "cuda" else 1):
         for name, contender in contenders.items():
@@ -141,7 +177,7 @@ def report(title: str, contenders: Mapping[str, Contender]) -> None:
         taken, peak = statistics.median(rounds[name]), peak_bytes(model, step) if DEVICE == "cuda" else 0
         ratio = statistics.median(theirs / ours for theirs, ours in zip(rounds[name], rounds["ours"]))
         print(
-            f"    {name:<18}{taken * 1e3:9.2f} ms, {ratio:.2f} times ours, peak {peak / 2**30:.1f} GiB, "
+            f"    {name:<28}{taken * 1e3:9.2f} ms, {ratio:.2f} times ours, peak {peak / 2**30:.1f} GiB, "
             f"first step {first:.0f} s",
             flush=True,
         )

@@ -1,4 +1,4 @@
-"""What the GPU benchmarks share."""
+"""The timer, the compiled peer and the comparison of results that the GPU benchmarks share."""
 
 import statistics
 import sys
@@ -10,20 +10,26 @@ import torch
 from torch import Tensor
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# Inductor on a CPU would take a C++ compiler and minutes.
+BACKEND = "inductor" if DEVICE == "cuda" else "aot_eager"
 
 
 def seconds(work: Callable[[], object], repeats: int, device_only: bool = True) -> float:
-    """The median. `device_only` empties the L2 cache first, for long enough that the host runs ahead."""
+    """The median time of `work`.
+
+    `device_only` empties the L2 cache first, for long enough that the host runs ahead.
+    """
     work()
     if DEVICE == "cpu":
         start = time.perf_counter()
         work()
         return time.perf_counter() - start
-    flush, pairs = torch.empty((1 << 30) * device_only, dtype=torch.uint8, device=DEVICE), []
+    flush, pairs = torch.empty(1 << 30 if device_only else 0, dtype=torch.uint8, device=DEVICE), []
     for _ in range(repeats):
         pairs.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
-        for _ in range(6 * device_only):
-            flush.zero_()
+        if device_only:
+            for _ in range(6):
+                flush.zero_()
         pairs[-1][0].record()
         work()
         pairs[-1][1].record()
@@ -32,8 +38,7 @@ def seconds(work: Callable[[], object], repeats: int, device_only: bool = True) 
 
 
 def torch_compiled(function: Any) -> Any:
-    # Inductor on a CPU would take a C++ compiler and minutes.
-    return torch.compile(function, dynamic=False, backend="inductor" if DEVICE == "cuda" else "aot_eager")
+    return torch.compile(function, dynamic=False, backend=BACKEND)
 
 
 def require_close(name: str, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:

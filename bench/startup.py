@@ -1,36 +1,55 @@
-"""Times a new process's first step, with a cold and a warm cache, beside `torch.compile`."""
+"""Times a new process's first step, with a cold and a warm cache, beside `torch.compile`.
+
+On a CPU, Shardwright traces forward and backward and generates no kernels. So does the backend `aot_eager`.
+The default backend, Inductor, also generates C++ and builds it, for which it needs a compiler.
+"""
 
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from step import llama
 
 import shardwright as sw
 
+# Lambdas, so that each compiler is imported inside the time that is measured.
+CONTENDERS: dict[str, Callable[[Any], Any]] = {
+    "Shardwright": lambda model: sw.compile(model),
+    "torch.compile, aot_eager": lambda model: torch.compile(model, backend="aot_eager"),
+    "torch.compile, Inductor": lambda model: torch.compile(model),
+}
+
 
 def first_step(contender: str) -> float:
-    """From before the compiler is imported until backward is done."""
+    """The seconds from before the compiler is imported until backward is done."""
     torch.set_num_threads(1)
     model, ids = llama("small"), torch.randint(4096, (4, 64))
     start = time.perf_counter()
-    compiled = sw.compile(model) if contender == "Shardwright" else torch.compile(model)
+    compiled = CONTENDERS[contender](model)
     compiled(input_ids=ids, labels=ids).loss.backward()
     return time.perf_counter() - start
 
 
+def in_new_process(contender: str, folder: str) -> float:
+    """The seconds of `first_step` in a new process, with the contender's own caches under `folder`."""
+    own = f"{folder}/{list(CONTENDERS).index(contender)}"
+    caches = {"SHARDWRIGHT_CACHE": f"{own}/shardwright", "TORCHINDUCTOR_CACHE_DIR": f"{own}/inductor"}
+    return float(subprocess.check_output([sys.executable, __file__, contender], env=os.environ | caches))
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        caches = {"SHARDWRIGHT_CACHE": f"{folder}/ours", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/theirs"}
         for state in ("cold", "warm"):
-            ours, theirs = (
-                float(subprocess.check_output([sys.executable, __file__, name], env=os.environ | caches))
-                for name in ("Shardwright", "torch.compile")
-            )
-            print(f"{state}: {ours:.2f} s, torch.compile {theirs:.2f} s: {ours / theirs:.2f} of its time")
+            times = {name: in_new_process(name, folder) for name in CONTENDERS}
+            ours = times.pop("Shardwright")
+            print(f"{state}: Shardwright {ours:.2f} s")
+            for name, theirs in times.items():
+                print(f"    {name} {theirs:.2f} s: ours takes {ours / theirs:.2f} of its time", flush=True)
 
 
 if __name__ == "__main__":
