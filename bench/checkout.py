@@ -1,4 +1,4 @@
-"""Importing this makes `shardwright` mean this checkout, whatever its folder is called, with no install."""
+"""Makes `shardwright` mean this checkout once imported, whatever its folder is called, with no install."""
 
 import importlib.util
 import sys

@@ -52,7 +52,7 @@ Family = tuple[Callable[..., Any], Callable[[], tuple[Tensor, ...]]]
 
 
 def families(sizes: Sizes, batch: int, length: int, device: str) -> dict[str, Family]:
-    """Each function, with what makes its bf16 inputs."""
+    """The families by name, each as its function and a maker of its bf16 inputs."""
 
     def learned(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=device, requires_grad=True)

@@ -53,7 +53,7 @@ def family_step(function: Any, inputs: Sequence[Tensor], grads: Sequence[Tensor]
 
 
 def time_family(name: str, function: Any, inputs: Sequence[Tensor], bandwidth: float) -> list[float]:
-    """Prints its times, and returns the shares of its large kernels."""
+    """Prints a family's times, and returns each large kernel's share of a copy's `bandwidth`."""
     grads = [torch.randn_like(output) for output in function(*inputs)]
     ours = partial(family_step, sw.compile(function, kernels="triton"), inputs, grads)
     # Only the ATen path draws the same masks.
@@ -75,7 +75,8 @@ def time_family(name: str, function: Any, inputs: Sequence[Tensor], bandwidth: f
         moved = sum(min(x.numel(), walked) * x.element_size() for x in arguments[0])
         taken = seconds(partial(kernel, *arguments), 20)
         share = moved / taken / bandwidth
-        shares += [share] * (moved >= LARGE_BYTES)
+        if moved >= LARGE_BYTES:
+            shares.append(share)
         label = f"{kernel.function.__name__} ({kernel.schedule})"
         print(f"    {label:<48}{moved / 2**20:9.1f} MiB {taken * 1e6:9.1f} us {share:6.0%} of a copy")
     return shares
@@ -105,8 +106,9 @@ def main() -> None:
     first, *others = gpu_steps.STEPS.items()
     gpu_steps.report(first[0], first[1](options.toy))
     time_families(options.toy)
-    for name, contenders in others if options.all_steps else ():
-        gpu_steps.report(name, contenders(options.toy))
+    if options.all_steps:
+        for name, contenders in others:
+            gpu_steps.report(name, contenders(options.toy))
     print(f"This took {time.monotonic() - STARTED:.0f} s.")
 
 

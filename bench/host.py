@@ -30,7 +30,7 @@ def tiny_mlp() -> None:
 
 
 def latencies() -> None:
-    """A call on two rows of a few tokens, so that the host's share is large."""
+    """Prints the times of a Llama's calls on two rows of a few tokens, where the host's share is large."""
     eager = llama("small")
     ours = sw.compile(copy.deepcopy(eager))
 

@@ -46,7 +46,7 @@ def fsdp2_compiled(model: Any, mesh: DeviceMesh) -> Step:
 
 
 class _ReduceScatterByAllToAll:
-    """Several times faster than gloo's own."""
+    """A reduce-scatter made of an all-to-all and a sum, which is several times faster than gloo's own."""
 
     def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
@@ -62,7 +62,7 @@ class _ReduceScatterByAllToAll:
 
 
 def fsdp2_tuned(model: Any, mesh: DeviceMesh) -> Step:
-    """No second gather, and the faster reduce-scatter."""
+    """A step under FSDP2 with no second gather, and with the faster reduce-scatter."""
     step = fsdp2(model, mesh, reshard_after_forward=False)
     for unit in (*model.model.layers, model):
         unit.set_custom_reduce_scatter(_ReduceScatterByAllToAll())
@@ -92,7 +92,7 @@ def dtensor_compiled(model: Any, mesh: DeviceMesh) -> Step:
 
 
 def dtensor_tuned(model: Any, mesh: DeviceMesh) -> Step:
-    """Four all-reduces a layer, and the loss on split logits."""
+    """A step under DTensor with four all-reduces a layer, and with the loss on split logits."""
     whole = {"hidden_states": Replicate()}
     plan = _usual_plan() | {
         "model.layers.*.self_attn": PrepareModuleInput(

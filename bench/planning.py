@@ -73,7 +73,7 @@ def _timed(prepare: Callable[..., Callable[[], object]], *arguments: object) -> 
 
 
 def measure(prepare: Callable[..., Callable[[], object]], *arguments: object) -> tuple[float, float]:
-    """Seconds, and the process's peak memory in GiB."""
+    """The seconds and the peak GiB of a new process that runs the work which `prepare` returns."""
     with multiprocessing.get_context("fork").Pool(1) as pool:
         return pool.apply(_timed, (prepare, *arguments))
 

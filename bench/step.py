@@ -52,7 +52,7 @@ class Contender:
 
 
 def llama(size: str, ways: int = 1) -> Any:
-    """With `ways`, the part that one tensor-parallel rank computes."""
+    """The Llama of a size in `SIZES`, or with `ways`, the part that one tensor-parallel rank computes."""
     hidden, layers, heads, key_heads, ffn, vocabulary = SIZES[size][:6]
     torch.manual_seed(0)
     config = {
@@ -79,7 +79,7 @@ def check_gradients(name: str, contender: Contender, reference: torch.nn.Module)
 
 
 def bare_messages(sizes: list[int], device: str) -> Callable[[], None]:
-    """Sends as many bytes as the plan does, between buffers that exist already."""
+    """A function that sends as many bytes as the plan does, between buffers that exist already."""
     sent, received = (torch.ones(max(sizes), dtype=torch.uint8, device=device) for _ in range(2))
     peer = 1 - dist.get_rank()
 
@@ -129,7 +129,10 @@ def compare(size: str, kind: str, mesh: DeviceMesh, options: argparse.Namespace)
 def report(
     contenders: dict[str, Contender], peaks: dict[str, int], compute: list[float], messages: list[float]
 ) -> None:
-    """Each ratio is the median over the rounds, which keeps slow spells of the machine out of it."""
+    """Prints each contender's time, its ratio to ours and its peak.
+
+    Each ratio is the median over the rounds, which keeps slow spells of the machine out of it.
+    """
     ours = contenders["Shardwright"].times[1:]
     rows = {name: contender.times[1:] for name, contender in contenders.items()}
     rows |= {"eager compute alone": compute, "limit: + messages": [a + b for a, b in zip(compute, messages)]}

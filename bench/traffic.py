@@ -31,13 +31,15 @@ _NOT_COUNTED = ("mm", "bmm", "empty", "new_empty", "_unsafe_view")
 
 
 class Traffic(NamedTuple):
+    """The kernel launches of a step, and the bytes that they read and write."""
+
     launches: int
     # In units of one hidden-state tensor.
     moved: float
 
 
 def _bytes(tensor: Tensor) -> int:
-    """A dimension that only repeats is read once."""
+    """The bytes that reading `tensor` moves. A dimension that only repeats is read once."""
     return (
         torch.Size(n for n, step in zip(tensor.shape, tensor.stride()) if step).numel()
         * tensor.element_size()
@@ -51,7 +53,7 @@ def _tensors(value: object) -> list[Tensor]:
 
 
 class Counter(TorchDispatchMode):
-    """An op reads each of its distinct operands once, and writes each result once."""
+    """Counts launches and bytes. An op reads each distinct operand once, and writes each result once."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -118,7 +120,7 @@ def ours() -> Traffic:
 
 
 def least() -> Traffic:
-    """Each stretch between two vendor calls is one launch, which reads and writes only what crosses it."""
+    """The least traffic possible: one launch between two vendor calls, which moves only what crosses it."""
     inner, rotated = INNER / HIDDEN, 1 + KEY_HEADS / HEADS
     forward = {"norm": 2, "rotary": 2 * rotated, "add and norm": 4, "SwiGLU": 3 * inner, "add": 3}
     backward = {"SwiGLU": 5 * inner, "norm and add": 4, "rotary": 2 * rotated, "first norm and add": 4}

@@ -42,7 +42,7 @@ def local_folder(model: str) -> str:
 
 
 def batches(tokenizer: Any, steps: int) -> torch.Tensor:
-    """From Python's own reference manual, which every installation has."""
+    """A batch of tokens for each step, from Python's own reference manual, which every installation has."""
     count = steps * ROWS * LENGTH
     text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())[: 8 * count]
     return torch.tensor(tokenizer(text, verbose=False).input_ids[:count]).view(steps, ROWS, LENGTH)

@@ -18,7 +18,10 @@ import shardwright as sw
 
 
 class ShardedTrainer(Trainer):
-    """Ranks pass their own batches along the axis "dp" of `mesh`, and the same one along "tp"."""
+    """A `Trainer` for a model that is sharded over `mesh`.
+
+    Ranks pass their own batches along the axis "dp", and the same one along "tp".
+    """
 
     def __init__(self, *args: Any, mesh: DeviceMesh, **kwargs: Any) -> None:
         self.mesh = mesh
