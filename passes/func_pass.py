@@ -13,6 +13,9 @@ from ..dialects.ops import Op
 from ..dialects.sw import functions
 from ..errors import IRError
 
+# The passes whose modules have been imported, by name.
+DECLARED: dict[str, type["FuncPass"]] = {}
+
 _BARE = re.compile(r"(?!true$|false$)[A-Za-z_][A-Za-z0-9_-]*")
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\t": "\\t"})
 
@@ -28,6 +31,11 @@ def _format_option(value: ParameterType) -> str:
 
 @dataclass(frozen=True)
 class FuncPass(ModulePass):
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "name" in vars(cls):
+            DECLARED[cls.name] = cls
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in functions(op):
             self.run(func)

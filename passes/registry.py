@@ -2,10 +2,9 @@
 
 import importlib
 import pkgutil
-from collections.abc import Iterator
 from functools import cache
 
-from .func_pass import FuncPass
+from .func_pass import DECLARED, FuncPass
 
 
 @cache
@@ -15,15 +14,7 @@ def _import_all() -> None:
         importlib.import_module(module.name)
 
 
-def _descendants(cls: type[FuncPass]) -> Iterator[type[FuncPass]]:
-    for child in cls.__subclasses__():
-        yield child
-        yield from _descendants(child)
-
-
 def all_passes() -> dict[str, type[FuncPass]]:
     """Every pass, by name."""
     _import_all()
-    return dict(
-        sorted((cls.name, cls) for cls in dict.fromkeys(_descendants(FuncPass)) if "name" in vars(cls))
-    )
+    return dict(sorted(DECLARED.items()))

@@ -11,7 +11,7 @@ from typing import TypeVar
 from ...dialects.analysis.purposes import gradient_tail
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
-from ...dialects.ops import Op, collective_of, type_of, types_of
+from ...dialects.ops import Op, collective_of, producer, type_of, types_of
 from ...dialects.primitives import Collective, Grad
 from ...dialects.primitives.collectives import ACTIVATION
 from ..analysis.traffic import held_bytes, is_parameter_gather
@@ -79,6 +79,10 @@ class _Bucketer(Rewriter):
 
     def merge(self, ops: Sequence[Op]) -> None:
         self.done.update(ops)
+        for operand in (operand for op in ops for operand in op.operands):
+            if operand not in self.values:
+                # A bucket may start before all that its later members need, such as a float8 scale.
+                self.merge([producer(operand)])
         if len(ops) == 1:
             self.copy(ops[0])
             return

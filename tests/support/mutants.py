@@ -119,7 +119,7 @@ def _infer_again(ops, func):
 
 
 def mutants(func):
-    """For each change to one tensor of one collective: what it is, and the changed copy of `func`."""
+    """For each change to one tensor of a collective: that op, the change, and a changed copy of `func`."""
     for position, op in enumerate(func.block.ops):
         if not isinstance(op, Op) or not isinstance(op.primitive, LayoutStep | Reshard):
             continue
@@ -134,7 +134,4 @@ def mutants(func):
                 # An op that can no longer be typed is left for the verifier to find.
                 with contextlib.suppress(ShardwrightError):
                     _infer_again(list(mutant.block.ops)[position:], mutant)
-                yield (
-                    f"tensor {port} of {op.name} at {position}, from {op.origin}: {altered or 'deleted'}",
-                    mutant,
-                )
+                yield op, f"tensor {port} of {op.name}, op {position}: {altered or 'deleted'}", mutant

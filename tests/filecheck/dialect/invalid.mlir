@@ -88,3 +88,43 @@ sw.func @unknown_parameter (%x: !sw.tensor<f32[4, 2]>) {
 sw.func @varying_parameter mesh(dp = 2) {plan = [{axis = "dp", role = "fsdp"}]} (%w: !sw.tensor<f32[4] varying[dp]> param) {
   sw.output %w
 }
+
+// -----
+// CHECK: sw.reshape: it cannot make f32[n, 7] of f32[n, 8]: 8*n is not 7*n
+sw.func @loses_elements (%x: !sw.tensor<f32[n, 8]>) {
+  %y = sw.reshape %x {shape = [n, 7]} : !sw.tensor<f32[n, 7]>
+}
+
+// -----
+// CHECK: sw.output: it takes f32[4], but its operand is f32[4@tp]
+sw.func @another_layout_than_promised mesh(tp = 2) (%x: !sw.tensor<f32[4@tp]>) {
+  sw.output %x {returns = <f32[4]>}
+}
+
+// -----
+// CHECK: sw.tanh: its rule does not lead from pieces of (f32[4] partial[tp]) to pieces of (f32[4] varying[tp])
+sw.func @no_all_reduce mesh(tp = 2) {version = 2, partitioned = true} (
+    %x: !sw.tensor<f32[4] varying[tp]> of (4) partial[tp]) {
+  %y = sw.tanh %x : !sw.tensor<f32[4] varying[tp]>
+}
+
+// -----
+// A pending sum is followed through values whose global type is not known.
+// CHECK: sw.tanh: it is not linear in what is still partial over 'tp'
+sw.func @no_all_reduce_after_local_steps mesh(tp = 2) {version = 2, partitioned = true} (
+    %x: !sw.tensor<f32[4] varying[tp]> of (4) partial[tp]) {
+  %padded = sw.pad %x {dim = 0, before = 0, after = 4} : !sw.tensor<f32[8] varying[tp]> of ?
+  %y = sw.tanh %padded : !sw.tensor<f32[8] varying[tp]> of ?
+}
+
+// -----
+// CHECK: the argument 'x' is not a rank's piece of f32[4@tp]
+sw.func @not_a_piece mesh(tp = 2) {version = 2, partitioned = true} (%x: !sw.tensor<f32[4] varying[tp]> of (4@tp)) {
+}
+
+// -----
+// CHECK: sw.all_gather: it records another purpose or owner than it has: it carries ('a',)
+sw.func @wrong_owner mesh(dp = 2) {version = 2, plan = [{axis = "dp", role = "fsdp"}]} (
+    %a: !sw.tensor<f32[4@dp]> param, %b: !sw.tensor<f32[4@dp]> param) {
+  %y = sw.all_gather %a {axes = ["dp"], to = [<f32[4]>], purpose = "parameter", of = ["b"]} : !sw.tensor<f32[4]>
+}

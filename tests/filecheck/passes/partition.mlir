@@ -20,3 +20,14 @@ sw.func @vocabulary mesh(tp = 2) (%table: !sw.tensor<f32[6@tp, 4]> param, %ids: 
   %y = sw.reshard %rows {to = <f32[2, 4]>} : !sw.tensor<f32[2, 4]>
   sw.output %y
 }
+
+// A type records what it is a piece of, and an output what the caller was promised.
+// CHECK-LABEL: @pieces
+// CHECK:       %x: !sw.tensor<f32[4, 3] varying[tp]> of (4, 6@tp)
+// CHECK:       sw.sum {{.*}} : !sw.tensor<f32[4, 1] varying[tp]> of (4, 1) partial[tp]
+// CHECK:       sw.output {{.*}} {returns = <f32[4, 1]>}
+sw.func @pieces mesh(tp = 2) (%x: !sw.tensor<f32[4, 6@tp]>) {
+  %terms = sw.sum %x {dims = [1]} : !sw.tensor<f32[4, 1] partial[tp]>
+  %y = sw.reshard %terms {to = <f32[4, 1]>} : !sw.tensor<f32[4, 1]>
+  sw.output %y
+}
