@@ -15,7 +15,7 @@ from ..dialects.primitives import Output
 from ..dialects.program_info import Argument, ProgramInfo
 from ..passes.pipeline import LowerPass
 from ..runtime.comm.communicator import Communicator
-from ..runtime.comm.thread_group import run_on_threads
+from ..runtime.comm.thread_transport import run_on_threads
 from ..runtime.step.loading import load_source
 from ..runtime.tensors.dtensors import gather, shard_of
 from ..sharding.mesh import Mesh

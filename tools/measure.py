@@ -16,7 +16,7 @@ from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 from torch.profiler import ProfilerActivity, profile
 
 from ..api.entry import owner_of
-from ..runtime.comm.process_group import ProcessGroup
+from ..runtime.comm.gloo_collectives import GlooCollectives
 
 
 def device_type(ranks: int) -> str:
@@ -79,8 +79,8 @@ def resting_bytes(model: nn.Module) -> int:
 def kept_bytes(model: nn.Module) -> int:
     """Of the buffers that a compiled module keeps from one step to the next."""
     owner = owner_of(model)
-    groups = owner.communicator().groups.values() if owner else ()
-    return sum(group.scratch.kept_bytes for group in groups if isinstance(group, ProcessGroup))
+    axes = owner.communicator().collectives.values() if owner else ()
+    return sum(along.scratch.kept_bytes for along in axes if isinstance(along, GlooCollectives))
 
 
 def peak_bytes(model: nn.Module, step: Callable[[], object]) -> int:

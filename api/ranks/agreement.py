@@ -35,9 +35,9 @@ def phase_of(
     signature = digest(graph) if shared else "0"
 
     def meet() -> None:
-        if rt.board is not None and shared:
-            rt.board.meet(f"{name}-{signature}", rt.ranks_beside(local_axes), change())
-        if rt.board is not None and (traffic := data_traffic(host, name, local_axes)):
-            rt.board.meet(digest(traffic), rt.ranks_beside(()), change())
+        if rt.store is not None and shared:
+            rt.store.await_agreement(f"{name}-{signature}", rt.ranks_beside(local_axes), change())
+        if rt.store is not None and (traffic := data_traffic(host, name, local_axes)):
+            rt.store.await_agreement(digest(traffic), rt.ranks_beside(()), change())
 
     return Phase(host.source, function, meet, dict.fromkeys(shared, int(signature[:7], 16)))

@@ -14,16 +14,19 @@ from ... import torch_internals as internals
 from ...errors import CommunicationError
 from ...sharding.mesh import Mesh
 from ..seeding import SEEDS, draw_seed, kept_with
+from .collectives import Collectives, Finish, Incoming
 from .cuts import Cut, geometry
-from .groups import Arrival, Finish, Group
-from .native_group import NativeGroup
-from .process_group import ProcessGroup, waiting
-from .rank_store import Noticeboard
+from .gloo_collectives import GlooCollectives
+from .native_collectives import NativeCollectives
+from .rank_store import RankStore
+from .torch_transport import BatchedTransport, GlooTransport, TorchTransport
 
 _SEED_STEP = 0x2545F4914F6CDD1D
 
 
 class Handle(NamedTuple):
+    """A collective that has started."""
+
     wait: Finish
 
 
@@ -43,38 +46,46 @@ def device_of(device_mesh: DeviceMesh) -> torch.device:
 
 @cache
 def group_of(ranks: tuple[int, ...], world: Any) -> Any:
-    """Only these ranks need to call it."""
+    """The process group of these ranks. Only they need to call it."""
     return dist.new_group(list(ranks), use_local_synchronization=True)
 
 
 def _timeout(group: Any, device: torch.device) -> timedelta:
-    """Torch gives a mesh's groups its default, and not what the user gave `init_process_group`."""
+    """The group's timeout, or the world's if the group has only torch's default.
+
+    Torch gives a mesh's groups that default, and not what the user gave `init_process_group`.
+    """
     own, worlds = (
         internals.timeout_of(g, device) or dist.default_pg_timeout for g in (group, dist.group.WORLD)
     )
     return worlds if own == dist.default_pg_timeout else own
 
 
-def _group(group: Any, device: torch.device) -> Group:
-    is_gloo_on_cpu = device.type == "cpu" and "gloo" in dist.get_backend_config(group)
-    return ProcessGroup(group, _timeout(group, device)) if is_gloo_on_cpu else NativeGroup(group, device)
+def _collectives(group: Any, device: torch.device) -> Collectives:
+    """The transport and the algorithms that suit a process group's backend."""
+    if device.type == "cpu" and "gloo" in dist.get_backend_config(group):
+        return GlooCollectives(GlooTransport(group, _timeout(group, device)))
+    return NativeCollectives(BatchedTransport(group, device))
 
 
 class Communicator:
-    """`world` holds every rank of the mesh, whose numbers in it are `ranks`, in row-major order."""
+    """One rank's `collectives` along each axis of a mesh.
+
+    `world` holds every rank of the mesh, whose numbers in it are `ranks`, in row-major order.
+    """
 
     def __init__(
         self,
         mesh: Mesh,
         coordinate: tuple[int, ...],
         device: torch.device,
-        groups: Mapping[str, Group],
-        world: Group | None = None,
+        collectives: Mapping[str, Collectives],
+        world: Collectives | None = None,
         ranks: Sequence[int] = (),
     ) -> None:
         self.mesh, self.coordinate, self.device = mesh, coordinate, device
-        self.groups, self._world, self._ranks = groups, world, ranks
-        self.fails_late = any(isinstance(group, NativeGroup) for group in groups.values())
+        self.collectives, self._world, self._ranks = collectives, world, ranks
+        self.fails_late = any(isinstance(along.transport, BatchedTransport) for along in collectives.values())
         # While it is off, gradients are `held` on each rank, whole and not yet averaged.
         self.syncing = True
         self.held: dict[str, Tensor] = {}
@@ -89,45 +100,46 @@ class Communicator:
     @staticmethod
     def on(device_mesh: DeviceMesh) -> "Communicator":
         mesh, device = mesh_of(device_mesh), device_of(device_mesh)
-        groups = {axis: _group(device_mesh.get_group(dim), device) for dim, axis in enumerate(mesh.axes)}
+        along = {axis: _collectives(device_mesh.get_group(dim), device) for dim, axis in enumerate(mesh.axes)}
         coordinate, ranks = tuple(device_mesh.get_coordinate() or ()), device_mesh.mesh.flatten().tolist()
-        return Communicator(mesh, coordinate, device, groups, _group(dist.group.WORLD, device), ranks)
+        return Communicator(mesh, coordinate, device, along, _collectives(dist.group.WORLD, device), ranks)
 
     @cached_property
-    def board(self) -> Noticeboard | None:
-        """None unless there are other processes."""
-        if not isinstance(self._world, ProcessGroup) or self.mesh.ranks == 1 or "fake" in dist.get_backend():
+    def store(self) -> RankStore | None:
+        """The store that the mesh's ranks share, or None unless there are other processes."""
+        transport = self._world and self._world.transport
+        if not isinstance(transport, TorchTransport) or self.mesh.ranks == 1 or "fake" in dist.get_backend():
             return None
-        return Noticeboard(self._ranks, _timeout(self._world.group, self.device).total_seconds())
+        return RankStore(self._ranks, _timeout(transport.group, self.device).total_seconds())
 
     @cached_property
-    def _everyone(self) -> tuple[Group | None, Sequence[int]]:
+    def _everyone(self) -> tuple[Collectives | None, Sequence[int]]:
         """A group for messages between any two ranks of the mesh, and their numbers in it.
 
         NCCL needs all of a group's ranks in its first call, so it must hold no others.
         """
-        if not isinstance(self._world, NativeGroup) or self._world.size == len(self._ranks):
+        if not isinstance(self._world, NativeCollectives) or self._world.size == len(self._ranks):
             return self._world, self._ranks
         members = tuple(sorted(self._ranks))
-        return NativeGroup(group_of(members, dist.group.WORLD), self.device), [
-            *map(members.index, self._ranks)
-        ]
+        transport = BatchedTransport(group_of(members, dist.group.WORLD), self.device)
+        return NativeCollectives(transport), [*map(members.index, self._ranks)]
 
-    def news(self) -> str:
-        return self.board.news() if self.board else ""
+    def recent_failure(self) -> str:
+        """A line for an error about what another rank has reported, if one has."""
+        return self.store.recent_failure() if self.store else ""
 
     def ranks_beside(self, fixed: Sequence[str]) -> list[int]:
-        """Those whose coordinates along the `fixed` axes are this one's."""
+        """The ranks whose coordinates along the `fixed` axes are this one's."""
         dims, places = [*map(self.mesh.index, fixed)], zip(self._ranks, self.mesh.coordinates())
         return [rank for rank, place in places if all(place[dim] == self.coordinate[dim] for dim in dims)]
 
     def shard(self, axis: str, tensor: Tensor | None, cut: Cut) -> Tensor | None:
-        group = self.groups[axis]
-        return None if tensor is None else geometry(cut, group.size).take(tensor, group.index)
+        along = self.collectives[axis]
+        return None if tensor is None else geometry(cut, along.size).take(tensor, along.index)
 
     def first_only(self, axis: str, tensor: Tensor) -> Tensor:
-        """As a sum that is spread over `axis`."""
-        return torch.zeros_like(tensor) if self.groups[axis].index else tensor
+        """`tensor` as a pending sum over `axis`: itself on the first rank, and zeros on the others."""
+        return torch.zeros_like(tensor) if self.collectives[axis].index else tensor
 
     def accumulated(self, parameter: str, gradient: Tensor) -> Tensor | None:
         """The rank's gradient so far, or None if it is not to be sent yet."""
@@ -143,10 +155,10 @@ class Communicator:
     ) -> Handle:
         tag ^= self.salts.get(axis, 0)
         if self.syncing or all(tensor is not None for tensor in tensors):
-            return Handle(getattr(self.groups[axis], kind)(tensors, details, tag, *more))
+            return Handle(getattr(self.collectives[axis], kind)(tensors, details, tag, *more))
         present = [index for index, tensor in enumerate(tensors) if tensor is not None]
         chosen = [[items[index] for index in present] for items in (tensors, details)]
-        finish = getattr(self.groups[axis], kind)(*chosen, tag, *[()] * len(more)) if present else list
+        finish = getattr(self.collectives[axis], kind)(*chosen, tag, *[()] * len(more)) if present else list
 
         def wait() -> list[Any]:
             results = dict(zip(present, finish()))
@@ -189,30 +201,29 @@ class Communicator:
         for index, size in zip(other, self.mesh.sizes):
             position = position * size + index
         peer = numbers[position]
-        receive = everyone.exchange({peer: tensors}, {peer: [*map(Arrival, shapes, tensors)]}, tag)
+        receive = everyone.exchange({peer: tensors}, {peer: [*map(Incoming, shapes, tensors)]}, tag)
         return Handle(lambda: receive()[peer])
 
     def from_first(self, tensor: Tensor, axes: Sequence[str], what: str) -> Tensor:
         """Overwrite a dense tensor with the first rank's along each of `axes`."""
         for axis in axes:
-            group = self.groups[axis]
-            if isinstance(group, ProcessGroup) and group.size > 1 and tensor.numel():
-                data = tensor.view(-1).view(torch.uint8)
-                work = dist.broadcast(data, group=group.group, group_src=0, async_op=True)
+            transport = self.collectives[axis].transport
+            if transport.size > 1 and tensor.numel():
+                wait = transport.broadcast(tensor)
                 try:
-                    waiting([work], timeout=group.timeout)()
+                    wait()
                 except CommunicationError as error:
                     label, cause = f"the broadcast of {what} over {axis!r}", error.__cause__ or error
-                    raise CommunicationError.of(label, cause, self.news()) from cause
+                    raise CommunicationError.of(label, cause, self.recent_failure()) from cause
         return tensor
 
     def seed(self, local_axes: Sequence[str]) -> Tensor:
         """A step's seed, from torch's generator. Only ranks with their own batches have their own."""
         position = 0
         for axis in local_axes:
-            position = position * self.mesh.size(axis) + self.groups[axis].index
+            position = position * self.mesh.size(axis) + self.collectives[axis].index
         seed = draw_seed(self.device, position * _SEED_STEP % SEEDS)
         shared = [axis for axis in self.mesh.axes if axis not in local_axes and self.mesh.size(axis) > 1]
-        if any(self.groups[axis].index for axis in shared):
+        if any(self.collectives[axis].index for axis in shared):
             kept_with(seed).clear()
         return self.from_first(seed, shared, "the random seed")

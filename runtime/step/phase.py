@@ -17,7 +17,7 @@ from .profiling import collective_at, named_frame, with_ranges
 _COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute")
 
 
-class _Signposted:
+class _LabellingCommunicator:
     """Stands in for `rt`, and starts each collective under a stack frame that says which one it is.
 
     NCCL fails long after the call, on a thread of torch's, which prints the stack and ends the process.
@@ -36,42 +36,48 @@ class _Signposted:
 
 
 class Phase:
-    """`function`, which `source` defines.
+    """A generated forward or backward: `function`, which `source` defines.
 
-    `meet` is called once, before the first run. `salts` go into the tags of each axis's messages,
+    `await_agreement` is called once, before the first run. `salts` go into the tags of each axis's messages,
     so that ranks that run different programs never take each other's.
     """
 
     def __init__(
-        self, source: str, function: Callable[..., Any], meet: Callable[[], None], salts: Mapping[str, int]
+        self,
+        source: str,
+        function: Callable[..., Any],
+        await_agreement: Callable[[], None],
+        salts: Mapping[str, int],
     ) -> None:
         self._source, self._function, self._salts = source, function, salts
-        self._meet: Callable[[], None] | None = meet
+        self._await_agreement: Callable[[], None] | None = await_agreement
         self._profiled: Callable[..., Any] | None = None
-        self._signposted: _Signposted | None = None
+        self._labelling: _LabellingCommunicator | None = None
 
     def prepare(self) -> None:
-        if self._meet is not None:
-            self._meet()
-            self._meet = None
+        if self._await_agreement is not None:
+            self._await_agreement()
+            self._await_agreement = None
 
     def __call__(self, rt: Communicator, *arguments: Any) -> Any:
-        if self._meet is not None:
+        if self._await_agreement is not None:
             self.prepare()
         rt.salts, function = self._salts, self._function
         if internals.is_profiling():
             function = self._profiled = self._profiled or with_ranges(self._source, function)
-        if self._signposted is None and rt.fails_late:
-            self._signposted = _Signposted(rt, self._name_of)
+        if self._labelling is None and rt.fails_late:
+            self._labelling = _LabellingCommunicator(rt, self._name_of)
         try:
-            return function(self._signposted or rt, *arguments)
+            return function(self._labelling or rt, *arguments)
         except (CommunicationError, dist.DistError) as error:
             what = self._name_of(self._position(error)[1])
             cause = error.__cause__ if isinstance(error, CommunicationError) else error
-            raise CommunicationError.of(what, cause or error, rt.news()) from cause
+            raise CommunicationError.of(what, cause or error, rt.recent_failure()) from cause
         except Exception as error:
-            if rt.board is not None:
-                rt.board.tell(f"raised {type(error).__name__} in {function.__name__}: {error}"[:400])
+            if rt.store is not None:
+                rt.store.report_failure(
+                    f"raised {type(error).__name__} in {function.__name__}: {error}"[:400]
+                )
                 self._finish_collectives(self._position(error)[0])
             raise
 
@@ -85,7 +91,7 @@ class Phase:
         return next(((frame, line) for frame, line in frames if frame.f_code.co_filename == name), (None, 0))
 
     def _finish_collectives(self, frame: FrameType | None) -> None:
-        """Left in flight, they would swallow the next step's messages."""
+        """Wait for the collectives in flight in `frame`, or they would swallow the next step's messages."""
         for value in list(frame.f_locals.values()) if frame else ():
             if isinstance(value, Handle):
                 try:

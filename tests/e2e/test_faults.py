@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 import shardwright as sw
-from shardwright.runtime.comm.process_group import ProcessGroup
+from shardwright.runtime.comm.torch_transport import GlooTransport
 
 
 class Net(nn.Module):
@@ -48,7 +48,7 @@ def raises(message):
 
 @contextlib.contextmanager
 def no_training_collective():
-    with mock.patch.object(ProcessGroup, "transfer", side_effect=AssertionError("a collective started")):
+    with mock.patch.object(GlooTransport, "transfer", side_effect=AssertionError("a collective started")):
         yield
 
 

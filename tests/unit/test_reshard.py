@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from functools import partial
 
 import pytest
 import torch
@@ -17,9 +16,10 @@ from shardwright.dialects.primitives import Output
 from shardwright.dialects.program_info import Argument, ProgramInfo
 from shardwright.passes.lower.bucket import BucketPass
 from shardwright.passes.lower.partition import PartitionPass
-from shardwright.runtime.comm import groups, native_group, process_group
+from shardwright.runtime.comm import collectives, gloo_collectives, native_collectives
 from shardwright.runtime.comm.communicator import Communicator
-from shardwright.runtime.comm.thread_group import run_on_threads
+from shardwright.runtime.comm.thread_transport import run_on_threads
+from shardwright.runtime.comm.torch_transport import BatchedTransport, GlooTransport
 from shardwright.runtime.step.loading import load_source
 from shardwright.sharding.costs import CostModel
 from shardwright.sharding.mesh import Mesh
@@ -75,8 +75,10 @@ def test_every_pair(mesh):
 
 
 KINDS = {
-    "gloo": process_group.ProcessGroup,
-    "native": partial(native_group.NativeGroup, device=torch.device("cpu")),
+    "gloo": lambda group: gloo_collectives.GlooCollectives(GlooTransport(group)),
+    "native": lambda group: native_collectives.NativeCollectives(
+        BatchedTransport(group, torch.device("cpu"))
+    ),
 }
 
 
@@ -88,9 +90,10 @@ def test_every_pair_on_real_ranks(mesh, kind):
 
     def work(device_mesh):
         rt = Communicator.on(device_mesh)
-        rt.groups = {axis: kind(device_mesh.get_group(axis)) for axis in mesh.axes}
+        rt.collectives = {axis: kind(device_mesh.get_group(axis)) for axis in mesh.axes}
         check_pairs(rt, programs[::2])
-        groups.OWN_MESSAGE_BYTES = process_group.OWN_MESSAGE_BYTES = native_group.OWN_CALL_BYTES = 0
+        collectives.OWN_MESSAGE_BYTES = gloo_collectives.OWN_MESSAGE_BYTES = 0
+        native_collectives.OWN_CALL_BYTES = 0
         check_pairs(rt, programs[1::2])
 
     on_ranks(dict(zip(mesh.axes, mesh.sizes)), work)

@@ -7,9 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .backend_collectives import BackendCollectives
+from .collectives import Finish, could_drop_nan, message_plan, packed
 from .cuts import Cut, geometry
-from .groups import Finish, Message, could_drop_nan, message_plan, packed
-from .process_group import ProcessGroup, waiting
+from .torch_transport import TorchTransport, as_bytes, waiting
 
 # A tensor this large fills the links on its own, and then nothing is copied in or out.
 OWN_CALL_BYTES = 4 << 20
@@ -26,31 +27,15 @@ _OVER_RANKS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _bytes(dense: Tensor) -> Tensor:
-    """Not every backend moves every element type."""
-    return dense.view(-1).view(torch.uint8)
+class NativeCollectives(BackendCollectives):
+    """The backend's own all-gather, reduce-scatter and all-reduce, on packed and padded tensors."""
 
-
-class NativeGroup(ProcessGroup):
-    def __init__(self, group: Any, device: torch.device) -> None:
-        super().__init__(group)
-        self._device, self._is_connected = device, False
-        self._can_average = "nccl" in dist.get_backend(group)
+    def __init__(self, transport: TorchTransport) -> None:
+        super().__init__(transport)
+        self._can_average = "nccl" in dist.get_backend(self.group)
 
     def reduce_op(self, reduction: str) -> Any:
         return dist.ReduceOp.AVG if reduction == "avg" and self._can_average else super().reduce_op(reduction)
-
-    def transfer(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Callable[[], None]:
-        if not self._is_connected:
-            # NCCL needs all ranks in a group's first call, and here some may have nothing to send.
-            dist.all_reduce(torch.zeros(1, device=self._device), group=self.group)
-            self._is_connected = True
-        ops = [
-            dist.P2POp(call, _bytes(tensor), group=self.group, group_peer=peer)
-            for call, messages in ((dist.irecv, receives), (dist.isend, sends))
-            for peer, tensor in messages
-        ]
-        return waiting(dist.batch_isend_irecv(ops) if ops else [], ops)
 
     def all_gather(self, tensors: Sequence[Tensor], cuts: Sequence[Cut], tag: int) -> Finish:
         shapes = [geometry(cut, self.size) for cut in cuts]
@@ -58,7 +43,9 @@ class NativeGroup(ProcessGroup):
         plan = message_plan([(len(flat) * self.size, flat.dtype) for flat in flats], OWN_CALL_BYTES)
         sent = [packed([flats[index] for index in members]) for members in plan]
         gathered = [message.new_empty((self.size, len(message))) for message in sent]
-        pairs = [(_bytes(blocks), _bytes(message)) for blocks, message in zip(gathered, sent) if len(message)]
+        pairs = [
+            (as_bytes(blocks), as_bytes(message)) for blocks, message in zip(gathered, sent) if len(message)
+        ]
         wait = waiting([_all_gather(*pair, self.group, async_op=True) for pair in pairs], pairs)
 
         def finish() -> list[Tensor]:

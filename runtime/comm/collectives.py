@@ -1,4 +1,4 @@
-"""Collectives along one mesh axis, as messages between pairs of ranks.
+"""Collectives along one mesh axis, as messages between pairs of ranks on any transport.
 
 On gloo these beat its own collectives. Large tensors travel on their own, from where they lie and
 into where they belong, and small ones share a message.
@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ..allocation import empty
 from .cuts import Cut, geometry, recut_route
+from .transport import Transport
 
 # A collective that has started. Calling it waits, and gives the results.
 Finish: TypeAlias = Callable[[], list[Tensor]]
-Message: TypeAlias = tuple[int, Tensor]
 
 # Below this, copying into a shared message is cheaper than a message of one's own.
 OWN_MESSAGE_BYTES = 256 << 10
@@ -24,7 +24,7 @@ OWN_MESSAGE_BYTES = 256 << 10
 COMBINE = {"sum": torch.add, "avg": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
-class Arrival(NamedTuple):
+class Incoming(NamedTuple):
     """A tensor to receive: its shape, a tensor of its type, and perhaps the place where it belongs."""
 
     shape: Sequence[int]
@@ -43,7 +43,10 @@ def message_plan(
 
 
 def could_drop_nan(tensors: Sequence[Tensor], reductions: Sequence[str]) -> bool:
-    """Gloo's and NCCL's own maximum and minimum pass over a NaN, which eager's keep."""
+    """Whether a backend's own reduction could lose a NaN.
+
+    Gloo's and NCCL's maximum and minimum pass over one, and eager's keep it.
+    """
     return any(kind in ("max", "min") and x.is_floating_point() for x, kind in zip(tensors, reductions))
 
 
@@ -60,20 +63,17 @@ def unpacked(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     return [piece.view(shape) for piece, shape in zip(pieces, shapes)]
 
 
-class Group:
-    """`size` ranks, of which this is number `index`. A subclass says how messages move."""
+class Collectives:
+    """The collectives among the ranks of a transport. A subclass may use a backend's own for some."""
 
-    def __init__(self, size: int, index: int) -> None:
-        self.size, self.index = size, index
-        self.peers = [peer for peer in range(size) if peer != index]
-
-    def transfer(self, sends: Sequence[Message], receives: Sequence[Message], tag: int) -> Callable[[], None]:
-        """Start moving dense tensors. Messages between two ranks with one tag keep their order."""
-        raise NotImplementedError
+    def __init__(self, transport: Transport) -> None:
+        self.transport, self.size, self.index = transport, transport.size, transport.index
+        self.peers = [peer for peer in range(self.size) if peer != self.index]
 
     def exchange(
-        self, outgoing: Mapping[int, Sequence[Tensor]], incoming: Mapping[int, Sequence[Arrival]], tag: int
+        self, outgoing: Mapping[int, Sequence[Tensor]], incoming: Mapping[int, Sequence[Incoming]], tag: int
     ) -> Callable[[], dict[int, list[Tensor]]]:
+        """Start trading lists of tensors with peers. The result waits, and gives what each peer sent."""
         sends, receives, messages = [], [], {}
         for peer, tensors in outgoing.items():
             if id(tensors) not in messages:
@@ -81,19 +81,20 @@ class Group:
                 messages[id(tensors)] = [packed([tensors[index] for index in members]) for members in plan]
             sends += [(peer, message) for message in messages[id(tensors)] if message.numel()]
         arrived: dict[int, list[Any]] = {}
-        for peer, arrivals in incoming.items():
-            arrived[peer] = [None] * len(arrivals)
-            sizes = [(torch.Size(arrival.shape).numel(), arrival.like.dtype) for arrival in arrivals]
+        for peer, expected in incoming.items():
+            arrived[peer] = [None] * len(expected)
+            sizes = [(torch.Size(entry.shape).numel(), entry.like.dtype) for entry in expected]
             for members in message_plan(sizes, OWN_MESSAGE_BYTES):
-                first = arrivals[members[0]]
+                first = expected[members[0]]
                 if len(members) == 1 and first.place is not None and first.place.is_contiguous():
                     message = arrived[peer][members[0]] = first.place
                 else:
                     message = empty(sum(sizes[index][0] for index in members), first.like)
-                    for index, view in zip(members, unpacked(message, [arrivals[i].shape for i in members])):
+                    for index, view in zip(members, unpacked(message, [expected[i].shape for i in members])):
                         arrived[peer][index] = view
-                receives += [(peer, message)] * bool(message.numel())
-        wait = self.transfer(sends, receives, tag)
+                if message.numel():
+                    receives.append((peer, message))
+        wait = self.transport.transfer(sends, receives, tag)
 
         def finish() -> dict[int, list[Tensor]]:
             wait()
@@ -109,7 +110,7 @@ class Group:
         wholes = [empty(shape.shape(piece), piece) for piece, shape in zip(own, shapes)]
         incoming = {
             peer: [
-                Arrival(s.shape(whole, peer), whole, s.view(whole, peer)) for whole, s in zip(wholes, shapes)
+                Incoming(s.shape(whole, peer), whole, s.view(whole, peer)) for whole, s in zip(wholes, shapes)
             ]
             for peer in self.peers
         }
@@ -119,14 +120,14 @@ class Group:
 
         def finish() -> list[Tensor]:
             for peer, pieces in receive().items():
-                for whole, shape, piece, arrival in zip(wholes, shapes, pieces, incoming[peer]):
-                    if piece is not arrival.place:
+                for whole, shape, piece, entry in zip(wholes, shapes, pieces, incoming[peer]):
+                    if piece is not entry.place:
                         shape.put(whole, peer, piece)
             return wholes
 
         return finish
 
-    def _deal(self, tensors: Sequence[Tensor], cuts: Sequence[Cut]) -> dict[int, list[Tensor]]:
+    def _split_by_rank(self, tensors: Sequence[Tensor], cuts: Sequence[Cut]) -> dict[int, list[Tensor]]:
         shapes = [geometry(cut, self.size) for cut in cuts]
         return {
             rank: [s.take(tensor, rank) for tensor, s in zip(tensors, shapes)] for rank in range(self.size)
@@ -135,8 +136,8 @@ class Group:
     def _reduce(self, pieces: dict[int, Any], reductions: Sequence[str], tag: int) -> Finish:
         """Send each rank its pieces, and combine this rank's with those that arrive."""
         own = pieces.pop(self.index)
-        arrivals = [Arrival(piece.shape, piece) for piece in own]
-        receive = self.exchange(pieces, dict.fromkeys(self.peers, arrivals), tag)
+        expected = [Incoming(piece.shape, piece) for piece in own]
+        receive = self.exchange(pieces, dict.fromkeys(self.peers, expected), tag)
 
         def finish() -> list[Tensor]:
             terms = receive() | {self.index: own}
@@ -159,11 +160,11 @@ class Group:
     def all_to_all(self, tensors: Sequence[Tensor], cuts: Sequence[tuple[Cut, Cut]], tag: int) -> Finish:
         if any(before[0] == after[0] for before, after in cuts):
             return self._recut(tensors, cuts, tag)
-        pieces = self._deal(tensors, [after for _, after in cuts])
+        pieces = self._split_by_rank(tensors, [after for _, after in cuts])
         return self._assemble(pieces, pieces.pop(self.index), [before for before, _ in cuts], tag)
 
     def _recut(self, tensors: Sequence[Tensor], cuts: Sequence[tuple[Cut, Cut]], tag: int) -> Finish:
-        """From one cut of a dimension to another: each rank sends the items that the other is to have."""
+        """Change from one cut of a dimension to another: each rank sends the items that a peer is to have."""
         if len(tensors) > 1:
             started = [self.all_to_all([tensor], [pair], tag) for tensor, pair in zip(tensors, cuts)]
             return lambda: [finish()[0] for finish in started]
@@ -176,7 +177,7 @@ class Group:
 
         own = {self.index: pieces.pop(self.index)}
         receive = self.exchange(
-            pieces, {p: [Arrival(shape(route.arriving[p]), tensor)] for p in self.peers}, tag
+            pieces, {p: [Incoming(shape(route.arriving[p]), tensor)] for p in self.peers}, tag
         )
 
         def finish() -> list[Tensor]:
@@ -190,11 +191,11 @@ class Group:
         self, tensors: Sequence[Tensor], details: Sequence[tuple[str, Cut]], tag: int
     ) -> Finish:
         return self._reduce(
-            self._deal(tensors, [cut for _, cut in details]), [kind for kind, _ in details], tag
+            self._split_by_rank(tensors, [cut for _, cut in details]), [kind for kind, _ in details], tag
         )
 
     def all_reduce(
         self, tensors: Sequence[Tensor], reductions: Sequence[str], tag: int, spent: Sequence[int]
     ) -> Finish:
-        """The tensors at the indices in `spent` may be overwritten."""
+        """Start reducing each tensor over all ranks. Those at the indices in `spent` may be overwritten."""
         return self._reduce(dict.fromkeys(range(self.size), tensors), reductions, tag)
