@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from . import released_names
+
 if TYPE_CHECKING:
     from .api.check import check
     from .api.entry import compile, no_sync, shard
@@ -13,6 +15,8 @@ if TYPE_CHECKING:
     from .api.state.materialize import materialize
     from .errors import ShardwrightError
     from .frontend.aten.user_rules import register_rule
+
+released_names.install()
 
 # Names load on first use, which keeps torch out of `shardwright-opt`.
 _HOMES = {

@@ -1,8 +1,10 @@
-"""Every private torch API that Shardwright relies on, so that a new release is checked in one place."""
+"""The private torch APIs that Shardwright calls, so that a new release is checked in one place.
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+Those that it replaces or adds to are in `patches`.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
@@ -15,8 +17,6 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-
-from .versions import release
 
 __all__ = ["FakeTensor", "FakeTensorMode", "StridedShard", "TorchDispatchMode", "enable_python_dispatcher"]
 
@@ -82,35 +82,6 @@ def has_dispatch_mode() -> bool:
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # pyright: ignore
-
-
-@contextmanager
-def unfused_rnns() -> Iterator[None]:
-    """Recurrent layers run as ordinary ops. The vendors' pass backward a workspace of unknown size."""
-    functions: Any = torch._VF
-
-    def enable(mkldnn: bool, cudnn: bool) -> None:
-        _C._set_mkldnn_enabled(mkldnn)
-        _C._set_cudnn_enabled(cudnn)
-
-    def unfused(function: Any) -> Any:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            before = _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
-            enable(False, False)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                enable(*before)
-
-        return run
-
-    names = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-    vars(functions).update({name: unfused(getattr(functions, name)) for name in names})
-    try:
-        yield
-    finally:
-        for name in names:
-            vars(functions).pop(name, None)
 
 
 def default_store() -> Any:
@@ -210,15 +181,6 @@ def tensor_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
     return list((before or {}).values()), list((after or {}).values())
 
 
-def allow_foreach(cls: type) -> None:
-    """Optimizers and clipping take their fast paths only for tensor classes on these lists."""
-    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
-    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
-
-    for_optimizers.append(cls)
-    for_clipping.append(cls)
-
-
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its own parameters and buffers by name, to be swapped without the checks of `setattr`."""
     return module._parameters, module._buffers
@@ -235,67 +197,6 @@ def move_into(tensor: Any, other: torch.Tensor) -> None:
         tensor._post_accumulate_grad_hooks = after
 
 
-def override_dtensor_op(op: Any, handler: Any) -> None:
-    """DTensor then calls `handler(op, args, kwargs)` in place of its own rule."""
-    DTensor._op_dispatcher._custom_op_handlers[op] = handler
-
-
-def _every_operator() -> list[Any]:
-    found = []
-    for qualified in _C._dispatch_get_all_op_names():
-        namespace, _, name = qualified.partition("::")
-        name, _, overload = name.partition(".")
-        packet = getattr(getattr(torch.ops, namespace), name, None)
-        found.append(getattr(packet, overload or "default", None))
-    return [op for op in found if op is not None]
-
-
-def dispatch_to_subclasses(*classes: Any) -> None:
-    """Before 2.13, torch may treat a subclass of DTensor as a DTensor, and skip its `__torch_dispatch__`.
-
-    It looks up the dispatcher's table of custom handlers for each op, so it is shown one that takes all ops.
-    Without these classes among the operands the op is called again, and that once torch sees its own table.
-    """
-    if release(torch.__version__) >= (2, 13):
-        return
-    dispatcher, thread = DTensor._op_dispatcher, threading.local()
-    original = dispatcher._custom_op_handlers
-    own = original
-
-    def handle(op: Any, args: Any, kwargs: Any) -> Any:
-        for argument in (*args, *kwargs.values()):
-            for item in argument if isinstance(argument, list | tuple) else (argument,):
-                if type(item) in classes:
-                    return item.__torch_dispatch__(op, (type(item),), args, kwargs)
-        thread.is_plain = True
-        try:
-            return op(*args, **kwargs)
-        finally:
-            thread.is_plain = False
-
-    class Table(dict[Any, Any]):
-        """Others' changes, such as `loss_parallel`'s, go to torch's own table."""
-
-        def __setitem__(self, op: Any, handler: Any) -> None:
-            own[op] = handler
-            self.setdefault(op, handle)
-
-        def update(self, handlers: Any) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
-            for op, handler in handlers.items():
-                self[op] = handler
-
-        def pop(self, *arguments: Any) -> Any:
-            return own.pop(*arguments)
-
-    table = Table(dict.fromkeys([*_every_operator(), *own], handle))
-
-    def shown(_: object) -> dict[Any, Any]:
-        is_plain, thread.is_plain = getattr(thread, "is_plain", False), False
-        return own if is_plain else table
-
-    def replace(_: object, handlers: dict[Any, Any]) -> None:
-        nonlocal own
-        own = original | {op: handler for op, handler in handlers.items() if handler is not handle}
-
-    members = {"_custom_op_handlers": property(shown, replace)}
-    dispatcher.__class__ = type("Dispatcher", (type(dispatcher),), members)
+def restore_attributes(tensor: torch.Tensor, state: Any) -> None:
+    """Set what a pickle holds of a tensor subclass, as torch does for one without `__setstate__`."""
+    torch._utils._set_obj_state(tensor, state)

@@ -5,7 +5,6 @@ would in eager. Each tensor is known as a chain of views of a `Memory`. A write 
 of the memory, and views are taken again when they are next read.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import patches
 from .. import torch_internals as internals
 from ..dialects.attributes import Origin
 from ..errors import ShardwrightError
@@ -164,13 +164,9 @@ class Tracer(internals.TorchDispatchMode):
         if self._paused or func.namespace == "prim" or func.namespace == "profiler":
             return func(*args, **kwargs)
         # The profile hook is there to see the user's code, and it would slow torch's own.
-        profile = sys.getprofile()
-        sys.setprofile(None)
-        try:
+        with patches.profile_hook(None):
             self._origin = self._current_origin()
             return self._dispatch(func, args, kwargs)
-        finally:
-            sys.setprofile(profile)
 
     def _current_origin(self) -> Origin:
         node = internals.running_autograd_node()

@@ -4,13 +4,13 @@ import importlib
 import inspect
 import os
 import runpy
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from .. import patches
 from ..errors import ShardwrightError
 from ..sharding.dtypes import DTYPES
 from ..sharding.syntax import parse_type
@@ -32,7 +32,9 @@ def _first_line(error: Exception) -> str:
 def _from_factory(name: str) -> tuple[Any, Any]:
     place, _, attribute = name.rpartition(":")
     # As `python -m` and `python script.py` do.
-    sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if place.endswith(".py") else os.getcwd())
+    patches.prepend_import_path(
+        os.path.dirname(os.path.abspath(place)) if place.endswith(".py") else os.getcwd()
+    )
     try:
         found = runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place))
     except (ImportError, OSError, ValueError) as error:

@@ -1,6 +1,5 @@
 """One capture's way through the passes, to source text."""
 
-import gc
 import logging
 import sys
 import time
@@ -14,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
+from ... import patches
 from ...codegen.host import HostProgram, write_host_program
 from ...dialects.func import FuncOp
 from ...dialects.ops import VerifyError, type_of, types_of
@@ -66,14 +66,8 @@ class Snapshot(NamedTuple):
 @contextmanager
 def without_collection() -> Iterator[None]:
     """Compiling makes many objects and frees few, so the garbage collector would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        with progress.shown():
-            yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    with patches.paused_gc(), progress.shown():
+        yield
 
 
 def assumed_slots(capture: Capture) -> tuple[int, ...]:

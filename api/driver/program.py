@@ -15,9 +15,9 @@ from ...frontend.capture import Capture
 from ...frontend.python.guards import Match
 from ...runtime.step.autograd import Executable, Sizes, apply_step
 from ...runtime.step.loading import load_source
-from ...runtime.tensors.dtensors import in_layout, layout_of, like, own_part, wrapper
+from ...runtime.tensors.dtensors import layout_of, own_part
 from ...runtime.tensors.parameters import Changes
-from ...runtime.tensors.subclasses import HeldDTensor
+from ...runtime.tensors.subclasses import HeldDTensor, in_layout, like, wrapper
 from ...sharding.ownership import with_sizes
 from ...sharding.sizes import Expr
 from ...sharding.tensor_type import TensorType

@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 
 from ...runtime.comm.team import Team
 from ...runtime.tensors import checkpoint_files as files
-from ...runtime.tensors.dtensors import empty_on
 from ...runtime.tensors.parameters import install
+from ...runtime.tensors.subclasses import empty_on
 from .materialize import (
     computed_values,
     mismatch,

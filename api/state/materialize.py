@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ...errors import ShardingError, ShardwrightError
 from ...runtime.comm.team import Team
-from ...runtime.tensors.dtensors import empty_on
 from ...runtime.tensors.initializers import initial_values
 from ...runtime.tensors.parameters import install
+from ...runtime.tensors.subclasses import empty_on
 from ...runtime.tensors.weights import Stored, stored_tensors
 from ..entry import owner_of
 from . import adapters

@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ...errors import ShardwrightError
-from ...runtime.tensors.dtensors import distribute, empty_on
 from ...runtime.tensors.parameters import rebind
+from ...runtime.tensors.subclasses import distribute, empty_on
 from .materialize import mismatch
 
 logger = logging.getLogger("shardwright")

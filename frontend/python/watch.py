@@ -1,19 +1,17 @@
 """Sees what the user's code reads while it is traced: attributes of modules, globals and closures."""
 
 import builtins
-import cProfile
 import dis
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
-from ... import torch_internals as internals
+from ... import patches
 from ..origins import is_library_frame
 from .state import State
 
@@ -61,14 +59,13 @@ class _Watcher:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """What the walk itself reads and calls is not the program's."""
-        profile, self.busy = sys.getprofile(), True
-        sys.setprofile(None)
+        """Stop watching, since what the walk itself reads and calls is not the program's."""
+        self.busy = True
         try:
-            yield
+            with patches.profile_hook(None):
+                yield
         finally:
             self.busy = False
-            sys.setprofile(profile)
 
     def on_event(self, frame: FrameType, event: str, argument: object) -> None:
         if event != "call" or self.busy or (key := (frame.f_code, id(frame.f_globals))) in self._entered:
@@ -102,36 +99,28 @@ class _Watcher:
             with self.working():
                 self.state.read_attribute(module, name, appends)
 
+    def on_write(self, module: nn.Module, name: str) -> None:
+        if name in (entries := self.state.modules[id(module)][0]).target:
+            entries.assigned[name] = None
+
 
 @contextmanager
 def watching(state: State, on_print: Callable[..., None]) -> Iterator[None]:
+    """Tell `state` what the block reads and sets, and send the program's `print` calls to `on_print`."""
     watcher = _Watcher(state)
-    module_class: Any = nn.Module
 
-    def get_attribute(module: nn.Module, name: str) -> Any:
-        if watcher.is_watched(module):
-            watcher.on_read(module, name, sys._getframe(1))
-        return object.__getattribute__(module, name)
+    def redirect(frame: FrameType) -> Callable[..., None] | None:
+        return on_print if threading.get_ident() == watcher.thread and not is_library_frame(frame) else None
 
-    def set_attribute(module: nn.Module, name: str, value: Any) -> None:
-        plain_set(module, name, value)
-        if watcher.is_watched(module) and name in (entries := state.modules[id(module)][0]).target:
-            entries.assigned[name] = None
-
-    def print_later(*values: object, **options: Any) -> None:
-        mine = threading.get_ident() == watcher.thread and not is_library_frame(sys._getframe(1))
-        (on_print if mine else plain_print)(*values, **options)
-
-    with _lock, internals.unfused_rnns():
-        plain_set, plain_print, profile = nn.Module.__setattr__, builtins.print, sys.getprofile()
-        module_class.__getattribute__, module_class.__setattr__ = get_attribute, set_attribute
-        builtins.print, _local.active = print_later, True
-        sys.setprofile(watcher.on_event)
+    with (
+        _lock,
+        patches.unfused_rnns(),
+        patches.observed_modules(watcher.is_watched, watcher.on_read, watcher.on_write),
+        patches.redirected_print(redirect),
+        patches.profile_hook(watcher.on_event),
+    ):
+        _local.active = True
         try:
             yield
         finally:
-            # cProfile's hook is no Python function, and only its owner can put it back.
-            profile.enable() if isinstance(profile, cProfile.Profile) else sys.setprofile(profile)
-            builtins.print, _local.active = plain_print, False
-            module_class.__setattr__ = plain_set
-            del module_class.__getattribute__
+            _local.active = False

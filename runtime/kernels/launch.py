@@ -15,9 +15,10 @@ from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import mangle_type
 
 from ...errors import UnsupportedError
+from ...patches import TRITON_LOCK
 from . import tiles as kernel_tiles
 from . import tuning as kernel_tuning
-from .interpreter import LANGUAGE_LOCK, interpret
+from .interpreter import interpret
 from .tiles import Spaces, Tile
 
 # The last tile reaches past the end of its tensor, and those offsets must not overflow either.
@@ -137,7 +138,7 @@ class Kernel:
     def _run(self, call: Call, tile: Tile) -> Any:
         launch = self.function[kernel_tiles.grid(self.schedule, call.spaces, tile)]
         options = _options(tile, triton.runtime.driver.active.get_current_target())
-        with LANGUAGE_LOCK:
+        with TRITON_LOCK:
             return launch(*call.tensors, *call.numbers, *call.constants(tile), **options)
 
     def _tile(self, call: Call) -> Tile:
@@ -175,7 +176,7 @@ class Kernel:
             self.function, signature, constants, {(i,): [["tt.divisibility", 16]] for i in aligned}
         )
         gpu = _target(target)
-        with LANGUAGE_LOCK:
+        with TRITON_LOCK:
             return triton.compile(source, target=gpu, options=_options(tile, gpu))
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from ... import torch_internals as internals
 from ...errors import UnsupportedError
 from ..comm.communicator import Communicator
-from ..tensors.dtensors import own_part, with_shard
+from ..tensors.dtensors import own_part
+from ..tensors.subclasses import with_shard
 
 
 class GradWatch:

@@ -2,22 +2,21 @@
 
 import hashlib
 import itertools
-import linecache
-import weakref
 from typing import Any
+
+from ... import patches
 
 _loads = itertools.count()
 
 
 class _Lifetime:
-    """Lives in a namespace, for as long as any function that was defined there."""
+    """An object in a namespace, which lives as long as any function that was defined there."""
 
 
 def load_source(source: str) -> dict[str, Any]:
     """The namespace that `source` defines."""
     name = f"<shardwright {hashlib.sha256(source.encode()).hexdigest()[:12]}.{next(_loads)}>"
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     namespace: dict[str, Any] = {"__name__": "shardwright.generated", "__lifetime__": _Lifetime()}
-    weakref.finalize(namespace["__lifetime__"], linecache.cache.pop, name, None)
+    patches.register_source(name, source, namespace["__lifetime__"])
     exec(compile(source, name, "exec"), namespace)
     return namespace

@@ -9,7 +9,6 @@ import pickle
 import re
 import shutil
 import uuid
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
+from ... import patches
 from ...errors import CommunicationError, ShardwrightError
 from ..comm.team import Team
 
@@ -26,8 +26,7 @@ _SHARDS = re.compile(r"shards-[0-9a-f]{32}")
 
 def _run(action: Callable[..., object], what: str, team: Team, state: dict[str, Any], **options: Any) -> None:
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        with patches.ignored_warning("torch.distributed is (disabled|unavailable)"):
             action(state, process_group=team.group, no_dist=team.group is None, **options)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())

@@ -1,4 +1,4 @@
-"""DTensors as the storage convention: from layouts to placements and back."""
+"""Reads DTensors: their layouts, their blocks and their whole values. `subclasses` makes them."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,7 +7,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ... import torch_internals as internals
@@ -27,7 +26,7 @@ def type_with(tensor: Tensor, layout: Layout = ()) -> TensorType:
     return TensorType(_DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), layout)
 
 
-def _placements(tensor: TensorType, mesh: Mesh) -> tuple[tuple[Any, ...], bool]:
+def placements_of(tensor: TensorType, mesh: Mesh) -> tuple[tuple[Any, ...], bool]:
     """Torch's placements for a layout, and whether they tell all of it."""
     placements: list[Any] = [Replicate()] * len(mesh.axes)
     exact = not any(placement.parts for _, placement in tensor.layout)
@@ -45,38 +44,6 @@ def _placements(tensor: TensorType, mesh: Mesh) -> tuple[tuple[Any, ...], bool]:
     if not exact:
         placements = [Shard(p.dim) if isinstance(p, internals.StridedShard) else p for p in placements]
     return tuple(placements), exact
-
-
-class Wrapper:
-    """Makes DTensors of one type from their shards: of the class `usual`, if placements can express it."""
-
-    def __init__(self, tensor: TensorType, device_mesh: DeviceMesh, usual: type[DTensor]) -> None:
-        from .piecewise import PiecewiseDTensor
-
-        placements, exact = _placements(tensor, mesh_of(device_mesh))
-        dtype = getattr(torch, DTYPES[tensor.dtype].torch_name)
-        self._spec = internals.new_spec(device_mesh, placements, cast(Any, tensor.shape), dtype)
-        self._class, self._pieces = (usual, None) if exact else (PiecewiseDTensor, tensor.layout)
-
-    def __call__(self, local: Tensor) -> DTensor:
-        if (offset := local.storage_offset()) and not local.is_meta:
-            # A view into a bucket. Torch cannot deep-copy a DTensor whose shard starts inside its storage.
-            storage = local.untyped_storage()[offset * local.element_size() :]
-            local = local.new_empty(0).set_(storage, 0, local.shape, local.stride())
-        tensor = internals.new_dtensor(self._class, local, self._spec)
-        if self._pieces is not None:
-            tensor.pieces = self._pieces
-        return tensor
-
-
-@lru_cache(maxsize=2048)
-def _wrapper(tensor: TensorType, device_mesh: DeviceMesh, usual: type[DTensor], identity: int) -> Wrapper:
-    return Wrapper(tensor, device_mesh, usual)
-
-
-def wrapper(tensor: TensorType, device_mesh: DeviceMesh, usual: type[DTensor] = DTensor) -> Wrapper:
-    # Equal meshes may have different process groups.
-    return _wrapper(tensor, device_mesh, usual, id(device_mesh))
 
 
 def layout_of(tensor: Tensor) -> Layout | None:
@@ -136,13 +103,6 @@ def shard_of(whole: Tensor, layout: Layout, mesh: Mesh, coordinate: tuple[int, .
     return local
 
 
-def distribute(whole: Tensor, layout: Layout, device_mesh: DeviceMesh) -> DTensor:
-    """From a tensor that all ranks have. Nothing is sent."""
-    coordinate = tuple(device_mesh.get_coordinate() or ())
-    local = shard_of(whole.detach(), layout, mesh_of(device_mesh), coordinate)
-    return wrapper(type_with(whole, layout), device_mesh)(local)
-
-
 def gather(local: Tensor, tensor: TensorType, rt: Communicator) -> Tensor:
     """The whole tensor, from each rank's shard."""
     for axis, placement in reversed(tensor.layout):
@@ -175,46 +135,9 @@ def whole_of(tensor: Tensor) -> Tensor:
     return gather(local, type_with(tensor, layout_of(tensor) or ()), Communicator.on(tensor.device_mesh))
 
 
-def in_layout(tensor: Tensor, layout: Layout, device_mesh: DeviceMesh) -> DTensor:
-    """`tensor` itself if it is laid out like this, and otherwise a copy that is."""
-    is_settled = isinstance(tensor, DTensor) and not any(
-        placement.is_partial() for placement in tensor.placements
-    )
-    if (
-        isinstance(tensor, DTensor)
-        and is_settled
-        and tensor.device_mesh == device_mesh
-        and layout_of(tensor) == layout
-    ):
-        return tensor
-    return distribute(whole_of(tensor), layout, device_mesh)
-
-
-def like(tensor: Tensor, model: DTensor) -> DTensor:
-    return in_layout(tensor, layout_of(model) or (), model.device_mesh)
-
-
 def blocks_of(tensor: Tensor) -> Iterator[tuple[tuple[slice, ...], ...]]:
     """The `boxes` of any tensor on this rank."""
     if not isinstance(tensor, DTensor):
         return boxes(type_with(tensor), Mesh(), ())
     coordinate = tuple(tensor.device_mesh.get_coordinate() or ())
     return boxes(type_with(tensor, layout_of(tensor) or ()), mesh_of(tensor.device_mesh), coordinate)
-
-
-def empty_on(model: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """New memory for a tensor that is laid out like `model`, which may be on the meta device."""
-    local = own_part(model)
-    empty = torch.empty(local.shape, dtype=dtype or model.dtype, device=device)
-    return with_shard(empty, model)
-
-
-def with_shard(local: Tensor, model: Tensor) -> Tensor:
-    """`local` as this rank's part of a tensor that is laid out like `model`."""
-    if not isinstance(model, DTensor):
-        return local
-    dtype = type_with(local).dtype
-    if type(model) is DTensor:
-        spec = internals.new_spec(model.device_mesh, model.placements, tuple(model.shape), local.dtype)
-        return internals.new_dtensor(DTensor, local, spec)
-    return wrapper(type_with(model, layout_of(model) or ())._replace(dtype=dtype), model.device_mesh)(local)

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from ... import torch_internals as internals
 from ..comm.team import Team
-from .dtensors import blocks_of, empty_on, own_part, whole_of
+from .dtensors import blocks_of, own_part, whole_of
+from .subclasses import empty_on
 
 aten: Any = torch.ops.aten
 

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ... import patches
 from ... import torch_internals as internals
 from ...errors import UnsupportedError
 from ...sharding.tensor_type import Layout
 from ..comm.communicator import Communicator
 from ..step.accumulation import drop_cleared
-from .dtensors import distribute, in_layout, layout_of, like, whole_of
+from .dtensors import layout_of, whole_of
+from .subclasses import distribute, in_layout, like
 
 
 class Changes:
@@ -27,12 +29,12 @@ class Changes:
     successors: Any = WeakIdKeyDictionary()
     holding: ClassVar["weakref.WeakSet[Communicator]"] = weakref.WeakSet()
     _seen_by: ClassVar[MutableMapping[Optimizer, tuple[int, int]]] = weakref.WeakKeyDictionary()
-    _hook: object = None
 
     @classmethod
     def note(cls, optimizers: Iterable[Optimizer] = ()) -> None:
+        if not cls.count:
+            patches.before_optimizer_steps(cls._before_step)
         cls.count += 1
-        cls._hook = cls._hook or register_optimizer_step_pre_hook(cls._before_step)
         for optimizer in optimizers:
             rebind(optimizer)
 

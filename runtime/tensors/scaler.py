@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from ... import torch_internals as internals
 from .dtensors import own_part
 
 UNSCALE: Any = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
@@ -28,6 +27,3 @@ def unscale(op: Any, args: Any, kwargs: Any) -> None:
     }
     for mesh, dim in axes:
         dist.all_reduce(own_part(found), dist.ReduceOp.MAX, mesh.get_group(dim))
-
-
-internals.override_dtensor_op(UNSCALE, unscale)

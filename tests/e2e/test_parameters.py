@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import shardwright as sw
-from shardwright.runtime.tensors.piecewise import PiecewiseDTensor
+from shardwright.runtime.tensors.subclasses import PiecewiseDTensor
 
 MESHES = [{"tp": 2}, {"dp": 2, "tp": 2}]
 AWKWARD = {"gpt2": "c_attn.weight", "nine heads": "q_proj.weight", "nine fused heads": "c_attn.weight"}

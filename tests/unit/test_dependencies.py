@@ -1,4 +1,4 @@
-"""What Shardwright takes from other packages: it is declared, in range, and private in one module only."""
+"""What Shardwright takes from other packages: it is declared, in range, and private in two modules only."""
 
 import ast
 import importlib.metadata
@@ -22,7 +22,7 @@ SOURCE = [path for folder in FOLDERS for path in folder.glob("*.py")]
 BESIDE = {name: list((ROOT / name).rglob("*.py")) for name in ("examples", "bench", "tests")}
 # Private names of Python, xDSL and Triton.
 NOT_TORCHS = {"_replace", "_asdict", "_fields", "_make", "_getframe", "_exit"}
-NOT_TORCHS |= {"_resume_from", "_current_token", "_patch_lang", "_implicit_cvt"}
+NOT_TORCHS |= {"_resume_from", "_current_token", "_implicit_cvt"}
 
 
 def nodes_of(paths):
@@ -39,9 +39,9 @@ def is_private(name):
     return re.match(r"_[^_]", name) is not None
 
 
-def test_private_torch_apis_are_in_one_module():
+def test_private_torch_apis_are_in_two_modules():
     """ATen operators are exempt: traces hold them, whatever their names."""
-    nodes = nodes_of(path for path in SOURCE + BESIDE["examples"] if path.name != "torch_internals.py")
+    nodes = nodes_of({*SOURCE, *BESIDE["examples"]} - {ROOT / "torch_internals.py", ROOT / "patches.py"})
     ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     for _, node in nodes:
         if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):

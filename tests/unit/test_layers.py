@@ -10,11 +10,12 @@ ALLOWED = {
     "sharding": set(),
     "dialects": {"sharding", "xdsl"},
     "passes": {"dialects", "sharding", "xdsl", "highspy"},
-    "frontend": {"dialects", "sharding", "torch", "torch_internals"},
+    "frontend": {"dialects", "sharding", "torch", "torch_internals", "patches"},
     "codegen": {"dialects", "sharding", "xdsl"},
-    "runtime": {"sharding", "torch", "torch_internals", "triton"},
+    "runtime": {"sharding", "torch", "torch_internals", "patches", "triton"},
 }
 WATCHED = {*ALLOWED, "api", "tools", "xdsl", "highspy", "torch", "torch_internals", "triton", "transformers"}
+WATCHED |= {"patches"}
 
 
 def imported_by(path):
