@@ -13,6 +13,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._utils import _set_obj_state
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
@@ -199,4 +200,4 @@ def move_into(tensor: Any, other: torch.Tensor) -> None:
 
 def restore_attributes(tensor: torch.Tensor, state: Any) -> None:
     """Set what a pickle holds of a tensor subclass, as torch does for one without `__setstate__`."""
-    torch._utils._set_obj_state(tensor, state)
+    _set_obj_state(tensor, state)

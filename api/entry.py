@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import ShardingError
-from ..runtime.comm.team import Team
+from ..runtime.comm.rank_group import RankGroup
 from .driver.compilation import assumed_slots, without_collection
 from .driver.compiled import Compiled, example_capture, target_of
 from .driver.owner import Owner
@@ -80,7 +80,7 @@ def _attach(
     example_inputs: Any,
 ) -> _Subject:
     mesh = live_mesh(device_mesh)
-    with Team.on(device_mesh).sharing_errors("shard the module"):
+    with RankGroup.on(device_mesh).sharing_errors("shard the module"):
         settings = Settings(mesh, checked_plan(plan, mesh), **options)
         owner, choices = _prepared(subject, device_mesh, settings, example_inputs)
     owner.distribute(choices)

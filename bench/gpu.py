@@ -21,7 +21,7 @@ from gpu_timing import DEVICE, require_close, seconds, torch_compiled
 from torch import Tensor
 
 import shardwright as sw
-from shardwright.runtime.kernels.launch import Kernel
+from shardwright.runtime.kernels.launch import KernelLauncher
 
 # Kernels that move this much should reach this share of a copy's bandwidth.
 LARGE_BYTES, TARGET_SHARE = 64 << 20, 0.85
@@ -36,14 +36,14 @@ def copy_bandwidth(count: int) -> float:
 
 
 @contextlib.contextmanager
-def recorded_launches() -> Iterator[list[tuple[Kernel, tuple[Any, ...]]]]:
-    launches, launch = [], Kernel.__call__
+def recorded_launches() -> Iterator[list[tuple[KernelLauncher, tuple[Any, ...]]]]:
+    launches, launch = [], KernelLauncher.__call__
 
-    def record(kernel: Kernel, *arguments: Any) -> None:
+    def record(kernel: KernelLauncher, *arguments: Any) -> None:
         launches.append((kernel, arguments))
         launch(kernel, *arguments)
 
-    with mock.patch.object(Kernel, "__call__", record):
+    with mock.patch.object(KernelLauncher, "__call__", record):
         yield launches
 
 

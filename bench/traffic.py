@@ -20,7 +20,7 @@ from shardwright.dialects.ops import types_of
 from shardwright.dialects.sw import functions, parse_module
 from shardwright.runtime import allocation
 from shardwright.runtime.comm.communicator import Communicator
-from shardwright.runtime.kernels.launch import Kernel
+from shardwright.runtime.kernels.launch import KernelLauncher
 from shardwright.runtime.step.loading import load_source
 from shardwright.torch_internals import FakeTensorMode, TorchDispatchMode
 
@@ -74,7 +74,10 @@ class Counter(TorchDispatchMode):
 
 def _counted(step: Callable[[], object]) -> Traffic:
     counter = Counter()
-    with counter, mock.patch.object(Kernel, "__call__", lambda _, tensors, *rest: counter.count(tensors)):
+    with (
+        counter,
+        mock.patch.object(KernelLauncher, "__call__", lambda _, tensors, *rest: counter.count(tensors)),
+    ):
         step()
     return Traffic(counter.launches, counter.bytes / HIDDEN_STATE_BYTES)
 

@@ -14,16 +14,16 @@ from ..dialects.attributes import Origin
 from ..errors import CaptureError, ShardwrightError
 from .errors import refusal, value_dependence
 from .origins import current_origin, origin_of_error
-from .python.effects import Effects, EffectWriter, Slot
+from .python.effects import Effects, EffectWriter, OutputSlot
 from .python.guards import Guard
-from .python.state import Place, State
+from .python.state import Place, PythonState
 from .python.watch import watching
 from .symbolic import History, Symbols
 from .trace import CAPTURE_SEED, Trace
 from .tracer import Tracer
 
 
-class Input(NamedTuple):
+class CapturedInput(NamedTuple):
     """A tensor that the program reads. A "constant" is held by the program itself."""
 
     name: str
@@ -31,8 +31,8 @@ class Input(NamedTuple):
     example: torch.Tensor
 
 
-class Output(NamedTuple):
-    """What becomes of one of the graph's outputs: see `Slot`."""
+class CapturedOutput(NamedTuple):
+    """What becomes of one of the graph's outputs: see `OutputSlot`."""
 
     use: str
     input: int | None
@@ -41,10 +41,12 @@ class Output(NamedTuple):
 
 @dataclass
 class Capture:
+    """A traced call, with the guard under which it holds and the effects that it has on Python's state."""
+
     trace: Trace
     symbols: Symbols
-    inputs: list[Input]
-    outputs: list[Output]
+    inputs: list[CapturedInput]
+    outputs: list[CapturedOutput]
     guard: Guard
     effects: Effects
     backward_effects: Effects | None
@@ -53,7 +55,7 @@ class Capture:
 
 
 @dataclass(frozen=True)
-class Target:
+class CaptureTarget:
     """What to capture: `function` is a plain one or `module`'s forward, and `path` names the module.
 
     `layout_of` says how a tensor is distributed, or gives None for a plain one. With a
@@ -71,14 +73,14 @@ class Target:
 
 
 class _Capturer:
-    def __init__(self, target: Target, symbols: Symbols) -> None:
+    def __init__(self, target: CaptureTarget, symbols: Symbols) -> None:
         self.target, self.symbols = target, symbols
-        self.state = State(symbols, self._fake_of)
+        self.state = PythonState(symbols, self._fake_of)
         self.tracer = Tracer(self._locate, self._lift)
         self.mode = internals.FakeTensorMode(shape_env=symbols.env, allow_non_fake_inputs=True)
-        self.inputs: list[Input] = []
+        self.inputs: list[CapturedInput] = []
         self._leaves: list[torch.Tensor] = []
-        self._slots: list[Slot] = []
+        self._slots: list[OutputSlot] = []
         self._wrote = False
         self._prints: list[tuple[tuple[object, ...], dict[str, Any]]] = []
         self._frame = sys._getframe(1)
@@ -112,7 +114,7 @@ class _Capturer:
         role = "param" if is_parameter else "input" if place.is_argument else "buffer"
         is_cast = tensor.is_floating_point() and role != "buffer" and not place.is_held
         dtype = self.target.compute_dtype if is_cast else None
-        return self._add_input(Input(place.path, role, tensor), place.source, *geometry, dtype)
+        return self._add_input(CapturedInput(place.path, role, tensor), place.source, *geometry, dtype)
 
     def _require_supported(self, tensor: torch.Tensor, path: str, layout: object) -> None:
         if nn.parameter.is_lazy(tensor):
@@ -126,7 +128,12 @@ class _Capturer:
             )
 
     def _add_input(
-        self, item: Input, source: str, shape: list[Any], strides: list[Any], dtype: torch.dtype | None = None
+        self,
+        item: CapturedInput,
+        source: str,
+        shape: list[Any],
+        strides: list[Any],
+        dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
         real, dtype = item.example, dtype or item.example.dtype
         # On the meta device, attention would be traced as a full softmax and caches would fail.
@@ -161,7 +168,9 @@ class _Capturer:
                 "Register it as a parameter, or pass it as an argument.",
             )
         self._require_supported(tensor, "a constant", None)
-        item = Input(f"constant{sum(item.role == 'constant' for item in self.inputs)}", "constant", tensor)
+        item = CapturedInput(
+            f"constant{sum(item.role == 'constant' for item in self.inputs)}", "constant", tensor
+        )
         return self._add_input(item, self.state.guards.constant(tensor), [*tensor.shape], [*tensor.stride()])
 
     @contextlib.contextmanager
@@ -230,11 +239,11 @@ class _Capturer:
             )
             self._guard_addresses()
         flags = differentiable + [False] * (len(self._slots) - len(differentiable))
-        outputs = [Output(slot.use, slot.input, flag) for slot, flag in zip(self._slots, flags)]
+        outputs = [CapturedOutput(slot.use, slot.input, flag) for slot, flag in zip(self._slots, flags)]
         guard = state.guards.finish(self.symbols)
         return Capture(trace, self.symbols, self.inputs, outputs, guard, effects, backward_effects, error)
 
-    def _is_differentiable(self, slot: Slot) -> bool:
+    def _is_differentiable(self, slot: OutputSlot) -> bool:
         return slot.tensor.requires_grad and not (slot.use == "written" and slot.tensor.is_leaf)
 
     def _require_replayable(self) -> None:
@@ -300,7 +309,7 @@ class _Capturer:
         }
 
     def _gate_custom_functions(self, outputs: list[torch.Tensor]) -> None:
-        """A custom backward may ignore its incoming gradient. It must still run only if one comes."""
+        """Make each custom backward run only if a gradient comes, even if it ignores that gradient."""
 
         def gate(made: tuple[Any, ...], incoming: tuple[Any, ...]) -> tuple[Any, ...]:
             arrived = [gradient for gradient in incoming if gradient is not None]
@@ -328,7 +337,7 @@ class _Capturer:
 
 
 def capture(
-    target: Target, args: tuple[Any, ...], kwargs: dict[str, Any], history: History, reach: str
+    target: CaptureTarget, args: tuple[Any, ...], kwargs: dict[str, Any], history: History, reach: str
 ) -> Capture:
-    """`reach` says which sizes are symbols: see `Symbols`."""
+    """Trace one call of `target`. `reach` says which sizes are symbols: see `Symbols`."""
     return _Capturer(target, Symbols(history, reach)).run(args, kwargs)

@@ -7,11 +7,11 @@ from ..errors import CaptureError
 
 
 class EagerError(CaptureError, RuntimeError):
-    """An op refused its operands, as it would in eager."""
+    """An op's refusal of its operands, as eager would raise it."""
 
 
 class EagerIndexError(EagerError, IndexError):
-    """The same, for an index that is out of range."""
+    """An `EagerError` for an index that is out of range."""
 
 
 def located(cause: str, origin: Origin, remedy: str = "") -> str:

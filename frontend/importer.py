@@ -16,7 +16,7 @@ from .aten import attention, convolutions, factories, linalg, losses, norms, poi
 from .aten.context import HANDLERS, Context, dense_order
 from .aten.opaque import import_opaque
 from .capture import Capture
-from .trace import AFTER, Call, Trace, Traced, aten
+from .trace import AFTER, AtenCall, Trace, Traced, aten
 
 
 class Imported(NamedTuple):
@@ -26,7 +26,7 @@ class Imported(NamedTuple):
 
 
 class _Importer(Context):
-    def import_call(self, call: Call) -> None:
+    def import_call(self, call: AtenCall) -> None:
         self.location = location_of(call.origin)
         self.call = call
         if call.op is AFTER or (call.op is aten.add.Tensor and self._adds_to_nothing(call)):
@@ -36,13 +36,13 @@ class _Importer(Context):
             results = self.convert(call, [self.lifted(argument) for argument in call.arguments])
         self.values.update(zip(filter(None, call.results), results, strict=True))
 
-    def _adds_to_nothing(self, call: Call) -> bool:
+    def _adds_to_nothing(self, call: AtenCall) -> bool:
         left, right, scale = call.arguments
         if self.absent.isdisjoint(call.operands()) or not isinstance(right, Traced) or scale != 1:
             return False
         return self.type_of(left) == self.type_of(right)
 
-    def convert(self, call: Call, arguments: list[object]) -> Sequence[Value]:
+    def convert(self, call: AtenCall, arguments: list[object]) -> Sequence[Value]:
         """By the op's handler if there is one and it gives eager's types, and otherwise as it is."""
         self.call = call
         wanted = [self.type_of(result) for result in call.results if result]

@@ -28,7 +28,7 @@ def _outward(frame: FrameType | None, stop: FrameType | None) -> Iterator[FrameT
 
 
 def current_origin(paths: Mapping[int, str], stop: FrameType | None = None) -> Origin:
-    """`paths` names modules by their id. Frames outside `stop` do not count."""
+    """The user's line and module. `paths` names modules by id. Frames outside `stop` do not count."""
     file, line, module = "", 0, None
     for frame in _outward(sys._getframe(1), stop):
         if not file and not is_library_frame(frame):

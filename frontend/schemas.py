@@ -26,7 +26,9 @@ LITERAL_TYPES = (
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
 
 
-class Facts(NamedTuple):
+class SchemaInfo(NamedTuple):
+    """How an op treats its operands. `functional` is its form without mutation, if it has one."""
+
     is_view: bool
     only_inspects: bool
     changes_metadata: bool
@@ -63,12 +65,12 @@ def _functional_form(op: Any, written: list[Any]) -> Any:
 
 
 @cache
-def facts(op: Any) -> Facts:
+def info_of(op: Any) -> SchemaInfo:
     schema = internals.schema(op)
     indices = [i for i, arg in enumerate(schema.arguments) if arg.alias_info and arg.alias_info.is_write]
     written = [schema.arguments[index] for index in indices]
     returns_tensors = any("Tensor" in str(item.type) for item in schema.returns)
-    return Facts(
+    return SchemaInfo(
         is_view=not written and any(item.alias_info for item in schema.returns),
         only_inspects=bool(schema.returns) and not returns_tensors and not written,
         changes_metadata=torch.Tag.inplace_view in op.tags,
@@ -114,7 +116,7 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
 def written_indices(op: Any, arguments: list[Any]) -> tuple[int, ...]:
     if op in _BATCH_NORMS or op is aten._native_batch_norm_legit.default:
         return (3, 4) if arguments[5] else ()
-    return facts(op).written
+    return info_of(op).written
 
 
 def written_tensors(op: Any, arguments: list[Any]) -> list[torch.Tensor]:

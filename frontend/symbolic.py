@@ -35,7 +35,7 @@ class History:
         return bool(self.changed_dims)
 
     def note_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
-        """A first look, at the tensors that are passed directly. Says whether any size has changed."""
+        """Note the shapes of the tensors that are passed directly, and say whether any size has changed."""
         named = {f"args[{i}]": x for i, x in enumerate(args)} | {
             f"kwargs[{k!r}]": x for k, x in kwargs.items()
         }
@@ -45,7 +45,7 @@ class History:
         return self.has_changes
 
     def note_integer(self, path: str, value: int) -> bool:
-        """Whether it has changed enough to be worth a symbol."""
+        """Note an integer, and say whether it has changed enough to be worth a symbol."""
         seen = self.integers.setdefault(path, set())
         if len(seen) <= _CHANGES_BEFORE_SYMBOL:
             seen.add(value)
@@ -53,7 +53,10 @@ class History:
 
 
 class Symbols:
-    """`reach` says which sizes become symbols: "all" of a call's, those that "changed", or "none"."""
+    """The symbolic sizes of one capture.
+
+    `reach` says which sizes become symbols: "all" of a call's, those that "changed", or "none".
+    """
 
     def __init__(self, history: History, reach: str) -> None:
         self.history, self.reach = history, reach
@@ -71,11 +74,12 @@ class Symbols:
     def _new(self, value: int, source: str, is_size: bool) -> Any:
         symbol = internals.new_symbol(self.env, value, f"size{len(self.sources)}", is_size)
         self.sources[symbol], self.hints[symbol] = source, value
-        self._at_least_two += [symbol] * is_size
+        if is_size:
+            self._at_least_two.append(symbol)
         return self.env.create_symintnode(symbol, hint=value)
 
     def _size(self, size: int, dim: int, source: str, is_held: bool) -> Any:
-        """A cache's tensors grow together. With one symbol for them, its keys are as long as its values."""
+        """A symbol for one size. A cache's tensors share theirs, so its keys are as long as its values."""
         known = self._held if is_held else {}
         if (dim, size) not in known:
             known[dim, size] = self._new(size, f"{source}.size({dim})", True)

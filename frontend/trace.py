@@ -22,7 +22,7 @@ class Traced:
     strides: tuple[Any, ...]
     dtype: torch.dtype
     device: torch.device
-    call: "Call | None" = field(default=None, repr=False)
+    call: "AtenCall | None" = field(default=None, repr=False)
 
     @staticmethod
     def like(tensor: torch.Tensor) -> "Traced":
@@ -33,8 +33,8 @@ class Traced:
 
 
 @dataclass(eq=False)
-class Call:
-    """`arguments` follow the op's schema, defaults included.
+class AtenCall:
+    """One recorded call of an op. `arguments` follow the op's schema, defaults included.
 
     `results` are its flattened returns, with None for what is no tensor, and then the new values of
     the operands in `mutates`. `stream` tells one random op's numbers from another's. If the program
@@ -81,8 +81,8 @@ class Trace:
     """Forward, and a backward for the case that every differentiable output gets a gradient."""
 
     inputs: list[Traced] = field(default_factory=list)
-    forward: list[Call] = field(default_factory=list)
-    backward: list[Call] = field(default_factory=list)
+    forward: list[AtenCall] = field(default_factory=list)
+    backward: list[AtenCall] = field(default_factory=list)
     outputs: list[Traced] = field(default_factory=list)
     # How many of the outputs forward makes. The others are effects of backward.
     forward_outputs: int = 0

@@ -1,7 +1,7 @@
 """Records the ATen calls under autograd, and removes mutation as it goes.
 
 The program runs on fake tensors with eager's own strides and aliasing, so `view` fails where it
-would in eager. Each tensor is known as a chain of views of a `Memory`. A write makes a new value
+would in eager. Each tensor is known as a chain of views of a `TracedMemory`. A write makes a new value
 of the memory, and views are taken again when they are next read.
 """
 
@@ -18,8 +18,8 @@ from ..dialects.attributes import Origin
 from ..errors import ShardwrightError
 from . import schemas
 from .errors import EagerError, EagerIndexError, located, refusal, value_dependence
-from .stand_ins import STAND_INS
-from .trace import AFTER, CAPTURE_SEED, WRITE_VIEW, Call, Trace, Traced, aten, certain_outcome
+from .fake_kernels import FAKE_KERNELS
+from .trace import AFTER, CAPTURE_SEED, WRITE_VIEW, AtenCall, Trace, Traced, aten, certain_outcome
 
 _SAME_VALUE = (aten.detach.default, aten.alias.default)
 _COLLECTIVE = (
@@ -37,7 +37,9 @@ _REFUSED = {
 
 
 @dataclass(eq=False)
-class Memory:
+class TracedMemory:
+    """The memory that a tensor and its views share, with its present value."""
+
     value: Traced
     root: torch.Tensor
     # Which of the trace's inputs it is, if any.
@@ -45,39 +47,44 @@ class Memory:
     writes: int = 0
 
 
-class View(NamedTuple):
+class ViewStep(NamedTuple):
     """The call that took a view, and which of its results the view is."""
 
-    call: Call
+    call: AtenCall
     index: int
 
 
 @dataclass(eq=False)
 class Alias:
+    """A tensor as `views` of a memory. `value` is what it held after that memory's first `writes`."""
+
     tensor: torch.Tensor
-    memory: Memory
-    views: tuple[View, ...]
+    memory: TracedMemory
+    views: tuple[ViewStep, ...]
     value: Traced
     writes: int
     storage: int
 
 
 class Tracer(internals.TorchDispatchMode):
-    """`locate` gives the running line, and `on_stranger` the fake for a real tensor that turns up."""
+    """The dispatch mode that records a `Trace`.
 
-    # So that they get here, to be refused.
+    `locate` gives the running line, and `on_real_tensor` the fake for a real tensor that turns up.
+    """
+
+    # Higher-order ops must get here, to be refused.
     supports_higher_order_operators = True
 
     def __init__(
-        self, locate: Callable[[], Origin], on_stranger: Callable[[torch.Tensor], torch.Tensor]
+        self, locate: Callable[[], Origin], on_real_tensor: Callable[[torch.Tensor], torch.Tensor]
     ) -> None:
         super().__init__()
         self.trace = Trace()
         self.calls = self.trace.forward
-        self.input_memories: list[Memory] = []
+        self.input_memories: list[TracedMemory] = []
         self.addressed_inputs: set[int] = set()
-        self.write_origins: dict[Memory, Origin] = {}
-        self._locate, self._on_stranger = locate, on_stranger
+        self.write_origins: dict[TracedMemory, Origin] = {}
+        self._locate, self._on_real_tensor = locate, on_real_tensor
         self._aliases: dict[int, Alias] = {}
         self._forward_origins: dict[int, Origin] = {}
         self._origin = Origin()
@@ -85,7 +92,7 @@ class Tracer(internals.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Torch would otherwise import Dynamo, which takes longer than most captures."""
+        """Keep torch from importing Dynamo, which takes longer than most captures."""
         return False
 
     @contextmanager
@@ -102,18 +109,20 @@ class Tracer(internals.TorchDispatchMode):
         self.trace.inputs.append(memory.value)
         self.input_memories.append(memory)
 
-    def add_memory(self, tensor: torch.Tensor, value: Traced | None = None) -> Memory:
-        memory = Memory(value or Traced.like(tensor), tensor)
+    def add_memory(self, tensor: torch.Tensor, value: Traced | None = None) -> TracedMemory:
+        memory = TracedMemory(value or Traced.like(tensor), tensor)
         self._bind(tensor, memory, (), memory.value)
         return memory
 
-    def _bind(self, tensor: torch.Tensor, memory: Memory, views: tuple[View, ...], value: Traced) -> None:
+    def _bind(
+        self, tensor: torch.Tensor, memory: TracedMemory, views: tuple[ViewStep, ...], value: Traced
+    ) -> None:
         storage = internals.storage_id(tensor)
         self._aliases[id(tensor)] = Alias(tensor, memory, views, value, memory.writes, storage)
 
     def alias(self, tensor: torch.Tensor) -> Alias:
         if not isinstance(tensor, internals.FakeTensor):
-            tensor = self._on_stranger(tensor)
+            tensor = self._on_real_tensor(tensor)
         alias = self._aliases.get(id(tensor))
         if alias is None or alias.storage != internals.storage_id(tensor):
             raise refusal(
@@ -129,7 +138,7 @@ class Tracer(internals.TorchDispatchMode):
             alias.value, alias.writes = self._viewed(alias.memory, alias.views)[-1], alias.memory.writes
         return alias.value
 
-    def _viewed(self, memory: Memory, views: tuple[View, ...]) -> list[Traced]:
+    def _viewed(self, memory: TracedMemory, views: tuple[ViewStep, ...]) -> list[Traced]:
         values = [memory.value]
         for call, index in views:
             results = [result and result.again() for result in call.results]
@@ -146,8 +155,10 @@ class Tracer(internals.TorchDispatchMode):
         alias.value, alias.writes = value, memory.writes
         self.write_origins[memory] = self._origin
 
-    def _record(self, op: Any, arguments: list[Any], results: list[Traced | None], **details: Any) -> Call:
-        self.calls.append(Call(op, arguments, results, self._origin, **details))
+    def _record(
+        self, op: Any, arguments: list[Any], results: list[Traced | None], **details: Any
+    ) -> AtenCall:
+        self.calls.append(AtenCall(op, arguments, results, self._origin, **details))
         return self.calls[-1]
 
     def after(self, tensor: torch.Tensor, gradients: list[torch.Tensor]) -> torch.Tensor:
@@ -179,7 +190,7 @@ class Tracer(internals.TorchDispatchMode):
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         try:
-            return (STAND_INS.get(func) or func)(*args, **kwargs)
+            return (FAKE_KERNELS.get(func) or func)(*args, **kwargs)
         except ShardwrightError:
             raise
         except internals.VALUE_DEPENDENT:
@@ -203,16 +214,16 @@ class Tracer(internals.TorchDispatchMode):
         is_read = func is aten._local_scalar_dense.default
         if is_read and (outcome := certain_outcome(self.read(args[0]))) is not None:
             return outcome
-        facts = schemas.facts(func)
-        if facts.only_inspects:
+        info = schemas.info_of(func)
+        if info.only_inspects:
             return self._run(func, args, kwargs)
         args, kwargs = schemas.map_tensors(lambda tensor: self.alias(tensor).tensor, (args, kwargs))
         given = schemas.in_order(func, args, kwargs)
         arguments = [self._frozen(argument, func) for argument in given]
         written = schemas.written_tensors(func, given)
-        if facts.changes_metadata:
+        if info.changes_metadata:
             return self._restride(func, args, kwargs, arguments)
-        if written and facts.functional is not None:
+        if written and info.functional is not None:
             return self._write_functionally(func, args, kwargs, given, arguments, written)
         mutates = list(map(self.read, written))
         returned = self._run(func, args, kwargs)
@@ -228,8 +239,8 @@ class Tracer(internals.TorchDispatchMode):
         ]
         call = self._record(func, arguments, results, mutates=mutates, **self._randomness(func, given))
         for index, (tensor, value) in enumerate(zip(fresh, results)):
-            if tensor is not None and facts.is_view:
-                self._bind_view(tensor, given[0], View(call, index))
+            if tensor is not None and info.is_view:
+                self._bind_view(tensor, given[0], ViewStep(call, index))
             elif tensor is not None:
                 self.add_memory(tensor, value)
         for tensor, old, new in zip(written, mutates, filter(None, results[len(flat) :])):
@@ -237,7 +248,7 @@ class Tracer(internals.TorchDispatchMode):
         return returned
 
     def _literal(self, func: Any, tensor: torch.Tensor) -> torch.Tensor:
-        """`torch.tensor(...)` in the program. Each call gets a copy, as it may write to it."""
+        """Record a `torch.tensor(...)` in the program. Each call gets a copy, as it may write to it."""
         fake = func(tensor)
         if id(fake) not in self._aliases:
             value = Traced.like(fake)
@@ -274,7 +285,10 @@ class Tracer(internals.TorchDispatchMode):
         return argument
 
     def _randomness(self, func: Any, given: list[Any]) -> dict[str, Any]:
-        """Streams come from torch's generator, which checkpointing rewinds, so a mask repeats."""
+        """The fields that say what a random op draws, or none for another op.
+
+        Streams come from torch's generator, which checkpointing rewinds, so a mask repeats.
+        """
         if not schemas.draws_random_numbers(func, given):
             return {}
         with internals.real_tensors():
@@ -284,7 +298,7 @@ class Tracer(internals.TorchDispatchMode):
         is_seeded = seed != CAPTURE_SEED
         return {"stream": seed % (1 << 63) if is_seeded and just_seeded else stream, "is_seeded": is_seeded}
 
-    def _bind_view(self, tensor: torch.Tensor, base: torch.Tensor, view: View) -> None:
+    def _bind_view(self, tensor: torch.Tensor, base: torch.Tensor, view: ViewStep) -> None:
         source, call = self.alias(base), view.call
         views = (*source.views, view)
         if call.op is aten.as_strided.default:
@@ -296,8 +310,8 @@ class Tracer(internals.TorchDispatchMode):
         self._bind(tensor, source.memory, views, call.results[view.index] or source.value)
 
     def _restride(self, func: Any, args: Any, kwargs: Any, arguments: list[Any]) -> torch.Tensor:
-        """An op such as `squeeze_`: the tensor becomes a view of what it was."""
-        tensor, view = args[0], schemas.facts(func).functional
+        """Record an op such as `squeeze_`: the tensor becomes a view of what it was."""
+        tensor, view = args[0], schemas.info_of(func).functional
         alias = self.alias(tensor)
         if view is None or (alias.memory.input is not None and alias.memory.root is tensor):
             cause = f"{func} changes a tensor's shape in place, and that cannot be replayed."
@@ -308,7 +322,7 @@ class Tracer(internals.TorchDispatchMode):
         if alias.memory.root is tensor:
             alias.memory.root = before
         self._run(func, args, kwargs)
-        self._bind_view(tensor, before, View(self._record(view, arguments, [Traced.like(tensor)]), 0))
+        self._bind_view(tensor, before, ViewStep(self._record(view, arguments, [Traced.like(tensor)]), 0))
         return tensor
 
     def _write_functionally(
@@ -320,14 +334,14 @@ class Tracer(internals.TorchDispatchMode):
         arguments: list[Any],
         written: list[torch.Tensor],
     ) -> Any:
-        facts, olds = schemas.facts(func), list(map(self.read, written))
+        info, olds = schemas.info_of(func), list(map(self.read, written))
         # The two forms take the same arguments, but need not have the same defaults.
-        names = [argument.name for argument in internals.schema(facts.functional).arguments[len(args) :]]
+        names = [argument.name for argument in internals.schema(info.functional).arguments[len(args) :]]
         pure = {name: value for name, value in zip(names, given[len(args) :]) if value is not schemas.DEFAULT}
-        results = [Traced.like(item) for item in schemas.flattened(self._run(facts.functional, args, pure))]
+        results = [Traced.like(item) for item in schemas.flattened(self._run(info.functional, args, pure))]
         returned = self._run(func, args, kwargs)
-        count = len(arguments) - len(facts.out_names)
-        self._record(facts.functional, arguments[:count], [*results], **self._randomness(func, given))
+        count = len(arguments) - len(info.out_names)
+        self._record(info.functional, arguments[:count], [*results], **self._randomness(func, given))
         for tensor, old, result in zip(written, olds, results, strict=True):
             self._record(aten.copy.default, [None, result, False], [new := Traced.like(tensor)])
             self._overwrite(tensor, old, new)

@@ -15,7 +15,7 @@ _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
 def empty(shape: Sequence[int] | int, like: Tensor) -> Tensor:
-    """Uninitialized. If it is large, Linux is asked for huge pages: one fault in place of 512."""
+    """An uninitialized tensor. If it is large, Linux is asked for huge pages: one fault in place of 512."""
     tensor = like.new_empty((shape,) if isinstance(shape, int) else shape)
     if tensor.nbytes >= LARGE_BYTES and _madvise and tensor.is_cpu:
         start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
@@ -39,7 +39,7 @@ class Scratch:
         return sum(map(len, self._free))
 
     def take(self, count: int, like: Tensor) -> Tensor:
-        """At least `count` bytes. A buffer that is too small is replaced, so their number stays flat."""
+        """A buffer of at least `count` bytes. One too small is replaced, so their number stays flat."""
         fitting = [index for index, buffer in enumerate(self._free) if len(buffer) >= count]
         if fitting:
             return self._free.pop(min(fitting, key=lambda index: len(self._free[index])))

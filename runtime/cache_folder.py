@@ -15,7 +15,10 @@ def _warn_once(message: str) -> None:
 
 
 def private_folder(kind: str) -> Path | None:
-    """Entries may be code that will run, so the folder must be this user's and closed to all others."""
+    """The folder for entries of this `kind`, or None if the cache is off or unusable.
+
+    Entries may be code that will run, so the folder must be this user's and closed to all others.
+    """
     if (chosen := os.environ.get("SHARDWRIGHT_CACHE")) == "off" or not hasattr(os, "getuid"):
         return None
     try:
@@ -33,7 +36,7 @@ def private_folder(kind: str) -> Path | None:
 
 
 def write_entry(path: Path, data: bytes) -> None:
-    """By a rename, so that ranks that write at once each leave a whole entry."""
+    """Write a file by a rename, so that ranks that write at once each leave a whole entry."""
     try:
         descriptor, unfinished = tempfile.mkstemp(dir=path.parent)
         with open(descriptor, "wb") as file:

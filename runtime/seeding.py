@@ -17,7 +17,7 @@ _GENERATOR_LOCK = threading.RLock()
 
 
 def mixed(number: int) -> int:
-    """Numbers that are near each other give seeds that are not."""
+    """A seed from a hash of `number`, so that numbers that are near each other give seeds that are not."""
     return int.from_bytes(hashlib.blake2b(repr(number).encode(), digest_size=8).digest()) % SEEDS
 
 
@@ -27,7 +27,7 @@ def kept_with(seed: Tensor) -> dict[object, Any]:
 
 
 def draw_seed(device: torch.device, salt: int) -> Tensor:
-    """From the device's generator. If it can be had without waiting for a GPU, the host keeps its value."""
+    """A new seed from the device's generator. The host keeps its value, if it need not wait for a GPU."""
     if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
         seed = torch.randint(SEEDS, (), device=device)
         return seed ^ salt if salt else seed
@@ -42,7 +42,7 @@ def draw_seed(device: torch.device, salt: int) -> Tensor:
 
 @contextmanager
 def seeded_generator(seed: Tensor, stream: int, what: str) -> Iterator[None]:
-    """The default generator of `seed`'s device starts from it, and afterwards goes on where it was."""
+    """Start the default generator of `seed`'s device from it, and afterwards put its state back."""
     if seed.is_cuda and torch.cuda.is_current_stream_capturing():
         raise UnsupportedError(
             f"a CUDA graph cannot capture {what}, whose seed the host must read.\n"

@@ -46,7 +46,7 @@ def _time(work: Callable[[], object]) -> float:
 
 
 def _flops(dtype: torch.dtype, rows: int, device: torch.device) -> float:
-    """A linear layer's three products."""
+    """The FLOP/s of a linear layer's three products."""
     width, hidden = rows, 2 * rows + rows // 2
     shapes = ((rows, width), (hidden, width), (rows, hidden))
     x, weight, grad = (torch.randn(shape, device=device).to(dtype) for shape in shapes)
@@ -64,13 +64,13 @@ def _attention_flops(dtype: torch.dtype, length: int, device: torch.device) -> f
 
 
 def _bandwidth(count: int, copies: int, device: torch.device) -> float:
-    """Products of tensors of `count` bytes. With many copies, each leaves the cache between turns."""
+    """The bytes a second of products of `count`-byte tensors. Many copies leave the cache between turns."""
     tensors = [torch.ones(count // 4, device=device) for _ in range(copies)]
     return 3 * count * (copies - 1) / _time(lambda: [a * b for a, b in pairwise(tensors)])
 
 
 def _link(rt: Communicator, axis: str, work: Callable[[], object]) -> tuple[Link, float]:
-    """With the fraction of a transfer that `work` can hide."""
+    """The link along `axis`, and the fraction of a transfer that `work` can hide."""
     ways = rt.mesh.size(axis)
 
     def exchange(piece: torch.Tensor, between: Callable[[], object] = tuple) -> None:
@@ -105,7 +105,7 @@ def _fitted(
 
 
 def _with_host_costs(hardware: Hardware, mesh: DeviceMesh) -> Hardware:
-    """Two costs show only in whole steps: handing tensors over, and waiting for the slowest rank."""
+    """`hardware` with two costs that only whole steps show: handing tensors over, and the slowest rank."""
     many = nn.Sequential(*(nn.Linear(16, 16) for _ in range(24)))
     seconds = _fitted(
         many, torch.ones(4, 16), mesh, FSDP("ranks"), lambda s: replace(hardware, tensor_seconds=s)
@@ -128,7 +128,7 @@ def _with_host_costs(hardware: Hardware, mesh: DeviceMesh) -> Hardware:
 
 
 def measure(node_ranks: int) -> Hardware:
-    """Call it on every rank of a process group that has `node_ranks` ranks on each machine."""
+    """Measure the hardware. Call it on every rank of a process group with `node_ranks` on each machine."""
     kind, ranks = "cuda" if "nccl" in dist.get_backend() else "cpu", dist.get_world_size()
     mesh = init_device_mesh(kind, (ranks // node_ranks, node_ranks), mesh_dim_names=("nodes", "node"))
     rt, on_gpu = Communicator.on(mesh), kind == "cuda"
@@ -188,7 +188,10 @@ def _measure_and_save(path: str, node_ranks: int) -> None:
 
 
 def calibrate(path: str | None = None, ranks: int | None = None) -> None:
-    """Starts its own ranks, unless torchrun has, which is how to measure the links between machines."""
+    """Measure a profile and save it.
+
+    It starts its own ranks, unless torchrun has, which is how to measure the links between machines.
+    """
     target = os.path.abspath(path or calibration_path())
     try:
         os.makedirs(os.path.dirname(target), exist_ok=True)

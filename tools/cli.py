@@ -73,7 +73,10 @@ def _plan(options: argparse.Namespace) -> tuple[Any, int | None]:
     ]
     if not axes:
         return plan, options.memory
-    data = ["dp"] * ("dp" in axes) if options.data is None else filter(None, options.data.split(","))
+    if options.data is None:
+        data = ["dp"] if "dp" in axes else []
+    else:
+        data = [axis for axis in options.data.split(",") if axis]
     return [*plan, Auto(*axes, memory=options.memory, data=data)], None
 
 

@@ -23,7 +23,7 @@ _NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 
 
 class Job(NamedTuple):
-    """`model` names a pretrained GPT-2, or is None for a small random one."""
+    """What the demo trains. `model` names a pretrained GPT-2, or is None for a small random one."""
 
     model: str | None
     batches: list[list[list[int]]]

@@ -63,7 +63,7 @@ def _synchronize() -> None:
 
 
 def seconds_of(step: Callable[[], object]) -> float:
-    """From when all ranks are ready until all are done."""
+    """The time of `step`, from when all ranks are ready until all are done."""
     _synchronize()
     start = time.perf_counter()
     step()
@@ -77,7 +77,7 @@ def resting_bytes(model: nn.Module) -> int:
 
 
 def kept_bytes(model: nn.Module) -> int:
-    """Of the buffers that a compiled module keeps from one step to the next."""
+    """The bytes of the buffers that a compiled module keeps from one step to the next."""
     owner = owner_of(model)
     axes = owner.communicator().collectives.values() if owner else ()
     return sum(along.scratch.kept_bytes for along in axes if isinstance(along, GlooCollectives))

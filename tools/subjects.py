@@ -61,7 +61,7 @@ def _from_factory(name: str) -> tuple[Any, Any]:
 
 
 def _from_config(name: str) -> nn.Module:
-    """No weights are fetched, and no code from the hub runs."""
+    """A Hugging Face model from its config. No weights are fetched, and no code from the hub runs."""
     try:
         import transformers
     except ImportError:
@@ -83,7 +83,7 @@ def _from_config(name: str) -> nn.Module:
 
 
 def _usual_inputs(model: Any, rows: int, length: int | None) -> dict[str, torch.Tensor]:
-    """For a Hugging Face model that reads text or images: a batch, with labels if it takes them."""
+    """A batch for a Hugging Face model that reads text or images, with labels if it takes them."""
     main, config = getattr(model, "main_input_name", None), getattr(model, "config", None)
     size = getattr(config, "image_size", 224)
     if main == "input_ids":

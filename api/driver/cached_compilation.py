@@ -13,7 +13,7 @@ from ...codegen.host import HostProgram
 from ...dialects.ops import types_of
 from ...runtime.comm.communicator import mesh_of
 from ...runtime.tensors.dtensors import layout_of
-from ...runtime.tensors.parameters import Changes
+from ...runtime.tensors.parameters import ParameterTracker
 from ..plans import Auto
 from ..ranks.facts import graph_facts
 from ..recomputation import needs_agreement
@@ -44,7 +44,7 @@ class CachedCompilation(Compilation):
     def _imported_key(self, choices: Mapping[int, Choice]) -> str:
         graph = self.func.info, types_of(self.func.block.args), self.graph, self.origins
         arguments = [
-            (choices.get(id(tensor)), str(tensor.dtype), tensor in Changes.successors)
+            (choices.get(id(tensor)), str(tensor.dtype), tensor in ParameterTracker.replacements)
             + ((layout_of(tensor), mesh_of(tensor.device_mesh)) if isinstance(tensor, DTensor) else ())
             for tensor in self.examples
             if tensor is not None

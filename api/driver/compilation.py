@@ -31,7 +31,7 @@ from ...passes.simplify.attention import RecoverCausalPass
 from ...passes.simplify.simplify import SimplifyPass
 from ...runtime.comm.communicator import mesh_of
 from ...runtime.tensors.dtensors import layout_of, type_with
-from ...runtime.tensors.parameters import Changes
+from ...runtime.tensors.parameters import ParameterTracker
 from ...sharding.placement import VARYING
 from ...sharding.tensor_type import TensorType
 from ...versions import triton_problem
@@ -158,7 +158,7 @@ class Compilation:
                 tensor = self._type_of_distributed(tensor, example, argument)
                 argument = replace(argument, pins=fixed if argument.role == "param" else ())
             elif argument.role == "param":
-                if example in Changes.successors:
+                if example in ParameterTracker.replacements:
                     raise ShardingError(
                         f"{argument.name!r} is a parameter that was replaced when its module was sharded.\n"
                         "  Read it from the module each time, and keep no reference from before."

@@ -14,13 +14,13 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ...errors import CommunicationError, RankError, ShardingError, ShardwrightError
-from ...frontend.capture import Capture, Target, capture
+from ...frontend.capture import Capture, CaptureTarget, capture
 from ...frontend.python.guards import Match
 from ...frontend.python.state import Transparent
 from ...frontend.python.watch import is_capturing
 from ...frontend.symbolic import History
 from ...runtime.tensors.dtensors import layout_of
-from ...runtime.tensors.parameters import Changes
+from ...runtime.tensors.parameters import ParameterTracker
 from ..ranks.facts import Facts, argument_facts, first_difference, mode_facts, require_same, value_facts
 from ..settings import Settings, split_inputs
 from .compilation import without_collection
@@ -47,12 +47,12 @@ def original_forward(module: nn.Module) -> Callable[..., Any]:
     return own or types.MethodType(type(module).forward, module)
 
 
-def target_of(subject: Callable[..., Any], settings: Settings, path: str = "") -> Target:
+def target_of(subject: Callable[..., Any], settings: Settings, path: str = "") -> CaptureTarget:
     options = path, settings.outputs, layout_of, settings.fsdp_dtype("param_dtype")
     if isinstance(subject, nn.Module):
-        return Target(original_forward(subject), subject, *options)
+        return CaptureTarget(original_forward(subject), subject, *options)
     function = subject.wrapped if isinstance(subject, Compiled) and subject.module is None else subject
-    return Target(function, None, *options)
+    return CaptureTarget(function, None, *options)
 
 
 def example_capture(subject: Callable[..., Any], settings: Settings, example_inputs: Any) -> Capture:
@@ -119,7 +119,7 @@ class Compiled(Transparent):
         programs = self._programs
         for program in programs:
             if (match := program.guard(args, kwargs)) is not None:
-                if program.changes_seen != Changes.count and not program.still_fits_parameters():
+                if program.changes_seen != ParameterTracker.version and not program.still_fits_parameters():
                     programs.remove(program)
                     break
                 if program is not programs[0]:

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 from ...errors import RankError
 from ...frontend.capture import Capture
 from ...runtime.comm.communicator import Communicator
-from ...runtime.comm.team import Team
+from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors.dtensors import layout_of, type_with
-from ...runtime.tensors.parameters import Changes, distribute_parameters, relayout, share_buffers
+from ...runtime.tensors.parameters import ParameterTracker, distribute_parameters, relayout, share_buffers
 from ...sharding.tensor_type import Layout
 from ..ranks.decisions import Decisions
 from ..settings import Settings
@@ -44,8 +44,8 @@ class Owner:
         return resolved(self.settings, self.decisions)
 
     @property
-    def team(self) -> Team:
-        return Team.on(self.device_mesh)
+    def team(self) -> RankGroup:
+        return RankGroup.on(self.device_mesh)
 
     @property
     def choices(self) -> dict[int, Choice]:
@@ -73,7 +73,7 @@ class Owner:
                 else Communicator.on(self.device_mesh)
             )
             self._communicators[key] = rt
-            Changes.holding.add(rt)
+            ParameterTracker.communicators.add(rt)
         return self._communicators[key]
 
     def _at_rest(self, parameter: torch.Tensor, choice: Choice) -> Layout:

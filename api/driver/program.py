@@ -16,7 +16,7 @@ from ...frontend.python.guards import Match
 from ...runtime.step.autograd import Executable, Sizes, apply_step
 from ...runtime.step.loading import load_source
 from ...runtime.tensors.dtensors import layout_of, own_part
-from ...runtime.tensors.parameters import Changes
+from ...runtime.tensors.parameters import ParameterTracker
 from ...runtime.tensors.subclasses import HeldDTensor, in_layout, like, wrapper
 from ...sharding.ownership import with_sizes
 from ...sharding.sizes import Expr
@@ -62,14 +62,14 @@ class Program:
         self.traffic: Facts = {}
         self._current()
         self._layouts = self._parameter_layouts()
-        self.changes_seen = Changes.count
+        self.changes_seen = ParameterTracker.version
 
     def _parameter_layouts(self) -> list[object]:
         examples = (self.capture.inputs[index] for index in self._inputs)
         return [layout_of(item.example) for item in examples if item.role == "param"]
 
     def still_fits_parameters(self) -> bool:
-        self.changes_seen = Changes.count
+        self.changes_seen = ParameterTracker.version
         return self._parameter_layouts() == self._layouts
 
     def _current(self) -> Executable:

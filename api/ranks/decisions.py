@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ...errors import ShardwrightError
-from ...runtime.comm.team import Team
+from ...runtime.comm.rank_group import RankGroup
 
 _Value = TypeVar("_Value")
 
@@ -42,7 +42,7 @@ class Decisions:
     def _best(self, item: Any, key: Callable[[Any], Any]) -> Any:
         """The least of all ranks' items, and of equal ones the first rank's."""
         # Here a rank that has failed on the way says so.
-        Team.on(self.device_mesh).gather(None, "settle the plan")
+        RankGroup.on(self.device_mesh).gather(None, "settle the plan")
         for group in self.device_mesh.get_all_groups()[::-1] if self.device_mesh is not None else ():
             items = [item] * dist.get_world_size(group)
             if "fake" not in dist.get_backend(group):

@@ -19,7 +19,7 @@ from ...errors import RankError
 from ...frontend.capture import Capture
 from ...frontend.origins import current_origin
 from ...frontend.python.guards import autocast_state
-from ...runtime.comm.team import Team
+from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors.dtensors import layout_of
 from ...runtime.tensors.weights import contents
 from ..plans import Solved
@@ -128,7 +128,7 @@ def first_difference(ours: Facts, theirs: Facts) -> tuple[str, str, str] | None:
 
 
 def require_same(
-    team: Team,
+    team: RankGroup,
     facts: Facts,
     remedy: str,
     *,
@@ -140,7 +140,7 @@ def require_same(
 
     `causes` may differ as long as the facts do not, and otherwise explain them better.
     """
-    if team.group is None:
+    if team.process_group is None:
         return
     me, firsts = dist.get_rank(), dict[object, tuple[int, str]]()
     for rank, key, theirs in team.gather((me, among, digest(facts)), "compare their calls"):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...errors import ShardwrightError
-from ...runtime.comm.team import Team
+from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors.dtensors import whole_of
 
 
@@ -25,7 +25,7 @@ def name_in_base(module: Any, name: str) -> str | None:
 
 
 def initialize(module: Any) -> None:
-    """The layers' own initializers would not leave a new adapter without effect."""
+    """Initialize the adapters as `peft` does. The layers' own initializers would give them an effect."""
     for name, config in module.peft_config.items():
         how = getattr(config, "init_lora_weights", None)
         if how not in (True, False, "gaussian"):
@@ -38,13 +38,13 @@ def initialize(module: Any) -> None:
                 layer.reset_lora_parameters(name, how)
 
 
-def export(module: Any, folder: Path, team: Team, dtype: torch.dtype | None) -> None:
-    """Their library knows their format, and picks them by name from what it is given."""
+def export(module: Any, folder: Path, group: RankGroup, dtype: torch.dtype | None) -> None:
+    """Write the adapters through `peft`, which knows their format and picks them from a state by name."""
     state = {
         name: whole_of(tensor).to("cpu", dtype if tensor.is_floating_point() else None)
         for name, tensor in module.state_dict(keep_vars=True).items()
         if tensor.requires_grad or not set(name.split(".")).isdisjoint(module.peft_config)
     }
-    with team.together(f"export to {folder}"):
-        if not team.rank:
+    with group.sharing_io_errors(f"export to {folder}"):
+        if not group.rank:
             module.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...runtime.comm.team import Team
+from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors import weights
 from ...runtime.tensors.dtensors import whole_of
 from . import adapters
 from .materialize import persistent_tensors, require_values
 
 
-def _write_weights(tensors: dict[str, Tensor], folder: Path, team: Team, dtype: torch.dtype | None) -> None:
+def _write_weights(
+    tensors: dict[str, Tensor], folder: Path, group: RankGroup, dtype: torch.dtype | None
+) -> None:
     def stored(tensor: Tensor) -> torch.dtype:
         return dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
 
@@ -25,18 +27,18 @@ def _write_weights(tensors: dict[str, Tensor], folder: Path, team: Team, dtype: 
     shapes = {name: torch.empty(t.shape, dtype=stored(t), device="meta") for name, t in tensors.items()}
     unfinished, file = folder / f"{weights.WEIGHTS}.unfinished", None
     with contextlib.ExitStack() as stack:
-        with team.together(f"export to {folder}"):
-            if not team.rank:
+        with group.sharing_io_errors(f"export to {folder}"):
+            if not group.rank:
                 folder.mkdir(parents=True, exist_ok=True)
                 stack.callback(unfinished.unlink, missing_ok=True)
                 file = stack.enter_context(unfinished.open("wb"))
                 file.write(weights.header(shapes))
         for tensor in tensors.values():
             whole = whole_of(tensor)
-            with team.together(f"export to {folder}"):
+            with group.sharing_io_errors(f"export to {folder}"):
                 if file is not None:
                     file.writelines(weights.contents(whole.to(stored(tensor))))
-        with team.together(f"export to {folder}"):
+        with group.sharing_io_errors(f"export to {folder}"):
             if file is not None:
                 file.flush()
                 os.fsync(file.fileno())
@@ -60,10 +62,10 @@ def export(module: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dt
     One tensor is gathered at a time, and the first rank writes it, as `dtype` if that is given.
     Of a `peft` model, the adapters are written.
     """
-    team, folder = Team.of(module), Path(folder)
+    group, folder = RankGroup.of(module), Path(folder)
     require_values(module, "export")
     if adapters.is_wrapper(module):
-        adapters.export(module, folder, team, dtype)
+        adapters.export(module, folder, group, dtype)
         return
     # `from_pretrained` ties weights again by itself, and `load_state_dict` needs every name.
     tied = getattr(module, "all_tied_weights_keys", None) or {}
@@ -73,7 +75,7 @@ def export(module: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dt
         for name in names
         if tied.get(name) not in names
     }
-    _write_weights(tensors, folder, team, dtype)
-    with team.together(f"export to {folder}"):
-        if not team.rank:
+    _write_weights(tensors, folder, group, dtype)
+    with group.sharing_io_errors(f"export to {folder}"):
+        if not group.rank:
             _write_configuration(module, folder, dtype)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import ShardingError, ShardwrightError
-from ...runtime.comm.team import Team
+from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors.initializers import initial_values
 from ...runtime.tensors.parameters import install
 from ...runtime.tensors.subclasses import empty_on
-from ...runtime.tensors.weights import Stored, stored_tensors
+from ...runtime.tensors.weights import StoredTensor, stored_tensors
 from ..entry import owner_of
 from . import adapters
 
@@ -22,18 +22,18 @@ _Module = TypeVar("_Module", bound=nn.Module)
 _LISTED = 8
 
 
-class Named(NamedTuple):
+class PersistentTensor(NamedTuple):
     """A tensor of a module with all its names, of which tied weights have several."""
 
     tensor: Tensor
     names: list[str]
 
 
-def persistent_tensors(module: nn.Module) -> list[Named]:
-    found: dict[int, Named] = {}
+def persistent_tensors(module: nn.Module) -> list[PersistentTensor]:
+    found: dict[int, PersistentTensor] = {}
     for name, tensor in module.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor):
-            found.setdefault(id(tensor), Named(tensor, [])).names.append(name)
+            found.setdefault(id(tensor), PersistentTensor(tensor, [])).names.append(name)
     return list(found.values())
 
 
@@ -47,8 +47,9 @@ def require_values(module: nn.Module, action: str) -> None:
 
 def refuse(source: object, problems: list[str], remedy: str) -> None:
     if problems:
-        more = [f"And {len(problems) - _LISTED} more."] * (len(problems) > _LISTED)
-        lines = [f"{source} does not fit the module: {problems[0]}", *problems[1:_LISTED], *more]
+        lines = [f"{source} does not fit the module: {problems[0]}", *problems[1:_LISTED]]
+        if len(problems) > _LISTED:
+            lines.append(f"And {len(problems) - _LISTED} more.")
         raise ShardwrightError("\n  ".join([*lines, f"Nothing was changed. {remedy}"]))
 
 
@@ -63,7 +64,10 @@ def mismatch(name: str, shape: Any, key: str | None, shapes: Mapping[str, Any]) 
 
 
 def require_settled_layouts(module: nn.Module) -> None:
-    """Otherwise each rank would be filled with whole parameters, and split them at the first call."""
+    """Refuse a module on the meta device whose layouts are still to be inferred.
+
+    Each rank would be filled with whole parameters, and split them at the first call.
+    """
     owner = owner_of(module)
     if owner is None or owner.is_inferred or not any(parameter.is_meta for parameter in module.parameters()):
         return
@@ -79,14 +83,16 @@ def require_settled_layouts(module: nn.Module) -> None:
 
 
 def computed_values(
-    module: nn.Module, given: Collection[int], team: Team, last: Callable[[Any], object] | None = None
+    module: nn.Module, given: Collection[int], group: RankGroup, last: Callable[[Any], object] | None = None
 ) -> dict[int, Tensor]:
-    """From the initializers, by id, a value for each tensor on the meta device that is not `given`."""
+    """The initializers' value, by id, for each tensor on the meta device that is not `given`."""
     named = (*module.named_parameters(), *module.named_buffers())
     wanted = {id(tensor): name for name, tensor in named if tensor.is_meta and id(tensor) not in given}
     has_adapters = adapters.is_wrapper(module) and any(id(p) in wanted for p in module.parameters())
-    more = [adapters.initialize] * has_adapters + ([last] if last else [])
-    values = initial_values(module, wanted, team, more) if wanted else {}
+    more: list[Callable[[Any], object]] = [adapters.initialize] if has_adapters else []
+    if last:
+        more.append(last)
+    values = initial_values(module, wanted, group, more) if wanted else {}
     if unset := [name for key, name in wanted.items() if key not in values]:
         raise ShardwrightError(
             f"nothing gives {', '.join(map(repr, unset[:_LISTED]))} a value: what a constructor "
@@ -96,7 +102,7 @@ def computed_values(
     return values
 
 
-def _sources(module: nn.Module, path: Path, strict: bool) -> list[tuple[Tensor, Stored]]:
+def _sources(module: nn.Module, path: Path, strict: bool) -> list[tuple[Tensor, StoredTensor]]:
     stored = stored_tensors(path)
     shapes = {key: entry.shape for key, entry in stored.items()}
     # Hugging Face saves a model with or without the head that wraps it.
@@ -129,17 +135,17 @@ def materialize(
             values under any plan. A function is called with the module after them, as one more.
         strict: If false, tensors that the files lack are initialized, or keep the values they have.
     """
-    team, sources = Team.of(module), []
+    group, sources = RankGroup.of(module), []
     require_settled_layouts(module)
     if source is not None and not callable(source):
-        with team.together(f"read {source}"):
+        with group.sharing_io_errors(f"read {source}"):
             sources = _sources(module, Path(source), strict)
     given = {id(tensor) for tensor, _ in sources}
-    values = computed_values(module, given, team, source if callable(source) else None)
-    with team.together(f"read {source}"), torch.no_grad():
+    values = computed_values(module, given, group, source if callable(source) else None)
+    with group.sharing_io_errors(f"read {source}"), torch.no_grad():
         for tensor, stored in sources:
             if tensor.is_meta:
-                values[id(tensor)] = empty_on(tensor, team.device)
+                values[id(tensor)] = empty_on(tensor, group.device)
             stored.read_into(values.get(id(tensor), tensor))
     install(module, values)
     return module

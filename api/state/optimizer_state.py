@@ -50,7 +50,7 @@ def named_state(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _put(tree: Any, path: KeyPath, value: object) -> None:
-    """In a path, an integer is a place in a list."""
+    """Store `value` at `path` in nested containers. In a path, an integer is a place in a list."""
     key, rest = path[0], path[1:]
     if isinstance(tree, list):
         tree.extend([None] * (key + 1 - len(tree)))
@@ -60,7 +60,7 @@ def _put(tree: Any, path: KeyPath, value: object) -> None:
 
 
 class StoredOptimizer:
-    """`paths` says where each of the checkpoint's keys lay in the dictionaries that were saved."""
+    """An optimizer's part of a checkpoint. `paths` says where each key lay in the saved dictionaries."""
 
     def __init__(
         self,
@@ -99,7 +99,7 @@ class StoredOptimizer:
         return tree
 
     def problems(self, loaded: Mapping[str, Any]) -> list[str]:
-        """Given the loaded settings."""
+        """What does not fit the optimizer, given the loaded settings."""
         saved = self._tree(self.settings, loaded)["param_groups"]
         if len(saved) != len(self.groups):
             return [f"it has {len(saved)} parameter groups of an optimizer, not {len(self.groups)}."]
@@ -138,7 +138,7 @@ class StoredOptimizer:
         return blank
 
     def blank_states(self, device: torch.device) -> dict[str, Any]:
-        """The old state goes first, so that a rank never holds two."""
+        """Empty tensors to load the state into. The old state goes first, so that a rank never holds two."""
         self.optimizer.state.clear()
         return {key: self._blank(key, self.parameters[path[1]], device) for key, path in self.states.items()}
 

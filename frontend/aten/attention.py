@@ -14,7 +14,7 @@ from .context import Context, imports
 
 
 def _repeated(b: Context, shared: Value, q: Value) -> Value:
-    """A head for each query. Splitting is freer that way, and a later pass shares them again."""
+    """Keys or values with a head for each query. They split more freely, and a pass shares them again."""
     batch, groups, *rest = type_of(shared).shape
     copies = divide(type_of(q).shape[1], groups)
     require(copies is not None, "its heads do not form groups")

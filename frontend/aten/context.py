@@ -13,7 +13,7 @@ from ...sharding.mesh import Mesh
 from ...sharding.sizes import Shape, Size, evaluate
 from ...sharding.tensor_type import TensorType
 from ..symbolic import Symbols
-from ..trace import Call, Traced
+from ..trace import AtenCall, Traced
 
 # Takes the context and the schema's arguments. None, or an IRError, sends the op the opaque way.
 Handler: TypeAlias = Callable[..., Value | Sequence[Value] | None]
@@ -59,7 +59,7 @@ def dense_order(tensor: Traced) -> tuple[int, ...] | None:
 
 
 class Context(Builder):
-    call: Call
+    call: AtenCall
     seed: Value
 
     def __init__(self, mesh: Mesh, symbols: Symbols) -> None:
@@ -69,10 +69,10 @@ class Context(Builder):
         # Gradients that autograd would not have computed.
         self.absent: set[Traced] = set()
         # What one handler leaves for another, by the call that it was made for.
-        self.notes: dict[Call, Any] = {}
+        self.notes: dict[AtenCall, Any] = {}
         self._hints = {symbols.name(symbol): value for symbol, value in symbols.hints.items()}
 
-    def convert(self, call: Call, arguments: list[object]) -> Sequence[Value]:
+    def convert(self, call: AtenCall, arguments: list[object]) -> Sequence[Value]:
         raise NotImplementedError
 
     @property

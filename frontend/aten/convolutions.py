@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...dialects.ops import Value, type_of
-from ..trace import Call, aten
+from ..trace import AtenCall, aten
 from .context import Context, imports
 from .opaque import import_opaque
 
@@ -13,7 +13,7 @@ def _convolution(b: Context, x: Value, weight: Value, bias: Value | None, *optio
     if bias is None or b.result.dtype not in ("f32", "f64"):
         return None
     call = b.call
-    plain = Call(
+    plain = AtenCall(
         call.op, call.arguments[:2], [result and result.again() for result in call.results], call.origin
     )
     (y,) = import_opaque(b, plain, [x, weight, None, *options])
@@ -22,7 +22,7 @@ def _convolution(b: Context, x: Value, weight: Value, bias: Value | None, *optio
 
 @imports(aten.convolution_backward.default)
 def _convolution_backward(b: Context, grad: Value, *arguments: Any) -> list[Value]:
-    """One op for each gradient, so that each can be split, delayed or dropped on its own."""
+    """Import one op for each gradient, so that each can be split, delayed or dropped on its own."""
     call, gradients = b.call, []
     for index, result in enumerate(call.results):
         if result and (not arguments[-1][index] or b.type_of(result).numel == 0):
@@ -32,7 +32,7 @@ def _convolution_backward(b: Context, grad: Value, *arguments: Any) -> list[Valu
             gradients.append(b.reshape(b.reduce("sum", grad, dims), b.type_of(result).shape))
         elif result:
             mask = [position == index for position in range(3)]
-            alone = Call(
+            alone = AtenCall(
                 call.op, call.arguments, [result.again() if flag else None for flag in mask], call.origin
             )
             gradients += import_opaque(b, alone, [grad, *arguments[:-1], mask])

@@ -25,7 +25,7 @@ def _filled(b: Context, value: Any) -> Value | None:
 
 @imports(*_ZEROS, *_EMPTY, aten.empty_permuted)
 def _zeros(b: Context, *arguments: object) -> Value | None:
-    """Zeros serve for empty tensors too, so that all ranks hold the same."""
+    """Import zeros. They serve for empty tensors too, so that all ranks hold the same."""
     return _filled(b, 0)
 
 
@@ -63,7 +63,7 @@ def _arange(b: Context, *arguments: Any) -> Value | None:
 
 
 def uniform(b: Context, substream: int = 0) -> Value:
-    """f32 in [0, 1), in the result's shape."""
+    """Random f32 numbers in [0, 1), in the result's shape."""
     stream = (b.call.stream or 0) ^ (substream * 0x2545F4914F6CDD1D)
     return b.one(Random(stream), b.positions(b.result.shape), b.seed)
 
@@ -92,7 +92,7 @@ def _rand(b: Context, *arguments: Any) -> Value | None:
 
 @imports(aten.randn, aten.randn_like, aten.normal_.default, aten.normal_functional)
 def _randn(b: Context, *arguments: Any) -> Value | None:
-    """By the Box-Muller transform."""
+    """Normal random numbers, by the Box-Muller transform."""
     if not _takes_f32_randomness(b):
         return None
     mean, deviation = arguments[1:3] if "normal" in str(b.call.op) else (0.0, 1.0)

@@ -23,7 +23,7 @@ def _matmul(b: Context, x: Value, y: Value) -> Value:
 
 @imports(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
 def _addmm(b: Context, bias: Value, x: Value, y: Value, beta: Any, alpha: Any) -> Value:
-    """The bias is an op of its own, so that it is added once however the product is split."""
+    """Import a matmul and a separate add, so that the bias is added once however the product is split."""
     require(is_float(b.result.dtype), "only floats have these ops")
     result = b.apply("mul", _matmul(b, x, y), alpha) if alpha != 1 else _matmul(b, x, y)
     if beta == 0:
@@ -32,7 +32,7 @@ def _addmm(b: Context, bias: Value, x: Value, y: Value, beta: Any, alpha: Any) -
 
 
 def reduced_dims(x: Value, dims: Sequence[int] | int | None) -> list[int]:
-    """No dimensions means all of them."""
+    """The dimensions that a reduction names. If it names none, that is all of them."""
     listed = [dims] if isinstance(dims, int) else dims or range(type_of(x).rank)
     return [wrapped(dim, x) for dim in listed] if type_of(x).rank else []
 

@@ -7,7 +7,7 @@ from ...dialects.ops import Value, type_of
 from ...dialects.primitives import CrossEntropyGrad, Embedding, EmbeddingBackward, Pick, SumExp
 from ...sharding.dtypes import accumulator
 from ...sharding.sizes import Size
-from ..trace import Call, Traced, aten
+from ..trace import AtenCall, Traced, aten
 from .context import Context, imports
 from .norms import as_in_eager, softmax_backward
 
@@ -36,13 +36,13 @@ class _Normalizer(NamedTuple):
     sums: Value
 
 
-def _log_softmax_call(tensor: Traced) -> Call | None:
+def _log_softmax_call(tensor: Traced) -> AtenCall | None:
     call = tensor.call
     is_one = call is not None and call.op is aten._log_softmax.default
     return call if call and is_one and len(tensor.shape) == 2 and call.arguments[1] in (1, -1) else None
 
 
-def _normalizer(b: Context, call: Call) -> _Normalizer:
+def _normalizer(b: Context, call: AtenCall) -> _Normalizer:
     if call not in b.notes:
         logits = b.value(call.arguments[0])
         logits = b.cast(logits, accumulator(type_of(logits).dtype))
@@ -82,7 +82,7 @@ def _nll_loss(b: Context, x: Value, labels: Value, weight: Any, reduction: int, 
 
 @imports(aten._log_softmax_backward_data)
 def _log_softmax_backward(b: Context, grad: Value, output: Value, dim: int, dtype: object) -> Value:
-    """If the gradient comes straight from the loss, the two are cross-entropy's one backward op."""
+    """Log-softmax's backward. With a gradient straight from the loss, it is cross-entropy's one op."""
     loss, forward = b.call.arguments[0].call, _log_softmax_call(b.call.arguments[1])
     if forward is None or loss is None or loss.op is not aten.nll_loss_backward.default:
         return softmax_backward(b, grad, output, dim, dtype)
@@ -101,12 +101,12 @@ def _reduction_index(op: Any) -> int:
 
 
 def _elementwise(b: Context, arguments: list[Any], like: Traced) -> Value:
-    """The same op with no reduction, which is pointwise."""
+    """The call's op with no reduction, which is pointwise."""
     call = b.call
     arguments[_reduction_index(call.op)] = _NONE
     result = like.again()
     result.dtype = next(filter(None, call.results)).dtype
-    (value,) = b.convert(Call(call.op, [], [result], call.origin), arguments)
+    (value,) = b.convert(AtenCall(call.op, [], [result], call.origin), arguments)
     b.call = call
     return value
 

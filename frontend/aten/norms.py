@@ -26,7 +26,7 @@ def softmax_backward(b: Context, grad: Value, output: Value, dim: int, dtype: ob
 
 
 def as_in_eager(b: Context, values: Sequence[Value | None]) -> list[Value]:
-    """Those of `values` that the call returns, in their types."""
+    """The `values` that the call returns, in the types that eager gives them."""
     results = [
         (value, b.type_of(result)) for value, result in zip(values, b.call.results) if result and value
     ]
@@ -121,7 +121,7 @@ def _but_channels(x: Value) -> list[int]:
 
 @imports(aten.native_batch_norm.default, aten._native_batch_norm_legit.default, aten.cudnn_batch_norm.default)
 def _batch_norm(b: Context, x: Value, *arguments: Any) -> list[Value]:
-    """As sums, which then give the statistics of the whole batch however it is split."""
+    """Import batch norm as sums, which then give the statistics of the whole batch however it is split."""
     training, momentum, eps = arguments[4:]
     weight, bias, running_mean, running_variance = _per_channel(b, x, *arguments[:4])
     updated = []
@@ -139,7 +139,7 @@ def _batch_norm(b: Context, x: Value, *arguments: Any) -> list[Value]:
     rstd = b.apply("rsqrt", b.apply("add", spread, eps))
     output = b.apply("mul", deviations, _times(b, rstd, weight))
     output = output if bias is None else b.apply("add", output, bias)
-    workspace = [x] * (b.call.op is aten.cudnn_batch_norm.default)
+    workspace = [x] if b.call.op is aten.cudnn_batch_norm.default else []
     return as_in_eager(b, [output, center, rstd, *workspace, *updated])
 
 

@@ -14,7 +14,7 @@ from ...errors import IRError, ShardingError
 from ...sharding.sizes import Size, divide
 from .. import schemas
 from ..errors import located
-from ..trace import Call, Traced
+from ..trace import AtenCall, Traced
 from .context import Context, dense_order
 from .rules import Site, rule_for
 from .user_rules import registered_rule
@@ -35,13 +35,13 @@ def _literal(argument: Any, operands: list[Value]) -> object:
 
 
 def _flops_per_point(site: Site, factors: str) -> Size:
-    """An op that a user wrote a rule for is taken to be worth splitting."""
+    """The assumed cost of each point of an op. One with a user's rule is taken to be worth splitting."""
     if site.flops != 0 and factors:
         return divide(site.flops, points(factors, site.operands, site.results)) or 2
     return 2 if registered_rule(site.op) else 0
 
 
-def import_opaque(b: Context, call: Call, arguments: list[Any]) -> Sequence[Value]:
+def import_opaque(b: Context, call: AtenCall, arguments: list[Any]) -> Sequence[Value]:
     op, operands = call.op, []
     schema = internals.schema(op).arguments
     named = {spec.name: _literal(argument, operands) for spec, argument in zip(schema, arguments)}
@@ -83,7 +83,7 @@ def import_opaque(b: Context, call: Call, arguments: list[Any]) -> Sequence[Valu
         orders=()
         if site.is_pointwise or len(traced) != len(site.operands)
         else tuple(map(dense_order, traced)),
-        aliases=schemas.facts(op).is_view or op.namespace != "aten",
+        aliases=schemas.info_of(op).is_view or op.namespace != "aten",
         stream=call.stream,
         flops_per_point=_flops_per_point(site, factors),
     )

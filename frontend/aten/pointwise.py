@@ -35,7 +35,7 @@ def _compared(kind: str, b: Context, *operands: Any) -> Value:
         if not isinstance(operand, Value):
             return 0 if isinstance(operand, Expr) else operand
         dtype = getattr(torch, DTYPES[type_of(operand).dtype].torch_name)
-        return torch.empty((1,) * bool(type_of(operand).rank), dtype=dtype, device="meta")
+        return torch.empty((1,) if type_of(operand).rank else (), dtype=dtype, device="meta")
 
     dtype = dtype_name(torch.result_type(*map(stand_in, operands)))
     return b.apply(kind, *(_as(b, dtype, operand) for operand in operands))

@@ -16,7 +16,7 @@ Labels: TypeAlias = list[list[str]]
 
 @dataclass
 class Site:
-    """One call. A rule may replace an argument that states a size with that size on a rank."""
+    """A call of an opaque op. A rule may replace an argument that states a size with that size on a rank."""
 
     op: Any
     named: dict[str, Any]
@@ -209,7 +209,7 @@ def _group_norm(site: Site) -> Labels | None:
 
 
 def _convolution_labels(site: Site, x: int, weight: int, y: int, has_bias: bool) -> tuple[list[str], ...]:
-    """For the input, the weight and the output. Their ports are `x`, `weight` and `y`."""
+    """The labels of the input, the weight and the output. Their ports are `x`, `weight` and `y`."""
     groups, kernel = site.named["groups"], site.ports[weight].shape
     inner, outer = ("_" if has_bias else "inner"), "outer"
     of_weight = [inner, outer] if site.flag("transposed") else [outer, inner]
@@ -227,7 +227,7 @@ def _convolution_labels(site: Site, x: int, weight: int, y: int, has_bias: bool)
 def _convolution(site: Site) -> Labels | None:
     has_bias = len(site.operands) == 3
     x, weight, y = _convolution_labels(site, 0, 1, len(site.operands), has_bias)
-    return [x, weight, *[[y[1]]] * has_bias, y]
+    return [x, weight, [y[1]], y] if has_bias else [x, weight, y]
 
 
 @_rule("convolution_backward")

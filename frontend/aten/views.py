@@ -11,7 +11,7 @@ from ...dialects.primitive import resized
 from ...dialects.primitives import Concat, Pad, Slice, Split
 from ...sharding.sizes import Size, call
 from ..errors import refusal
-from ..trace import WRITE_VIEW, Call, Traced, aten
+from ..trace import WRITE_VIEW, AtenCall, Traced, aten
 from .context import Context, dense_order, imports, wrapped
 
 _RESHAPES = (aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze)
@@ -187,14 +187,14 @@ def _traced_like(b: Context, value: Value, dtype: torch.dtype) -> Traced:
 
 def _call(b: Context, op: Any, arguments: list[Any], result: Traced) -> Value:
     call = b.call
-    (value,) = b.convert(Call(op, [], [result], call.origin), arguments)
+    (value,) = b.convert(AtenCall(op, [], [result], call.origin), arguments)
     b.call = call
     return value
 
 
 @imports(aten.as_strided.default)
 def _as_strided(b: Context, x: Value, sizes: list[Size], strides: list[Size], offset: Size | None) -> Value:
-    """A lookup by address, since values have no memory to stride through."""
+    """Import `as_strided` as a lookup by address, since values have no memory to stride through."""
     memory: Traced = b.call.arguments[0]
     steps = [b.symbols.size(stride) for stride in memory.strides]
     same_walk = all(size == 1 or old == new for size, old, new in zip(sizes, steps, strides))
@@ -218,7 +218,7 @@ _INVERSES = {
 
 
 @imports(WRITE_VIEW)
-def _write_view(b: Context, base: Value, new: Value, view: Call, index: int) -> Value:
+def _write_view(b: Context, base: Value, new: Value, view: AtenCall, index: int) -> Value:
     """`base`, with `new` where `view` shows it."""
     op, packet, arguments = view.op, view.op.overloadpacket, b.lifted(view.arguments[1:])
     traced: Traced = b.call.arguments[0]
@@ -236,7 +236,7 @@ def _write_view(b: Context, base: Value, new: Value, view: Call, index: int) -> 
     # Any other view: take it of the elements' positions, and put the new values there.
     write, flat = b.call, b.reshape(base, [type_of(base).numel])
     results = [result and replace(result, dtype=torch.int64, call=None) for result in view.results]
-    numbered = Call(op, [replace(traced, dtype=torch.int64), *view.arguments[1:]], results, write.origin)
+    numbered = AtenCall(op, [replace(traced, dtype=torch.int64), *view.arguments[1:]], results, write.origin)
     where = b.convert(numbered, [b.positions(type_of(base).shape), *arguments])[index]
     b.call = write
     updated = _call(

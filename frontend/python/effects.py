@@ -14,17 +14,17 @@ from ...dialects.attributes import Origin
 from ...sharding.sizes import to_python
 from ..errors import refusal
 from ..origins import is_library
-from ..tracer import Alias, Memory, Tracer
+from ..tracer import Alias, TracedMemory, Tracer
 from .guards import BY_VALUE, UNIQUE
 from .snapshots import ITEMS, MISSING, SLOTS, Entries, Items, refill, slot_names
 from .source import FunctionWriter, tuple_text
-from .state import State, is_plain_container, rebuilt_tuple
+from .state import PythonState, is_plain_container, rebuilt_tuple
 
 # From the graph's outputs, the symbols' values and the guard's objects.
 Effects: TypeAlias = Callable[[Any, tuple[int, ...], tuple[Any, ...]], Any]
 
 
-class Slot(NamedTuple):
+class OutputSlot(NamedTuple):
     """An output of the graph. It is "returned", kept in a module or a container as "state", "held" by
     some other object, or is the new value of an input that was "written"."""
 
@@ -48,9 +48,14 @@ def _parts(value: Any) -> Iterator[Any]:
 
 
 class EffectWriter(FunctionWriter):
-    """`outputs` is the mode that `compile` was given. `where` is blamed for what cannot be replayed."""
+    """Writes the `Effects` of a forward or a backward.
 
-    def __init__(self, state: State, tracer: Tracer, slots: list[Slot], outputs: str, where: Origin) -> None:
+    `outputs` is the mode that `compile` was given. `where` is blamed for what cannot be replayed.
+    """
+
+    def __init__(
+        self, state: PythonState, tracer: Tracer, slots: list[OutputSlot], outputs: str, where: Origin
+    ) -> None:
         super().__init__()
         self.state, self.tracer, self.slots, self.mode, self.where = state, tracer, slots, outputs, where
         self._built: dict[int, tuple[object, str]] = {}
@@ -148,11 +153,11 @@ class EffectWriter(FunctionWriter):
         expression = self.expression(value, use)
         self.lines.append(before + expression + after)
 
-    def replay_writes(self, writes_before: dict[Memory, int]) -> None:
-        """Of containers, and of the inputs that were written more often than `writes_before` says."""
+    def replay_writes(self, writes_before: dict[TracedMemory, int]) -> None:
+        """Replay the writes to containers, and to inputs written more often than `writes_before` says."""
         for memory in self.tracer.input_memories:
             if memory.writes > writes_before.get(memory, 0):
-                self.slots.append(Slot(memory.root, "written", memory.input))
+                self.slots.append(OutputSlot(memory.root, "written", memory.input))
         for snapshot in list(self.state.snapshots.values()):
             use = "held" if id(snapshot.target) in self.state.held else "state"
             if isinstance(snapshot, Entries):
@@ -166,8 +171,8 @@ class EffectWriter(FunctionWriter):
             if type(value) is int and key in entries.paths:
                 self.state.symbols.history.counters.add(entries.paths[key])
             target = self.state.guards.object(entries.source)
-            put = f"{self.constant(entries.store.put)}({target}, {self.expression(key, use)}, {{}})"
-            if entries.store is ITEMS and not entries.whole and isinstance(value, types.ModuleType):
+            put = f"{self.constant(entries.accessor.put)}({target}, {self.expression(key, use)}, {{}})"
+            if entries.accessor is ITEMS and not entries.whole and isinstance(value, types.ModuleType):
                 entries.original[key] = value  # A lazy import, which may as well stay done.
             elif value is MISSING:
                 self.lines.append(put.removesuffix("{})") + f"{self.constant(MISSING)})")
@@ -186,13 +191,16 @@ class EffectWriter(FunctionWriter):
         self._add(f"{self.constant(builtins)}.print(*{{}}{keywords})", values, "state")
 
     def replay_seeding(self) -> None:
-        """The program called `torch.manual_seed`, and leaves the generator as it is now."""
+        """Leave the generator as it is now, for a program that called `torch.manual_seed`."""
         self.lines.append(f"torch.manual_seed({torch.initial_seed()})")
         self.lines.append(f"torch.set_rng_state({self.constant(torch.get_rng_state())})")
 
     def _bind_tensors(self, is_plain: Callable[[int], bool]) -> list[str]:
-        """Outputs that share memory in eager are views of one output, or of an input, here too."""
-        sharing: dict[Memory, list[Alias]] = defaultdict(list)
+        """The lines that name the tensors.
+
+        Outputs that share memory in eager are views of one output, or of an input, here too.
+        """
+        sharing: dict[TracedMemory, list[Alias]] = defaultdict(list)
         for _, tensor, use in self._pending:
             if use == "state" or (use == "returned" and self.mode != "sharded"):
                 sharing[self.tracer.alias(tensor).memory].append(self.tracer.alias(tensor))
@@ -203,13 +211,13 @@ class EffectWriter(FunctionWriter):
             of_input = memory.input is not None and is_plain(memory.input)
             is_shared = alias in sharing[memory] and (of_input or len(sharing[memory]) > 1)
             if not is_shared or (tensor.requires_grad and not memory.root.requires_grad):
-                self.slots.append(Slot(tensor, use))
+                self.slots.append(OutputSlot(tensor, use))
                 lines.append(f"{name} = outputs[{len(self.slots) - 1}]")
                 continue
             if memory not in bases and of_input:
                 bases[memory] = self.state.guards.object(self.state.guards.tensors[memory.input or 0])
             elif memory not in bases:
-                self.slots.append(Slot(memory.root, "state"))
+                self.slots.append(OutputSlot(memory.root, "state"))
                 bases[memory] = f"outputs[{len(self.slots) - 1}]"
             lines.append(f"{name} = {self._view(bases[memory], alias)}")
         return lines

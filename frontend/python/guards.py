@@ -22,7 +22,7 @@ BY_VALUE += (fractions.Fraction, pathlib.PurePath)
 
 
 def same_value(left: object, right: object) -> bool:
-    """Stricter than `==`, for which 1 is True and 0.0 is -0.0, and yet NaN equals itself."""
+    """Whether two values are the same. Unlike with `==`, 1 is not True, 0.0 is not -0.0, and NaN is NaN."""
     if type(left) is not type(right):
         return False
     return repr(left) == repr(right) if isinstance(left, float | complex) else left == right
@@ -37,6 +37,8 @@ def autocast_state() -> tuple[tuple[bool, torch.dtype], ...]:
 
 
 class GuardWriter(FunctionWriter):
+    """Writes a `Guard`, one condition at a time."""
+
     def __init__(self) -> None:
         super().__init__()
         self.tensors: list[str] = []
@@ -47,7 +49,7 @@ class GuardWriter(FunctionWriter):
         self.lines.append(f"if not ({condition}): return None")
 
     def require_last(self, condition: str) -> None:
-        """For a condition on symbols, which are read once all else is known to hold."""
+        """Require a condition on symbols, which are read once all else is known to hold."""
         self._late.append(condition)
 
     def require_identity(self, source: str, value: object) -> None:
@@ -89,7 +91,7 @@ class GuardWriter(FunctionWriter):
         (self.require if is_static else self.require_last)(f"{source}.shape == {shape} and {condition}")
 
     def require_distributed_parameter(self, source: str, parameter: torch.Tensor) -> None:
-        """Its layout may still be inferred, so whoever changes layouts watches those."""
+        """Guard all but its layout, which may still be inferred: whoever changes layouts watches those."""
         self.require(
             f"{source} is {self.constant(parameter)} and {source}.dtype is {self.constant(parameter.dtype)}"
             f" and {source}.requires_grad is {parameter.requires_grad} and {source}.is_meta is "

@@ -8,7 +8,7 @@ from typing import Any
 MISSING: Any = object()
 
 
-class Store:
+class Accessor:
     """Reads and writes the entries of one kind of container, past any methods that it overrides."""
 
     def get(self, target: Any, key: Any) -> Any:
@@ -22,7 +22,7 @@ class Store:
             base.__delitem__(target, key)
 
 
-class _ClassStore(Store):
+class _ClassAccessor(Accessor):
     def get(self, target: Any, key: Any) -> Any:
         return vars(target).get(key, MISSING)
 
@@ -33,7 +33,7 @@ class _ClassStore(Store):
             type.__delattr__(target, key)
 
 
-class _SlotStore(Store):
+class _SlotAccessor(Accessor):
     def get(self, target: Any, key: Any) -> Any:
         try:
             return object.__getattribute__(target, key)
@@ -47,7 +47,7 @@ class _SlotStore(Store):
             object.__delattr__(target, key)
 
 
-ITEMS, CLASS_ATTRIBUTES, SLOTS = Store(), _ClassStore(), _SlotStore()
+ITEMS, CLASS_ATTRIBUTES, SLOTS = Accessor(), _ClassAccessor(), _SlotAccessor()
 
 
 def slot_names(value: object) -> list[str]:
@@ -58,10 +58,10 @@ def slot_names(value: object) -> list[str]:
 
 
 class Entries:
-    """A dict, a namespace or an object's slots. With `whole`, every key counts, not only watched ones."""
+    """A snapshot of a dict, a namespace or an object's slots. With `whole`, unwatched keys count too."""
 
-    def __init__(self, store: Store, target: Any, source: str, whole: bool) -> None:
-        self.store, self.target, self.source, self.whole = store, target, source, whole
+    def __init__(self, accessor: Accessor, target: Any, source: str, whole: bool) -> None:
+        self.accessor, self.target, self.source, self.whole = accessor, target, source, whole
         self.original: dict[Any, Any] = dict(dict.items(target)) if whole else {}
         self.seen = dict(self.original)
         self.watched: set[Any] = set()
@@ -72,33 +72,33 @@ class Entries:
     def watch(self, key: Any, substitute: Callable[[Any], Any]) -> None:
         self.watched.add(key)
         if not self.whole:
-            self.original[key] = self.seen[key] = self.store.get(self.target, key)
+            self.original[key] = self.seen[key] = self.accessor.get(self.target, key)
         value = self.original.get(key, MISSING)
-        if (replacement := substitute(value)) is not value and self.store.get(self.target, key) is value:
+        if (replacement := substitute(value)) is not value and self.accessor.get(self.target, key) is value:
             self.seen[key] = replacement
-            self.store.put(self.target, key, replacement)
+            self.accessor.put(self.target, key, replacement)
 
     def _keys(self) -> list[Any]:
         return list(dict.fromkeys([*self.seen, *(dict.keys(self.target) if self.whole else ())]))
 
     def changes(self) -> Iterator[tuple[Any, Any]]:
         for key in self._keys():
-            value = self.store.get(self.target, key)
+            value = self.accessor.get(self.target, key)
             if value is not self.seen.get(key, MISSING) or key in self.assigned:
                 yield key, value
 
     def settle(self) -> None:
         """Take the present state as the one to compare with."""
-        self.seen = {key: self.store.get(self.target, key) for key in self._keys()}
+        self.seen = {key: self.accessor.get(self.target, key) for key in self._keys()}
         self.assigned.clear()
 
     def restore(self) -> None:
         reordered = self.whole and list(dict.keys(self.target))[: len(self.original)] != list(self.original)
         for key in self._keys() if reordered else ():
-            self.store.put(self.target, key, MISSING)
+            self.accessor.put(self.target, key, MISSING)
         for key in [*self.original, *self._keys()]:
-            if self.store.get(self.target, key) is not (value := self.original.get(key, MISSING)):
-                self.store.put(self.target, key, value)
+            if self.accessor.get(self.target, key) is not (value := self.original.get(key, MISSING)):
+                self.accessor.put(self.target, key, value)
 
 
 def refill(target: Any, items: Any) -> None:
@@ -108,7 +108,7 @@ def refill(target: Any, items: Any) -> None:
 
 
 class Items:
-    """A list, deque or set. If the program only appends to it, what it held does not matter."""
+    """A snapshot of a list, deque or set. If the program only appends to it, what it held does not matter."""
 
     def __init__(self, target: Any, source: str) -> None:
         self.target, self.source = target, source

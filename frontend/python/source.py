@@ -10,6 +10,8 @@ from ...sharding.sizes import chunk, chunk_start
 
 
 class FunctionWriter:
+    """Collects the lines and the constants of a Python function, and compiles it."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._namespace: dict[str, Any] = {
@@ -43,4 +45,4 @@ class FunctionWriter:
 
 
 def tuple_text(items: list[str]) -> str:
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"

@@ -22,7 +22,7 @@ from ... import torch_internals as internals
 from ..origins import is_library
 from ..symbolic import Symbols
 from .guards import BY_VALUE, UNIQUE, GuardWriter
-from .snapshots import CLASS_ATTRIBUTES, ITEMS, MISSING, SLOTS, Entries, Items, Store, slot_names
+from .snapshots import CLASS_ATTRIBUTES, ITEMS, MISSING, SLOTS, Accessor, Entries, Items, slot_names
 
 # A longer container of plain values is guarded by one comparison.
 _MAX_ITEM_GUARDS = 32
@@ -57,7 +57,9 @@ def _fingerprint(value: object) -> object:
         return None
 
 
-class State:
+class PythonState:
+    """The Python objects that one capture has reached, with their guards and snapshots."""
+
     def __init__(self, symbols: Symbols, fake_of: Callable[[torch.Tensor, Place], torch.Tensor]) -> None:
         self.guards, self.symbols, self._fake_of = GuardWriter(), symbols, fake_of
         self.snapshots: dict[int, Entries | Items] = {}
@@ -265,7 +267,7 @@ class State:
 
     def _watch(self, entries: Entries, key: Any, place: Place, only_appended: bool = False) -> None:
         def substitute(value: Any) -> Any:
-            if value is MISSING and entries.store is ITEMS:
+            if value is MISSING and entries.accessor is ITEMS:
                 self.guards.require(f"{self.guards.constant(key)} not in {entries.source}")
                 return value
             return self.visit(value, place, only_appended)
@@ -307,17 +309,17 @@ class State:
             if not is_library(base.__module__):
                 self._add_namespace(base, CLASS_ATTRIBUTES, base.__name__)
 
-    def _namespace(self, target: Any, store: Store) -> Entries:
+    def _namespace(self, target: Any, accessor: Accessor) -> Entries:
         entries = self.snapshots.setdefault(
-            id(target), Entries(store, target, self.guards.constant(target), False)
+            id(target), Entries(accessor, target, self.guards.constant(target), False)
         )
         assert isinstance(entries, Entries)
         return entries
 
-    def _add_namespace(self, target: Any, store: Store, label: str) -> None:
+    def _add_namespace(self, target: Any, accessor: Accessor, label: str) -> None:
         if id(target) not in self._namespaces:
-            contents = target if store is ITEMS else vars(target)
-            self._namespaces[id(target)] = self._namespace(target, store), contents, label
+            contents = target if accessor is ITEMS else vars(target)
+            self._namespaces[id(target)] = self._namespace(target, accessor), contents, label
             self._watch_names(id(target), self._names | {"__call__"})
 
     def _watch_names(self, namespace: int, names: set[str]) -> None:
@@ -328,7 +330,7 @@ class State:
                 self._watch(entries, name, Place(source, f"{label}.{name}"))
 
     def mention(self, names: Iterable[str]) -> None:
-        """Running code names these, so it may read them on any class or Python module in sight."""
+        """Watch these names on every class and Python module in sight, since running code mentions them."""
         if fresh := set(names) - self._names:
             self._names |= fresh
             for namespace in list(self._namespaces):
@@ -345,7 +347,7 @@ class State:
             self._visit_closure(function, place, self._called[function.__code__])
 
     def enter(self, code: types.CodeType, only_appended: frozenset[str]) -> None:
-        """`code` starts to run, as one of the functions that have it."""
+        """Visit the closures of the functions that have `code`, which starts to run."""
         if code not in self._called:
             self._called[code] = only_appended
             for function, place in list(self._functions.get(code, ())):
@@ -377,7 +379,7 @@ def is_plain_container(value: object) -> bool:
 
 
 def rebuilt_tuple(cls: Any, items: Iterable[Any]) -> tuple[Any, ...]:
-    """Torch's result tuples take a sequence, and named tuples must bypass their own constructor."""
+    """A tuple of class `cls`. Torch's take a sequence, and named ones must bypass their own constructor."""
     return cls(items) if hasattr(cls, "n_fields") else tuple.__new__(cls, items)
 
 

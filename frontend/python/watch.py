@@ -13,7 +13,7 @@ from torch import nn
 
 from ... import patches
 from ..origins import is_library_frame
-from .state import State
+from .state import PythonState
 
 # Watching patches `nn.Module` for all threads, so only one may do it at a time.
 _lock = threading.RLock()
@@ -24,7 +24,9 @@ def is_capturing() -> bool:
     return getattr(_local, "active", False)
 
 
-class _CodeFacts(NamedTuple):
+class _CodeInfo(NamedTuple):
+    """The globals and names that a function's bytecode uses."""
+
     globals: tuple[str, ...]
     names: frozenset[str]
     # Variables, and offsets of attribute loads, whose value is only ever appended to.
@@ -33,7 +35,7 @@ class _CodeFacts(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _facts(code: CodeType) -> _CodeFacts:
+def _code_info(code: CodeType) -> _CodeInfo:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     appended, read, offsets = set(), set(), set()
     for step, following in zip(steps, steps[1:]):  # noqa: RUF007
@@ -44,13 +46,15 @@ def _facts(code: CodeType) -> _CodeFacts:
             offsets.update(range(step.offset, following.offset))
     used = dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL"))
     texts = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
-    return _CodeFacts(
+    return _CodeInfo(
         tuple(used), frozenset((*code.co_names, *texts)), frozenset(appended - read), frozenset(offsets)
     )
 
 
 class _Watcher:
-    def __init__(self, state: State) -> None:
+    """Passes on to `state` the calls, reads and writes of the thread that made it."""
+
+    def __init__(self, state: PythonState) -> None:
         self.state = state
         self.thread = threading.get_ident()
         self.busy = False
@@ -81,19 +85,19 @@ class _Watcher:
         if is_library_frame(frame):
             self.state.enter(frame.f_code, frozenset())
         elif frame.f_code.co_name != "<module>":
-            facts = _facts(frame.f_code)
-            for name in facts.globals:
+            info = _code_info(frame.f_code)
+            for name in info.globals:
                 if name in frame.f_globals or not hasattr(builtins, name):
-                    self.state.read_global(frame.f_globals, name, name in facts.only_appended)
-            self.state.enter(frame.f_code, facts.only_appended)
-            self.state.mention(facts.names)
+                    self.state.read_global(frame.f_globals, name, name in info.only_appended)
+            self.state.enter(frame.f_code, info.only_appended)
+            self.state.mention(info.names)
 
     def is_watched(self, module: nn.Module) -> bool:
         return not self.busy and id(module) in self.state.modules and threading.get_ident() == self.thread
 
     def on_read(self, module: nn.Module, name: str, frame: FrameType) -> None:
         by_library = is_library_frame(frame)
-        appends = not by_library and frame.f_lasti in _facts(frame.f_code).appending_offsets
+        appends = not by_library and frame.f_lasti in _code_info(frame.f_code).appending_offsets
         if not (name == "__dict__" and by_library) and (key := (id(module), name, appends)) not in self._read:
             self._read.add(key)
             with self.working():
@@ -105,7 +109,7 @@ class _Watcher:
 
 
 @contextmanager
-def watching(state: State, on_print: Callable[..., None]) -> Iterator[None]:
+def watching(state: PythonState, on_print: Callable[..., None]) -> Iterator[None]:
     """Tell `state` what the block reads and sets, and send the program's `print` calls to `on_print`."""
     watcher = _Watcher(state)
 

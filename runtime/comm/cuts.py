@@ -16,6 +16,8 @@ Cut: TypeAlias = tuple[int, ...]
 
 
 class Geometry(NamedTuple):
+    """Where the pieces of a cut lie when `ways` ranks share a dimension of this `size`."""
+
     dim: int
     parts: tuple[tuple[int, int, int], ...]
     ways: int
@@ -25,7 +27,7 @@ class Geometry(NamedTuple):
     starts: tuple[int, ...] | None
 
     def shape(self, tensor: Tensor, index: int | None = None) -> list[int]:
-        """Of rank `index`'s piece, or of the whole, given any other."""
+        """The shape of rank `index`'s piece, or of the whole, given any other piece or the whole."""
         shape = list(tensor.shape)
         shape[self.dim] = self.size if index is None else self.lengths[index]
         return shape
@@ -127,7 +129,7 @@ def geometry(cut: Cut, ways: int) -> Geometry:
 
 
 class Route(NamedTuple):
-    """By rank, the places of the items to send and how many arrive. `order` sorts all that arrived."""
+    """The places of the items to send to each rank, and how many arrive from it. `order` sorts those."""
 
     sent: list[Tensor]
     arriving: list[int]
@@ -153,7 +155,7 @@ _CAPTURED: dict[int, Route] = {}
 
 
 def recut_route(source: Cut, target: Cut, ways: int, index: int, device: torch.device) -> Route:
-    """For rank `index`, between two cuts of one dimension. It is kept, since a copy to a GPU waits for it."""
+    """Rank `index`'s route between two cuts of a dimension. It is cached, since a copy to a GPU waits."""
     route = _route(source, target, ways, index, device)
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         _CAPTURED[id(route)] = route

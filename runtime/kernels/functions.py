@@ -70,7 +70,7 @@ def f8e5m2(x):
 
 @triton.jit
 def div(x, y):
-    """Triton's `/` on f32 may be off in the last places, so that 6 / 3 falls short of 2."""
+    """Divides exactly. Triton's `/` on f32 may be off in the last places, so that 6 / 3 falls short of 2."""
     x, y = tl.broadcast(x, y)
     return x / y if x.dtype == tl.float64 else tl.div_rn(x, y)
 
@@ -123,7 +123,7 @@ def minimum(x, y):
 
 @triton.jit
 def max_along(x, AXIS: tl.constexpr):
-    """Unlike `tl.max`, it keeps NaN."""
+    """The maximum along an axis. Unlike `tl.max`, it keeps NaN."""
     return tl.reduce(x, AXIS, maximum, keep_dims=True)
 
 
@@ -144,13 +144,13 @@ def relu_backward(grad, output):
 
 @triton.jit
 def _quick_exp(x):
-    """Results below 1e-38 become 0, which saves three of `tl.exp`'s five instructions."""
+    """`exp` with results below 1e-38 as 0, which saves three of `tl.exp`'s five instructions."""
     return tl.exp(x) if x.dtype == tl.float64 else tl.exp2(x * 1.4426950408889634)
 
 
 @triton.jit
 def _fma(x, y, z):
-    """Spelled out, since kernels are compiled to contract nothing on their own."""
+    """An explicit fused multiply-add, since kernels are compiled to contract nothing on their own."""
     return x * y + z if x.dtype == tl.float64 else tl.fma(x, y, z)
 
 
@@ -198,7 +198,7 @@ def gelu_backward(grad, x):
 
 @triton.jit
 def _tanh_gate(x):
-    """`(1 + tanh(u)) / 2` is `sigmoid(2u)`, which takes a third of the instructions."""
+    """GELU's `(1 + tanh(u)) / 2` as `sigmoid(2u)`, which takes a third of the instructions."""
     return sigmoid(x * _fma(x * x, 0.07135481627260025, 1.5957691216057308))
 
 
@@ -233,5 +233,5 @@ def online_softmax(top, sums, x):
 
 @triton.jit
 def online_total(top, total, count):
-    """A row that is all -inf gives NaN, as `exp(x - maximum)` does."""
+    """A row's final sum. A row that is all -inf gives NaN, as `exp(x - maximum)` does."""
     return tl.where((top == float("-inf")) & (count > 0), float("nan"), total)

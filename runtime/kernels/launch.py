@@ -29,7 +29,7 @@ _MAX_REMEMBERED = 1024
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-class Call(NamedTuple):
+class LaunchArguments(NamedTuple):
     """The arguments of one launch. `numbers` are its strides, sizes and random streams."""
 
     tensors: Sequence[Tensor]
@@ -42,7 +42,8 @@ class Call(NamedTuple):
         return max(self.tensors, key=torch.numel)
 
     def constants(self, tile: Tile) -> tuple[Any, ...]:
-        return tile.rows, tile.columns, self.index_type, *[tile.stages] * bool(tile.stages)
+        constants = tile.rows, tile.columns, self.index_type
+        return (*constants, tile.stages) if tile.stages else constants
 
 
 def _span(tensor: Tensor) -> int:
@@ -50,7 +51,10 @@ def _span(tensor: Tensor) -> int:
 
 
 def _options(tile: Tile, target: Any) -> dict[str, Any]:
-    """Fused multiply-adds round otherwise than eager does, and where they fall could depend on the tile."""
+    """The options for Triton's compiler.
+
+    Fused multiply-adds round otherwise than eager does, and where they fall could depend on the tile.
+    """
     return {"num_warps": max(1, tile.warps * 32 // target.warp_size), "enable_fp_fusion": False}
 
 
@@ -62,8 +66,8 @@ def _target(name: str) -> GPUTarget:
     raise UnsupportedError(f'{name!r} names no GPU.\n  Use a name such as "sm_90" or "gfx942".')
 
 
-class Kernel:
-    """A Triton function that takes pointers, then the strides of the `strided` ones, sizes and streams."""
+class KernelLauncher:
+    """Launches a Triton function of pointers, then the strides of the `strided` ones, sizes and streams."""
 
     def __init__(self, function: Any, schedule: str, strided: tuple[int, ...]) -> None:
         self.function, self.schedule, self.strided = function, schedule, strided
@@ -93,7 +97,7 @@ class Kernel:
         sizes: tuple[int, ...],
         streams: tuple[int, ...],
     ) -> None:
-        """A repeated launch skips Triton's dispatch. The key holds all that Triton specializes on."""
+        """Launch on a GPU. A repeat skips Triton's dispatch, by a key of all that Triton specializes on."""
         layouts = [(tensors[index].shape, tensors[index].stride()) for index in self.strided]
         pointers = [(tensor.dtype, tensor.data_ptr() & 15) for tensor in tensors]
         key = (device, spaces, sizes, streams, *layouts, *pointers)
@@ -122,26 +126,26 @@ class Kernel:
 
     def call(
         self, tensors: Sequence[Tensor], spaces: Spaces, sizes: tuple[int, ...], streams: tuple[int, ...]
-    ) -> Call:
+    ) -> LaunchArguments:
         strides = [stride for index in self.strided for stride in tensors[index].stride()]
         reach = max(*map(_span, tensors), *(rows * columns for rows, columns in spaces), *map(abs, sizes))
         pointers = [tensor.view(torch.uint8) if tensor.dtype in _FLOAT8 else tensor for tensor in tensors]
-        return Call(
+        return LaunchArguments(
             pointers, spaces, (*strides, *sizes, *streams), tl.int32 if reach < NARROW_LIMIT else tl.int64
         )
 
-    def tiles(self, call: Call) -> list[Tile]:
-        """Those that tuning chooses among."""
+    def tiles(self, call: LaunchArguments) -> list[Tile]:
+        """The tiles that tuning chooses among."""
         tiles = kernel_tiles.candidates(self.schedule, call.spaces, call.largest.element_size())
         return tiles if call.largest.nbytes >= TUNED_BYTES else tiles[:1]
 
-    def _run(self, call: Call, tile: Tile) -> Any:
+    def _run(self, call: LaunchArguments, tile: Tile) -> Any:
         launch = self.function[kernel_tiles.grid(self.schedule, call.spaces, tile)]
         options = _options(tile, triton.runtime.driver.active.get_current_target())
         with TRITON_LOCK:
             return launch(*call.tensors, *call.numbers, *call.constants(tile), **options)
 
-    def _tile(self, call: Call) -> Tile:
+    def _tile(self, call: LaunchArguments) -> Tile:
         if len(tiles := self.tiles(call)) == 1:
             return tiles[0]
 
@@ -155,7 +159,7 @@ class Kernel:
         can_time = not torch.cuda.is_current_stream_capturing()
         return kernel_tuning.best_tile(key, tiles, seconds if can_time else None)
 
-    def _interpret(self, call: Call) -> None:
+    def _interpret(self, call: LaunchArguments) -> None:
         if not all(tensor.is_cpu for tensor in call.tensors):
             devices = ", ".join(sorted({str(tensor.device) for tensor in call.tensors}))
             raise UnsupportedError(f'cannot run a Triton kernel on {devices}.\n  Use kernels="aten".')
@@ -164,8 +168,8 @@ class Kernel:
         with torch.profiler.record_function(self.function.__name__):
             interpret(self.function, grid, (*call.tensors, *call.numbers), call.constants(tile))
 
-    def compile(self, target: str, call: Call, tile: Tile | None = None) -> Any:
-        """Without a GPU, but specialized as this launch would be if its tensors are aligned."""
+    def compile(self, target: str, call: LaunchArguments, tile: Tile | None = None) -> Any:
+        """Compile without a GPU, but specialized as this launch would be if its tensors are aligned."""
         tile, names = tile or self.tiles(call)[0], self.function.arg_names
         values = (*call.tensors, *call.numbers)
         constants = dict(zip(names[len(values) :], call.constants(tile)))
@@ -180,5 +184,5 @@ class Kernel:
             return triton.compile(source, target=gpu, options=_options(tile, gpu))
 
 
-def kernel(schedule: str, strided: tuple[int, ...] = ()) -> Callable[[Any], Kernel]:
-    return lambda function: Kernel(function, schedule, strided)
+def kernel(schedule: str, strided: tuple[int, ...] = ()) -> Callable[[Any], KernelLauncher]:
+    return lambda function: KernelLauncher(function, schedule, strided)

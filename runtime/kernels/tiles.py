@@ -14,7 +14,10 @@ _ROWS_TO_FILL_A_GPU = 512
 
 
 class Tile(NamedTuple):
-    """`warps` counts those of 32 threads. A loop that loads ahead has `stages` turns under way at once."""
+    """The block that one program works on.
+
+    `warps` counts those of 32 threads. A loop that loads ahead has `stages` turns under way at once.
+    """
 
     rows: int
     columns: int
@@ -31,19 +34,19 @@ def _ceil_div(count: int, size: int) -> int:
 
 
 def _width(columns: int, most: int) -> int:
-    """A block of columns, which leaves the last block full if a long enough one can."""
+    """The width of a block of columns, which leaves the last block full if a long enough one can."""
     even = columns & -columns
     return min(most, even if even >= 128 else _power_of_two(columns))
 
 
 def _filled(elements: int, columns: int, each: int) -> Tile:
-    """About `elements` in all, of which a thread has `each`."""
+    """A tile of about `elements` in all, of which a thread has `each`."""
     rows = max(1, elements // columns)
     return Tile(rows, columns, max(1, min(16, rows * columns // (32 * each))))
 
 
 def _warps_abreast(columns: int) -> Tile:
-    """16 elements a thread, with the warps side by side.
+    """A tile of 16 elements a thread, with the warps side by side.
 
     If they were stacked, Triton would lay a row of weights out otherwise, and move the tile to and fro.
     """
@@ -52,7 +55,7 @@ def _warps_abreast(columns: int) -> Tile:
 
 
 def candidates(schedule: str, spaces: Spaces, item_bytes: int) -> list[Tile]:
-    """The best guess comes first. `item_bytes` is that of the largest tensor's elements.
+    """The tiles worth trying, the best guess first. `item_bytes` is that of the largest tensor's elements.
 
     A tile decides the order in which a reduction adds. So a reduction has one candidate, which follows
     from its sizes, and every rank rounds alike without asking the others.

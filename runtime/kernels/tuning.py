@@ -29,7 +29,7 @@ def _remembered(path: Path, tiles: Sequence[Tile]) -> Tile | None:
 
 
 def device_seconds(launch: Callable[[], object]) -> float:
-    """The least of a few runs. They are queued behind a spin, so that the host's delays do not count."""
+    """The least time of a few runs. They are queued behind a spin, so the host's delays do not count."""
     launch()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
     spin = torch.empty(1 << 26, dtype=torch.uint8, device="cuda")
@@ -43,7 +43,7 @@ def device_seconds(launch: Callable[[], object]) -> float:
 
 
 def best_tile(key: object, tiles: Sequence[Tile], seconds: Callable[[Tile], float] | None) -> Tile:
-    """The remembered one, or else the fastest. With no way to time them, it is the first."""
+    """The remembered tile, or else the fastest. With no way to time them, it is the first."""
     path = _path(key)
     tile = _chosen.get(repr(key)) or (path and _remembered(path, tiles))
     if tile is None and seconds is not None:

@@ -17,7 +17,7 @@ def _has_float8_matmul(device: torch.device) -> bool:
 
 
 def _in_tiles(matrix: Tensor, rows: int) -> Tensor:
-    """Row-major, with zeros added up to whole tiles of columns and to a multiple of `rows` rows."""
+    """`matrix` in row-major order, padded with zeros to whole tiles of columns and a multiple of `rows`."""
     spare = [0, -matrix.shape[1] % _TILE, 0, -matrix.shape[0] % rows]
     if any(spare):
         return torch.constant_pad_nd(matrix.view(torch.uint8), spare).contiguous().view(matrix.dtype)
@@ -32,7 +32,7 @@ def native(left: Tensor, right: Tensor, first: Tensor, second: Tensor, dtype: to
 
 
 def emulated(left: Tensor, right: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
-    """A product of two float8 numbers is exact in f32, so only the order of the sum differs."""
+    """The matmul in f32. Products of float8 numbers are exact there, so only the sum's order differs."""
     return torch.matmul(left.float(), right.float()).mul_(first * second).to(dtype)
 
 

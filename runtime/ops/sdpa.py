@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from ..seeding import kept_with, mixed, seeded_generator
-from .sdpa_vendors import Attended, CpuFlash, Cudnn, Efficient, Flash, Plain, Problem, Vendor
+from .sdpa_vendors import AttentionInputs, AttentionResult, CpuFlash, Cudnn, Efficient, Flash, Plain, Vendor
 
 aten: Any = torch.ops.aten
 
@@ -20,14 +20,17 @@ _chosen: dict[object, Vendor] = {}
 
 
 def _readable(x: Tensor) -> Tensor:
-    """The kernels take any strides but the last and do not check it. On a GPU they also want alignment."""
+    """`x`, or a copy that the kernels can read.
+
+    They take any strides but the last, and do not check it. On a GPU they also want alignment.
+    """
     if x.stride(-1) == 1 and (x.is_cpu or not (x.data_ptr() % 16 or any(s % 8 for s in x.stride()[:-1]))):
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _torch_prefers(p: Problem) -> Vendor | None:
-    """Asked with gradients, since some kernels' backward takes less than their forward."""
+def _torch_prefers(p: AttentionInputs) -> Vendor | None:
+    """Torch's own choice, asked with gradients: some kernels' backward takes less than their forward."""
     with torch.inference_mode(False), torch.enable_grad():
         inputs = [x.new_empty(x.shape).requires_grad_() for x in p[:3]]
         try:
@@ -37,7 +40,7 @@ def _torch_prefers(p: Problem) -> Vendor | None:
     return _PREFERRED.get(choice)
 
 
-def _gpu_vendor(p: Problem, of_scores: bool) -> Vendor:
+def _gpu_vendor(p: AttentionInputs, of_scores: bool) -> Vendor:
     q, v = p.q, p.v
     if not of_scores and (preferred := _torch_prefers(p)):
         return preferred
@@ -45,7 +48,7 @@ def _gpu_vendor(p: Problem, of_scores: bool) -> Vendor:
     return EFFICIENT if is_aligned and q.dtype in (*_HALVES, torch.float32) else PLAIN
 
 
-def vendor_for(p: Problem, of_scores: bool = False) -> Vendor:
+def vendor_for(p: AttentionInputs, of_scores: bool = False) -> Vendor:
     if p.q.is_cpu:
         return PLAIN if p.dropout or of_scores or p.q.shape[3] != p.v.shape[3] else CPU
     if not p.q.is_cuda:
@@ -59,17 +62,22 @@ def vendor_for(p: Problem, of_scores: bool = False) -> Vendor:
     return _chosen[key]
 
 
-def _problem(inputs: Sequence[Tensor], scale: float, causal: bool, dropout: float) -> Problem:
+def _inputs_of(inputs: Sequence[Tensor], scale: float, causal: bool, dropout: float) -> AttentionInputs:
     q, k, v = map(_readable, inputs[:3])
-    return Problem(q, k, v, next(iter(inputs[4 if dropout else 3 :]), None), scale, causal, dropout)
+    return AttentionInputs(q, k, v, next(iter(inputs[4 if dropout else 3 :]), None), scale, causal, dropout)
 
 
 def _stream_of_shard(stream: int, start: Sequence[int]) -> int:
     return stream ^ mixed(start[0] << 32 | start[1])
 
 
-def _with_dropout(p: Problem, seed: Tensor, stream: int, of_scores: bool) -> tuple[Vendor, Attended]:
-    """The kernels draw from torch's generator. What backward needs to draw the same stays with the seed."""
+def _with_dropout(
+    p: AttentionInputs, seed: Tensor, stream: int, of_scores: bool
+) -> tuple[Vendor, AttentionResult]:
+    """Run forward with dropout, and return the vendor too.
+
+    The kernels draw from torch's generator. What backward needs to draw the same stays with the seed.
+    """
     kept = kept_with(seed)
     vendor = kept[stream][0] if stream in kept else vendor_for(p, of_scores)
     with seeded_generator(seed, stream, "dropout inside attention"):
@@ -88,12 +96,12 @@ def attention(
     start: Sequence[int] = (0, 0),
     of_scores: bool = False,
 ) -> Sequence[Tensor]:
-    """Takes `q, k, v`, then the seed if there is dropout, then a mask if there is one."""
+    """The output and the log-sum-exp. `inputs` are `q, k, v`, the seed if there is dropout, and any mask."""
     q, k, v = inputs[:3]
     if not q.numel() or not k.numel():
         wide = torch.promote_types(q.dtype, torch.float32)
         return q.new_zeros((*q.shape[:3], v.shape[3])), q.new_zeros(q.shape[:3], dtype=wide)
-    p = _problem(inputs, scale, causal, dropout)
+    p = _inputs_of(inputs, scale, causal, dropout)
     if dropout:
         return _with_dropout(p, inputs[3], _stream_of_shard(stream, start), of_scores)[1][:2]
     return vendor_for(p).forward(p)[:2]
@@ -113,8 +121,9 @@ def attention_backward(
 ) -> Sequence[Tensor]:
     q, k, v = inputs[:3]
     if not q.numel() or not k.numel():
-        return [*map(torch.zeros_like, (q, k, v)), *[q.new_zeros((*q.shape[:3], k.shape[2]))] * of_scores]
-    p, done = _problem(inputs, scale, causal, dropout), Attended(_readable(output), log_sum_exp)
+        zeros = [*map(torch.zeros_like, (q, k, v))]
+        return [*zeros, q.new_zeros((*q.shape[:3], k.shape[2]))] if of_scores else zeros
+    p, done = _inputs_of(inputs, scale, causal, dropout), AttentionResult(_readable(output), log_sum_exp)
     if dropout:
         seed, stream = inputs[3], _stream_of_shard(stream, start)
         vendor, state = kept_with(seed).get(stream, (PLAIN, None))
@@ -123,4 +132,4 @@ def attention_backward(
         done = done._replace(state=state)
     else:
         vendor = vendor_for(p, of_scores)
-    return vendor.backward(p, _readable(grad), done, of_scores)[: 3 + of_scores]
+    return vendor.backward(p, _readable(grad), done, of_scores)[: 4 if of_scores else 3]

@@ -16,7 +16,7 @@ _BLOCK_BYTES = 1 << 19
 
 
 def _require_known(indices: Tensor, entries: int, what: str, ignore: int | None = None) -> None:
-    """Eager would refuse these. With a split vocabulary they would silently belong to no rank."""
+    """Refuse indices out of range, as eager does. In a split vocabulary no rank would notice them."""
     known = (indices >= 0) & (indices < entries)
     known = known if ignore is None else known | (indices == ignore)
     if not indices.is_cpu:

@@ -58,7 +58,7 @@ def drop_cleared(rt: Communicator) -> None:
 
 
 def watch_held(rt: Communicator, names: Sequence[str], arguments: Sequence[Tensor]) -> None:
-    """After a backward with these arguments."""
+    """Start watching the parameters whose gradients a backward with these arguments has held back."""
     drop_cleared(rt)
     for name, argument in zip(names, arguments):
         if name in rt.held and name not in rt.watches and argument.is_leaf:

@@ -45,7 +45,7 @@ class Executable:
     saved_slots: Sequence[int]
 
     def run(self, tensors: Sequence[Tensor], sizes: Sizes) -> tuple[list[Tensor], list[Tensor]]:
-        """Forward, outside autograd: the outputs, and what backward needs."""
+        """Run forward outside autograd, and return the outputs and what backward needs."""
         if self.distributed or self.elsewhere:
             tensors = list(tensors)
             for index in self.distributed:
@@ -75,7 +75,9 @@ def _require_unchanged(ctx: Any, indices: Sequence[int]) -> None:
             )
 
 
-class _Step(torch.autograd.Function):
+class _StepFunction(torch.autograd.Function):
+    """The autograd node of an `Executable`."""
+
     @staticmethod
     def forward(ctx: Any, step: Executable, sizes: Sizes, after: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         outputs, saved = step.run(tensors, sizes)
@@ -164,4 +166,4 @@ def _saved_for(ctx: Any, slots: tuple[int, ...]) -> tuple[Executable, list[Tenso
     return step, saved
 
 
-apply_step = internals.bare_apply(_Step)
+apply_step = internals.bare_apply(_StepFunction)

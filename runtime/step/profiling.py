@@ -24,7 +24,8 @@ def collective_at(source: str, number: int, phase: str) -> str | None:
     comment = _COMMENT.search(line, collective.end())
     module, place = (comment["module"], comment["place"]) if comment else ("", "")
     owner = f"the module '{module}'" if module else "the outermost module"
-    return f"the {collective[1]} over {collective[2]} in the {phase} of {owner}" + f" ({place})" * bool(place)
+    text = f"the {collective[1]} over {collective[2]} in the {phase} of {owner}"
+    return f"{text} ({place})" if place else text
 
 
 def named_frame(name: str) -> Callable[..., Any]:

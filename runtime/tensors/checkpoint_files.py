@@ -18,16 +18,18 @@ import torch.distributed.checkpoint as dcp
 
 from ... import patches
 from ...errors import CommunicationError, ShardwrightError
-from ..comm.team import Team
+from ..comm.rank_group import RankGroup
 
 _METADATA = ".metadata"
 _SHARDS = re.compile(r"shards-[0-9a-f]{32}")
 
 
-def _run(action: Callable[..., object], what: str, team: Team, state: dict[str, Any], **options: Any) -> None:
+def _run(
+    action: Callable[..., object], what: str, group: RankGroup, state: dict[str, Any], **options: Any
+) -> None:
     try:
         with patches.ignored_warning("torch.distributed is (disabled|unavailable)"):
-            action(state, process_group=team.group, no_dist=team.group is None, **options)
+            action(state, process_group=group.process_group, no_dist=group.process_group is None, **options)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise ShardwrightError(f"cannot {what}: {cause!r} on rank {rank}.") from error
@@ -70,16 +72,16 @@ def _files(metadata: Any) -> set[str]:
     return {entry.relative_path for entry in metadata.storage_data.values()}
 
 
-def write(folder: Path, state: dict[str, Any], team: Team, from_first: bool) -> None:
-    """With `from_first`, the first rank writes what several hold. Otherwise they share that work."""
+def write(folder: Path, state: dict[str, Any], group: RankGroup, from_first: bool) -> None:
+    """Save `state`. With `from_first`, the first rank writes what several hold. Otherwise they share it."""
     what = f"save to {folder}"
-    shards = team.gather(f"shards-{uuid.uuid4().hex}", what)[0]
-    with team.together(what):
+    shards = group.gather(f"shards-{uuid.uuid4().hex}", what)[0]
+    with group.sharing_io_errors(what):
         (folder / shards).mkdir(parents=True, exist_ok=True)
     planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=from_first)
-    _run(dcp.save, what, team, state, storage_writer=dcp.FileSystemWriter(folder / shards), planner=planner)
-    with team.together(what):
-        if not team.rank:
+    _run(dcp.save, what, group, state, storage_writer=dcp.FileSystemWriter(folder / shards), planner=planner)
+    with group.sharing_io_errors(what):
+        if not group.rank:
             _commit(folder, shards)
 
 
@@ -93,7 +95,7 @@ def read_metadata(folder: Path) -> Any:
 
 
 def damaged(folder: Path, metadata: Any, keys: Iterable[str]) -> list[str]:
-    """Those of `keys` that the metadata promises, but whose bytes are not all there."""
+    """A message for each of `keys` that the metadata promises, but whose bytes are not all there."""
     sizes = {name: (folder / name).stat().st_size for name in _files(metadata) if (folder / name).is_file()}
     cut = {
         index.fqn: f"{index.fqn!r} lies in {entry.relative_path}, which is missing or cut short."
@@ -106,9 +108,9 @@ def damaged(folder: Path, metadata: Any, keys: Iterable[str]) -> list[str]:
     return [cut[key] for key in keys if key in cut]
 
 
-def read(folder: Path, state: dict[str, Any], team: Team) -> None:
-    """`state` is keyed as the metadata is. Tensors are filled in place, and other values replaced."""
+def read(folder: Path, state: dict[str, Any], group: RankGroup) -> None:
+    """Load into `state`, keyed as the metadata is. Tensors are filled in place, other values replaced."""
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     _run(
-        dcp.load, f"read {folder}", team, state, storage_reader=dcp.FileSystemReader(folder), planner=planner
+        dcp.load, f"read {folder}", group, state, storage_reader=dcp.FileSystemReader(folder), planner=planner
     )

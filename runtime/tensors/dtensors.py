@@ -47,7 +47,7 @@ def placements_of(tensor: TensorType, mesh: Mesh) -> tuple[tuple[Any, ...], bool
 
 
 def layout_of(tensor: Tensor) -> Layout | None:
-    """None for a plain tensor."""
+    """The layout of a DTensor, or None for a plain tensor."""
     if not isinstance(tensor, DTensor):
         return None
     return tensor.pieces if hasattr(type(tensor), "pieces") else _layout_of_spec(internals.spec_of(tensor))  # pyright: ignore

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import torch_internals as internals
-from ..comm.team import Team
+from ..comm.rank_group import RankGroup
 from .dtensors import blocks_of, own_part, whole_of
 from .subclasses import empty_on
 
@@ -24,7 +24,7 @@ _OVERWRITES = {aten.normal_, aten.uniform_, aten.zero_, aten.fill_, aten.copy_}
 
 
 class _Page:
-    """`whole` stands in for `original`. While it has no memory, its value is in `kept`."""
+    """A tensor `whole` that stands in for `original`. While it has no memory, its value is in `kept`."""
 
     def __init__(self, original: Tensor, is_wanted: bool, device: torch.device) -> None:
         self.original, self.is_wanted = original, is_wanted
@@ -61,6 +61,8 @@ class _Page:
 
 
 class _Pager(internals.TorchDispatchMode):
+    """Gives memory to the pages that each op uses, and takes it from the others."""
+
     def __init__(self, pages: Collection[_Page]) -> None:
         super().__init__()
         self.pages = {internals.storage_id(page.whole): page for page in pages}
@@ -100,7 +102,7 @@ class _Pager(internals.TorchDispatchMode):
 
 
 def _inside_out(module: nn.Module, scheme: Any = None) -> Iterator[tuple[nn.Module, Any]]:
-    """Children first, each with the `_init_weights(module)` of the closest module around it that has one."""
+    """The modules, children first, each with the closest `_init_weights(module)` around it, if any."""
     own = getattr(module, "_init_weights", None)
     scheme = own if callable(own) and inspect.signature(own).parameters else scheme
     for child in module.children():
@@ -109,7 +111,7 @@ def _inside_out(module: nn.Module, scheme: Any = None) -> Iterator[tuple[nn.Modu
 
 
 def _initializers(root: nn.Module, wanted: Collection[int]) -> list[tuple[nn.Module, Callable[[], object]]]:
-    """In the order in which constructors run them: each layer's own, and then the model's scheme."""
+    """The initializers in the order of construction: each layer's own, and then the model's scheme."""
     own, schemes = [], []
     for module, scheme in dict(_inside_out(root)).items():
         if any(id(tensor) in wanted for tensor in (*module.parameters(), *module.buffers())):
@@ -131,12 +133,12 @@ def _takes_nothing(function: Callable[..., object]) -> bool:
 
 
 @contextmanager
-def _first_ranks_generator(team: Team, advance: bool) -> Iterator[None]:
-    """A rank that was seeded otherwise gets its own state back afterwards."""
-    device = team.device
-    modules = [torch.random] + [torch.get_device_module(device)] * (device.type != "cpu")
+def _first_ranks_generator(group: RankGroup, advance: bool) -> Iterator[None]:
+    """Give all ranks the first one's random state. One that was seeded otherwise gets its own back after."""
+    device = group.device
+    modules = [torch.random] if device.type == "cpu" else [torch.random, torch.get_device_module(device)]
     own = [module.get_rng_state() for module in modules]
-    first = team.gather(own, "share a seed")[0]
+    first = group.gather(own, "share a seed")[0]
     for module, state in zip(modules, first):
         module.set_rng_state(state)
     try:
@@ -148,9 +150,9 @@ def _first_ranks_generator(team: Team, advance: bool) -> Iterator[None]:
 
 
 def initial_values(
-    root: nn.Module, wanted: Collection[int], team: Team, last: Sequence[Callable[[Any], object]] = ()
+    root: nn.Module, wanted: Collection[int], group: RankGroup, last: Sequence[Callable[[Any], object]] = ()
 ) -> dict[int, Tensor]:
-    """By id, the values of those `wanted` tensors that the initializers, and then `last`, set in full.
+    """The values, by id, of those `wanted` tensors that the initializers, and then `last`, set in full.
 
     They are laid out as the module's tensors are, and the module is left as it was.
     """
@@ -161,7 +163,7 @@ def initial_values(
         for table in internals.tensor_tables(module):
             for name, tensor in table.items():
                 if tensor is not None:
-                    page = pages.get(id(tensor)) or _Page(tensor, id(tensor) in wanted, team.device)
+                    page = pages.get(id(tensor)) or _Page(tensor, id(tensor) in wanted, group.device)
                     pages[id(tensor)] = page
                     places.setdefault(module, []).append((table, name, page))
     pager = _Pager(pages.values())
@@ -171,7 +173,7 @@ def initial_values(
         table[name] = nn.Parameter(page.whole, page.original.requires_grad) if is_parameter else page.whole
 
     def take_assigned(module: nn.Module) -> None:
-        """An initializer may assign a new tensor, where most write into the old one."""
+        """Keep the tensors that an initializer has assigned, where most write into the old ones."""
         for table, name, page in places.get(module, ()):
             now = table.get(name)
             if isinstance(now, Tensor) and internals.storage_id(now) not in pager.pages:
@@ -179,14 +181,14 @@ def initial_values(
                 page.keep(now)
                 show(table, name, page)
 
-    everywhere = [place for group in places.values() for place in group]
+    everywhere = [place for own in places.values() for place in own]
     draws = any(page.is_wanted and isinstance(page.original, nn.Parameter) for page in pages.values())
     try:
         for place in everywhere:
             show(*place)
-        with torch.no_grad(), _first_ranks_generator(team, advance=draws):
+        with torch.no_grad(), _first_ranks_generator(group, advance=draws):
             for module, initialize in initializers:
-                with pager, team.device:
+                with pager, group.device:
                     initialize()
                 for inner in module.modules():
                     take_assigned(inner)

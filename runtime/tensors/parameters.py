@@ -22,28 +22,32 @@ from .dtensors import layout_of, whole_of
 from .subclasses import distribute, in_layout, like
 
 
-class Changes:
-    """`count` grows whenever a parameter is replaced or laid out anew, anywhere in the process."""
+class ParameterTracker:
+    """Tracks the parameters that are replaced or laid out anew, anywhere in the process.
 
-    count = 0
-    successors: Any = WeakIdKeyDictionary()
-    holding: ClassVar["weakref.WeakSet[Communicator]"] = weakref.WeakSet()
+    `version` grows with each such change, and `replacements` maps an old parameter to its new one.
+    Before an optimizer's step, `communicators` are checked for gradients that they still hold back.
+    """
+
+    version = 0
+    replacements: Any = WeakIdKeyDictionary()
+    communicators: ClassVar["weakref.WeakSet[Communicator]"] = weakref.WeakSet()
     _seen_by: ClassVar[MutableMapping[Optimizer, tuple[int, int]]] = weakref.WeakKeyDictionary()
 
     @classmethod
-    def note(cls, optimizers: Iterable[Optimizer] = ()) -> None:
-        if not cls.count:
+    def note_change(cls, optimizers: Iterable[Optimizer] = ()) -> None:
+        if not cls.version:
             patches.before_optimizer_steps(cls._before_step)
-        cls.count += 1
+        cls.version += 1
         for optimizer in optimizers:
             rebind(optimizer)
 
     @classmethod
     def _before_step(cls, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if cls._seen_by.get(optimizer) != (state := (cls.count, len(optimizer.param_groups))):
+        if cls._seen_by.get(optimizer) != (state := (cls.version, len(optimizer.param_groups))):
             cls._seen_by[optimizer] = state
             rebind(optimizer)
-        for rt in cls.holding:
+        for rt in cls.communicators:
             drop_cleared(rt)
             if rt.held and rt.syncing:
                 name = next(iter(rt.held))
@@ -56,9 +60,10 @@ class Changes:
 
 
 def rebind(optimizer: Optimizer) -> None:
+    """Point an optimizer at the replacements of its parameters, and lay its state out as they are."""
     for group in getattr(optimizer, "param_groups", ()):
         for index, old in enumerate(group["params"]):
-            new = group["params"][index] = Changes.successors.get(old, old)
+            new = group["params"][index] = ParameterTracker.replacements.get(old, old)
             if old in optimizer.state and isinstance(new, DTensor):
                 optimizer.state[new] = {
                     key: like(value.to(new.device), new) if _is_per_element(key, value, new) else value
@@ -71,12 +76,12 @@ def _is_per_element(key: object, value: object, parameter: Tensor) -> bool:
 
 
 def _live_optimizers() -> list[Optimizer]:
-    """Rebinding at the next step would be too late for a `zero_grad` or an `unscale_` before it."""
+    """All optimizers of the process. Their next step is too late to rebind for `zero_grad` or `unscale_`."""
     return [item for item in gc.get_objects() if issubclass(type(item), Optimizer)]
 
 
 def _from_first_rank(tensor: Tensor, rt: Communicator) -> Tensor:
-    """As DDP does, so that ranks that initialized differently still train one model."""
+    """The first rank's value, as in DDP, so that ranks that initialized differently train one model."""
     whole = whole_of(tensor)
     if whole.is_meta or isinstance(tensor, DTensor):
         return whole
@@ -95,23 +100,23 @@ def _replacement(
     for register, hooks in ((new.register_hook, before), (new.register_post_accumulate_grad_hook, after)):
         for hook in hooks:
             register(hook)
-    Changes.successors[old] = new
+    ParameterTracker.replacements[old] = new
     return new
 
 
 def relayout(parameter: DTensor, layout: Layout, device_mesh: DeviceMesh) -> None:
-    """In place, so that all who hold the parameter keep holding it."""
+    """Change a parameter's layout in place, so that all who hold the parameter keep holding it."""
     if parameter.device_mesh != device_mesh or layout_of(parameter) != layout:
         gradient, parameter.grad = parameter.grad, None
         internals.become(parameter, in_layout(parameter, layout, device_mesh))
         parameter.grad = None if gradient is None else in_layout(gradient, layout, device_mesh)
-        Changes.note()
+        ParameterTracker.note_change()
 
 
 def distribute_parameters(
     module: nn.Module, layouts: Mapping[int, Layout], device_mesh: DeviceMesh, rt: Communicator
 ) -> None:
-    """`layouts` is keyed by the ids of the parameters that are to change. Ties are kept."""
+    """Make DTensors of the parameters whose ids are the keys of `layouts`. Ties are kept."""
     replaced: dict[int, nn.Parameter] = {}
     for owner in module.modules():
         for name, old in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
@@ -125,7 +130,7 @@ def distribute_parameters(
                     owner.register_load_state_dict_pre_hook(_accept_whole_tensors)
                     vars(owner)["_loads_whole_tensors"] = True
     if replaced:
-        Changes.note(_live_optimizers())
+        ParameterTracker.note_change(_live_optimizers())
 
 
 def install(module: nn.Module, values: Mapping[int, Tensor]) -> None:
@@ -148,7 +153,7 @@ def share_buffers(module: nn.Module, rt: Communicator) -> None:
 
 
 def _accept_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *details: object) -> None:
-    """`load_state_dict` then takes plain tensors, and DTensors in any layout."""
+    """A hook with which `load_state_dict` takes plain tensors, and DTensors in any layout."""
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         value = state.get(prefix + name)
         if isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.shape == parameter.shape:

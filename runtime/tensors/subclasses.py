@@ -25,7 +25,7 @@ from .scaler import UNSCALE, unscale
 aten: Any = torch.ops.aten
 
 
-class Wrapper:
+class ShardWrapper:
     """Makes DTensors of one type from their shards: of the class `usual`, if placements can express it."""
 
     def __init__(self, tensor: TensorType, device_mesh: DeviceMesh, usual: type[DTensor]) -> None:
@@ -47,17 +47,19 @@ class Wrapper:
 
 
 @lru_cache(maxsize=2048)
-def _wrapper(tensor: TensorType, device_mesh: DeviceMesh, usual: type[DTensor], identity: int) -> Wrapper:
-    return Wrapper(tensor, device_mesh, usual)
+def _wrapper(
+    tensor: TensorType, device_mesh: DeviceMesh, usual: type[DTensor], identity: int
+) -> ShardWrapper:
+    return ShardWrapper(tensor, device_mesh, usual)
 
 
-def wrapper(tensor: TensorType, device_mesh: DeviceMesh, usual: type[DTensor] = DTensor) -> Wrapper:
+def wrapper(tensor: TensorType, device_mesh: DeviceMesh, usual: type[DTensor] = DTensor) -> ShardWrapper:
     # Equal meshes may have different process groups.
     return _wrapper(tensor, device_mesh, usual, id(device_mesh))
 
 
 def distribute(whole: Tensor, layout: Layout, device_mesh: DeviceMesh) -> DTensor:
-    """From a tensor that all ranks have. Nothing is sent."""
+    """A DTensor from a tensor that all ranks have. Nothing is sent."""
     coordinate = tuple(device_mesh.get_coordinate() or ())
     local = shard_of(whole.detach(), layout, mesh_of(device_mesh), coordinate)
     return wrapper(type_with(whole, layout), device_mesh)(local)
@@ -101,7 +103,7 @@ def with_shard(local: Tensor, model: Tensor) -> Tensor:
 
 
 def beside_plain_tensors(func: Any, args: Any, kwargs: Any, mesh: Any) -> Any:
-    """DTensor's own dispatch, for which a plain operand counts as one that all ranks share."""
+    """Run DTensor's own dispatch, for which a plain operand counts as one that all ranks share."""
 
     def shared(tensor: Tensor) -> Tensor:
         return tensor if isinstance(tensor, DTensor) else wrapper(type_with(tensor), mesh)(tensor)
@@ -110,7 +112,10 @@ def beside_plain_tensors(func: Any, args: Any, kwargs: Any, mesh: Any) -> Any:
 
 
 def selects_locally(func: Any, args: Any) -> Tensor | None:
-    """Beam search reorders a cache's rows, for which no rank needs another's heads."""
+    """The result of an `index_select` along a whole dimension, or None for any other call.
+
+    Beam search reorders a cache's rows in this way, for which no rank needs another's heads.
+    """
     if func is not aten.index_select.default or not isinstance(args[0], DTensor) or not args[0].dim():
         return None
     tensor, dim = type_with(args[0], layout_of(args[0]) or ()), args[1] % args[0].dim()

@@ -32,7 +32,9 @@ _FORMATS = {
 }
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
+    """A tensor in a safetensors file."""
+
     file: Path
     name: str
     shape: tuple[int, ...]
@@ -65,13 +67,15 @@ def _files(path: Path) -> list[Path]:
     return [path.parent / name for name in sorted(set(json.loads(path.read_text())["weight_map"].values()))]
 
 
-def stored_tensors(path: Path) -> dict[str, Stored]:
+def stored_tensors(path: Path) -> dict[str, StoredTensor]:
     """What a file, an index or a Hugging Face folder holds. Only the headers are read."""
     found = {}
     for source in _files(path):
         with safe_open(source, "pt") as file:
             names = file.keys()
-            found |= {name: Stored(source, name, tuple(file.get_slice(name).get_shape())) for name in names}
+            found |= {
+                name: StoredTensor(source, name, tuple(file.get_slice(name).get_shape())) for name in names
+            }
     return found
 
 

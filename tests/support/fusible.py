@@ -262,7 +262,7 @@ def small_limits(wide=False):
 def watched_launches():
     """Yields the kernels and calls that are interpreted, and fails any access outside a call's tensors."""
     launches, spans = [], []
-    interpret = kernel_launch.Kernel._interpret
+    interpret = kernel_launch.KernelLauncher._interpret
 
     def watched(self, call):
         launches.append((self, call))
@@ -295,7 +295,7 @@ def watched_launches():
         return mock.patch.object(InterpreterBuilder, name, run)
 
     with (
-        mock.patch.object(kernel_launch.Kernel, "_interpret", watched),
+        mock.patch.object(kernel_launch.KernelLauncher, "_interpret", watched),
         guarded("create_masked_load", 1),
         guarded("create_masked_store", 2),
     ):

@@ -20,7 +20,7 @@ from shardwright.runtime.kernels import interpreter as kernel_interpreter
 from shardwright.runtime.kernels import launch as kernel_launch
 from shardwright.runtime.kernels import tiles as kernel_tiles
 from shardwright.runtime.kernels import tuning as kernel_tuning
-from shardwright.runtime.kernels.launch import Kernel
+from shardwright.runtime.kernels.launch import KernelLauncher
 from shardwright.runtime.kernels.tiles import Tile
 
 
@@ -67,7 +67,7 @@ class Driver:
 
 @pytest.fixture
 def gpu(monkeypatch, tmp_path):
-    driver, run = Driver(), Kernel._run
+    driver, run = Driver(), KernelLauncher._run
 
     def counted(*arguments):
         driver.dispatches += 1
@@ -80,8 +80,8 @@ def gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "stand-in")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: driver.capturing)
-    monkeypatch.setattr(Kernel, "__call__", on_the_gpu)
-    monkeypatch.setattr(Kernel, "_run", counted)
+    monkeypatch.setattr(KernelLauncher, "__call__", on_the_gpu)
+    monkeypatch.setattr(KernelLauncher, "_run", counted)
     monkeypatch.setattr(kernel_launch, "TUNED_BYTES", 1 << 14)
     monkeypatch.setattr(kernel_tuning, "device_seconds", driver.seconds)
     monkeypatch.setattr(kernel_tuning, "_chosen", {})
