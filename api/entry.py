@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import ShardingError
 from ..passes.pipeline import RECIPE
-from ..runtime.comm.team import Team
-from .driver.compilation import assumed_slots, without_collection
+from ..runtime.comm.rank_group import RankGroup
+from .driver.compilation import assumed_slots, compiling
 from .driver.compiled import Compiled, example_capture, target_of
 from .driver.owner import Owner
 from .driver.pins import Choice, initial_choices
@@ -67,7 +67,7 @@ def _prepared(
     owner, previous = Owner(root, device_mesh, settings), owner_of(subject)
     choices = initial_choices(root, settings.mesh, settings.plan) if device_mesh is not None else {}
     if device_mesh is not None:
-        require_same(owner.team, setup_facts(root, settings, example_inputs is not None), _SAME_SETUP)
+        require_same(owner.rank_group, setup_facts(root, settings, example_inputs is not None), _SAME_SETUP)
     if previous and previous.device_mesh is device_mesh and previous.settings.plan == settings.plan:
         choices |= {key: choice for key, choice in previous.choices.items() if key in choices}
         # The layouts stand. What was settled for a memory budget depends on the other options too.
@@ -75,7 +75,7 @@ def _prepared(
         owner.decisions.made = {k: v for k, v in made if k == RECIPE or settings == previous.settings}
         owner.is_inferred = previous.is_inferred
     if example_inputs is not None:
-        with without_collection():
+        with compiling():
             captured = example_capture(subject, settings, example_inputs)
             choices |= owner.infer(captured, assumed_slots(captured), choices)
         owner.is_inferred = True
@@ -90,7 +90,7 @@ def _attach(
     example_inputs: Any,
 ) -> _Subject:
     mesh = live_mesh(device_mesh)
-    with Team.on(device_mesh).sharing_errors("shard the module"):
+    with RankGroup.on(device_mesh).sharing_errors("shard the module"):
         settings = Settings(mesh, checked_plan(plan, mesh), **options)
         owner, choices = _prepared(subject, device_mesh, settings, example_inputs)
     owner.distribute(choices)

@@ -12,7 +12,7 @@ from ..passes import progress
 from ..runtime.tensors.dtensors import type_with
 from ..sharding.hardware import Hardware, find_hardware
 from ..sharding.tensor_type import TensorType
-from .driver.compilation import Compilation, assumed_slots, without_collection
+from .driver.compilation import Compilation, assumed_slots, compiling
 from .driver.compiled import example_capture
 from .driver.pins import initial_choices
 from .driver.planning import resolved, with_layouts_by_name
@@ -98,7 +98,7 @@ def explain(
     `hardware` is "h100", "a100", "local" after `shardwright calibrate`, or a file that it wrote.
     """
     profile = find_hardware(hardware)
-    with without_collection(), progress.shown():
+    with compiling(), progress.shown():
         dry = _dry_run(module, mesh, plan, example_inputs, options, profile)
         title = (
             type(module).__name__ if isinstance(module, nn.Module) else getattr(module, "__name__", "step")

@@ -213,6 +213,13 @@ def entry_for(choice: AxisChoice, has_own_batches: bool) -> OneAxis:
     return PlannedAxis(choice, has_own_batches)
 
 
+def entry_by_hand(axis: str, role: roles.Role) -> OneAxis:
+    """The entry that a person would write for a role."""
+    if role in (roles.TENSOR, roles.SEQUENCE):
+        return TensorParallel(axis, sequence=role == roles.SEQUENCE)
+    return entry_for(AxisChoice(axis, role), role.splits_batch)
+
+
 def in_order(entries: Iterable[Entry], mesh: Mesh) -> Plan:
     """The entries in the order in which they are applied."""
 

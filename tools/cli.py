@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import ShardingError, ShardwrightError
+from ..sharding.roles import AUTO, ROLES, Role
 
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base ** (power + 1)
     for power, prefix in enumerate("kmgt")
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
-_ROLES = ("data", "fsdp", "tensor", "sequence", "auto")
 
 
 def _bytes(text: str) -> int:
@@ -44,36 +44,33 @@ def _mesh(text: str) -> dict[str, int]:
     return {axis: _count(size) for axis, size in _pairs(text, "dp=32,tp=8").items()}
 
 
-def _roles_or_path(text: str) -> dict[str, str] | str:
+def _roles_or_path(text: str) -> dict[str, Role] | str:
     if text == "auto" or os.path.exists(text):
         return text
     roles = _pairs(text, "dp=fsdp,tp=tensor. A plan is that, auto, or a file that exists")
     for role in roles.values():
-        if role not in _ROLES:
-            raise argparse.ArgumentTypeError(f"{role!r} is not a role. The roles are {', '.join(_ROLES)}")
-    return roles
+        if role not in ROLES:
+            raise argparse.ArgumentTypeError(f"{role!r} is not a role. The roles are {', '.join(ROLES)}")
+    return {axis: ROLES[name] for axis, name in roles.items()}
 
 
 def _plan(options: argparse.Namespace) -> tuple[Any, int | None]:
     """The plan, and the memory limit if there is no planner to take it."""
-    from ..api.plans import FSDP, Auto, DataParallel, TensorParallel
+    from ..api.plans import Auto, entry_by_hand
 
-    roles = dict.fromkeys(options.mesh, "auto") if options.plan == "auto" else options.plan
-    axes = [] if isinstance(roles, str) else [axis for axis, role in roles.items() if role == "auto"]
+    roles = dict.fromkeys(options.mesh, AUTO) if options.plan == "auto" else options.plan
+    axes = [] if isinstance(roles, str) else [axis for axis, role in roles.items() if role == AUTO]
     if options.data is not None and not axes:
         raise ShardingError("--data is for axes whose role is auto.\n  Leave it out.")
     if isinstance(roles, str):
         return roles, options.memory
-    plan: list[Any] = [
-        (FSDP if role == "fsdp" else DataParallel)(axis)
-        if role in ("data", "fsdp")
-        else TensorParallel(axis, sequence=role == "sequence")
-        for axis, role in roles.items()
-        if role != "auto"
-    ]
+    plan = [entry_by_hand(axis, role) for axis, role in roles.items() if role != AUTO]
     if not axes:
         return plan, options.memory
-    data = ["dp"] * ("dp" in axes) if options.data is None else filter(None, options.data.split(","))
+    if options.data is None:
+        data = ["dp"] if "dp" in axes else []
+    else:
+        data = [axis for axis in options.data.split(",") if axis]
     return [*plan, Auto(*axes, memory=options.memory, data=data)], None
 
 
@@ -122,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     add = explain.add_argument
     add("model", help="a Hugging Face name, folder or config.json, or module:factory")
     add("--mesh", type=_mesh, default={}, help="sizes by name, outermost first: dp=32,tp=8")
-    roles = f"roles by axis ({', '.join(_ROLES)}): dp=fsdp,tp=tensor"
+    roles = f"roles by axis ({', '.join(ROLES)}): dp=fsdp,tp=tensor"
     add("--plan", type=_roles_or_path, default="auto", help=f"auto (the default), a plan file, or {roles}")
     add("--memory", type=_bytes, help="the limit for each rank: 40GiB")
     add("--data", metavar="AXES", help="the auto axes along which ranks pass their own batches (default: dp)")

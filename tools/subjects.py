@@ -4,13 +4,13 @@ import importlib
 import inspect
 import os
 import runpy
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from .. import patches
 from ..errors import ShardwrightError
 from ..sharding.dtypes import DTYPES
 from ..sharding.syntax import parse_type
@@ -32,7 +32,9 @@ def _first_line(error: Exception) -> str:
 def _from_factory(name: str) -> tuple[Any, Any]:
     place, _, attribute = name.rpartition(":")
     # As `python -m` and `python script.py` do.
-    sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if place.endswith(".py") else os.getcwd())
+    patches.prepend_import_path(
+        os.path.dirname(os.path.abspath(place)) if place.endswith(".py") else os.getcwd()
+    )
     try:
         found = runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place))
     except (ImportError, OSError, ValueError) as error:
@@ -59,7 +61,7 @@ def _from_factory(name: str) -> tuple[Any, Any]:
 
 
 def _from_config(name: str) -> nn.Module:
-    """No weights are fetched, and no code from the hub runs."""
+    """A Hugging Face model from its config. No weights are fetched, and no code from the hub runs."""
     try:
         import transformers
     except ImportError:
@@ -81,7 +83,7 @@ def _from_config(name: str) -> nn.Module:
 
 
 def _usual_inputs(model: Any, rows: int, length: int | None) -> dict[str, torch.Tensor]:
-    """For a Hugging Face model that reads text or images: a batch, with labels if it takes them."""
+    """A batch for a Hugging Face model that reads text or images, with labels if it takes them."""
     main, config = getattr(model, "main_input_name", None), getattr(model, "config", None)
     size = getattr(config, "image_size", 224)
     if main == "input_ids":

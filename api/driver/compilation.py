@@ -1,6 +1,5 @@
 """One capture's way through the passes, to source text."""
 
-import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from ... import patches
 from ...codegen.host import HostProgram, write_host_program
 from ...dialects.ops import type_of, types_of
 from ...dialects.primitives import Output
@@ -22,7 +22,7 @@ from ...passes.pipeline import Pipeline
 from ...passes.propagate.relayout import underlying
 from ...runtime.comm.communicator import mesh_of
 from ...runtime.tensors.dtensors import layout_of, type_with
-from ...runtime.tensors.parameters import Changes
+from ...runtime.tensors.parameters import ParameterTracker
 from ...sharding.placement import VARYING
 from ...sharding.tensor_type import TensorType
 from ..ranks.decisions import Decisions
@@ -34,16 +34,10 @@ from .planning import resolved
 
 
 @contextmanager
-def without_collection() -> Iterator[None]:
+def compiling() -> Iterator[None]:
     """Compiling makes many objects and frees few, so the garbage collector would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        with progress.shown():
-            yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    with patches.paused_gc(), progress.shown():
+        yield
 
 
 def assumed_slots(capture: Capture) -> tuple[int, ...]:
@@ -130,7 +124,7 @@ class Compilation:
         elif isinstance(example, DTensor):
             fixed = self.settings.info.layout_axes if argument.role == "param" else ()
             given = Given(self._type_of_distributed(held, example, argument), tuple(map(Pin, fixed)))
-        elif argument.role == "param" and example in Changes.successors:
+        elif argument.role == "param" and example in ParameterTracker.replacements:
             raise ShardingError(
                 f"{argument.name!r} is a parameter that was replaced when its module was sharded.\n"
                 "  Read it from the module each time, and keep no reference from before."

@@ -14,16 +14,16 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ...errors import CommunicationError, RankError, ShardingError, ShardwrightError
-from ...frontend.capture import Capture, Target, capture
+from ...frontend.capture import Capture, CaptureTarget, capture
 from ...frontend.python.guards import Match
 from ...frontend.python.state import Transparent
 from ...frontend.python.watch import is_capturing
 from ...frontend.symbolic import History
 from ...runtime.tensors.dtensors import layout_of
-from ...runtime.tensors.parameters import Changes
+from ...runtime.tensors.parameters import ParameterTracker
 from ..ranks.facts import Facts, argument_facts, first_difference, mode_facts, require_same, value_facts
 from ..settings import Settings, split_inputs
-from .compilation import without_collection
+from .compilation import compiling
 from .owner import Owner
 from .program import Program
 
@@ -47,12 +47,12 @@ def original_forward(module: nn.Module) -> Callable[..., Any]:
     return own or types.MethodType(type(module).forward, module)
 
 
-def target_of(subject: Callable[..., Any], settings: Settings, path: str = "") -> Target:
+def target_of(subject: Callable[..., Any], settings: Settings, path: str = "") -> CaptureTarget:
     options = path, settings.outputs, layout_of, settings.fsdp_dtype("param_dtype")
     if isinstance(subject, nn.Module):
-        return Target(original_forward(subject), subject, *options)
+        return CaptureTarget(original_forward(subject), subject, *options)
     function = subject.wrapped if isinstance(subject, Compiled) and subject.module is None else subject
-    return Target(function, None, *options)
+    return CaptureTarget(function, None, *options)
 
 
 def example_capture(subject: Callable[..., Any], settings: Settings, example_inputs: Any) -> Capture:
@@ -119,7 +119,7 @@ class Compiled(Transparent):
         programs = self._programs
         for program in programs:
             if (match := program.guard(args, kwargs)) is not None:
-                if program.changes_seen != Changes.count and not program.still_fits_parameters():
+                if program.changes_seen != ParameterTracker.version and not program.still_fits_parameters():
                     programs.remove(program)
                     break
                 if program is not programs[0]:
@@ -141,22 +141,24 @@ class Compiled(Transparent):
         if self._may_run_alone():
             self._compares = False
             return self._find(args, kwargs)
-        team, settings = self.owner.team, self.owner.settings
+        rank_group, settings = self.owner.rank_group, self.owner.settings
         # Ranks with the same place along the data axes share a batch.
         place = dict(zip(settings.mesh.axes, self.owner.communicator().coordinate))
         batch = [place[axis] for axis in settings.info.local_axes]
         before = copy.deepcopy(self._history), list(self._programs)
         try:
-            with team.sharing_errors(f"compile {self.path or 'the module'}"):
-                require_same(team, mode_facts(self.module, self.path), _SAME_MODE)
+            with rank_group.sharing_errors(f"compile {self.path or 'the module'}"):
+                require_same(rank_group, mode_facts(self.module, self.path), _SAME_MODE)
                 program, match = self._find(args, kwargs)
                 plain = value_facts(program.capture, match[0], ("param",))
-                require_same(team, plain | program.traffic, _SAME_PATH)
+                require_same(rank_group, plain | program.traffic, _SAME_PATH)
                 shares = len(self.owner.communicator().ranks_beside(settings.info.local_axes)) > 1
                 inputs = value_facts(program.capture, match[0], _UNSPLIT) | program.graph if shares else {}
                 inputs["the sizes"] = str(match[1] if shares else ())
                 causes, origins = argument_facts(args, kwargs), program.origins
-                require_same(team, inputs, _SAME_BATCH, among=tuple(batch), causes=causes, origins=origins)
+                require_same(
+                    rank_group, inputs, _SAME_BATCH, among=tuple(batch), causes=causes, origins=origins
+                )
         except Exception:
             # Otherwise a rank that saw another shape would go on to compile another program.
             self._history, self._programs[:] = before
@@ -166,7 +168,7 @@ class Compiled(Transparent):
 
     def _add_program(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match]:
         self.owner.adopt_new_parameters()
-        with without_collection():
+        with compiling():
             program = self._compile(args, kwargs)
         facts = mode_facts(self.module, self.path) | argument_facts(args, kwargs)
         if self._last_compiled_for:

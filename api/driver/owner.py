@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 from ...errors import RankError
 from ...frontend.capture import Capture
 from ...runtime.comm.communicator import Communicator
-from ...runtime.comm.team import Team
+from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors.dtensors import layout_of, type_with
-from ...runtime.tensors.parameters import Changes, distribute_parameters, relayout, share_buffers
+from ...runtime.tensors.parameters import ParameterTracker, distribute_parameters, relayout, share_buffers
 from ...sharding.tensor_type import Layout
 from ..ranks.decisions import Decisions
 from ..settings import Settings
@@ -44,8 +44,8 @@ class Owner:
         return resolved(self.settings, self.decisions)
 
     @property
-    def team(self) -> Team:
-        return Team.on(self.device_mesh)
+    def rank_group(self) -> RankGroup:
+        return RankGroup.on(self.device_mesh)
 
     @property
     def choices(self) -> dict[int, Choice]:
@@ -73,7 +73,7 @@ class Owner:
                 else Communicator.on(self.device_mesh)
             )
             self._communicators[key] = rt
-            Changes.holding.add(rt)
+            ParameterTracker.communicators.add(rt)
         return self._communicators[key]
 
     def _at_rest(self, parameter: torch.Tensor, choice: Choice) -> Layout:
@@ -127,7 +127,7 @@ class Owner:
         inferred = {key: choice for key, choice in settled.items() if choice != choices[key]}
         if not inferred or self.device_mesh is None:
             return compilation, inferred
-        offers = self.team.gather(list(inferred.values()), "infer the parameters' layouts")
+        offers = self.rank_group.gather(list(inferred.values()), "infer the parameters' layouts")
         if any(len(offer) != len(inferred) for offer in offers):
             raise RankError(
                 "the ranks use different parameters in their first call.\n  Take one path on all ranks."

@@ -15,15 +15,15 @@ from ...frontend.capture import Capture
 from ...frontend.python.guards import Match
 from ...runtime.step.autograd import Executable, Sizes, apply_step
 from ...runtime.step.loading import load_source
-from ...runtime.tensors.dtensors import in_layout, layout_of, like, own_part, wrapper
-from ...runtime.tensors.parameters import Changes
-from ...runtime.tensors.subclasses import HeldDTensor
+from ...runtime.tensors.dtensors import layout_of, own_part
+from ...runtime.tensors.parameters import ParameterTracker
+from ...runtime.tensors.subclasses import HeldDTensor, in_layout, like, wrapper
 from ...sharding.ownership import with_sizes
 from ...sharding.sizes import Expr
 from ...sharding.tensor_type import TensorType
 from ..ranks.agreement import PHASES, data_traffic, phase_of
 from ..ranks.facts import Facts
-from .compilation import assumed_slots, without_collection
+from .compilation import assumed_slots, compiling
 from .owner import Owner
 
 Convert = Callable[[Tensor, Sizes], Tensor]
@@ -62,14 +62,14 @@ class Program:
         self.traffic: Facts = {}
         self._current()
         self._layouts = self._parameter_layouts()
-        self.changes_seen = Changes.count
+        self.changes_seen = ParameterTracker.version
 
     def _parameter_layouts(self) -> list[object]:
         examples = (self.capture.inputs[index] for index in self._inputs)
         return [layout_of(item.example) for item in examples if item.role == "param"]
 
     def still_fits_parameters(self) -> bool:
-        self.changes_seen = Changes.count
+        self.changes_seen = ParameterTracker.version
         return self._parameter_layouts() == self._layouts
 
     def _current(self) -> Executable:
@@ -85,7 +85,7 @@ class Program:
         return self._current()
 
     def _compile(self, slots: tuple[int, ...]) -> Executable:
-        with without_collection():
+        with compiling():
             compilation = self.owner.plan(self.capture, slots)
             host = compilation.lower()
         namespace, rt = load_source(host.source), self.owner.communicator(compilation.device)

@@ -29,15 +29,18 @@ def phase_of(
     graph: Facts,
     change: Callable[[], str],
 ) -> Phase:
-    """A recompile for another local size changes no signature, and so waits for nobody."""
+    """A forward or backward that first waits until the ranks it talks to have compiled a matching one.
+
+    A recompile for another local size changes no signature, and so waits for nobody.
+    """
     name = function.__name__
     shared = {axis for axes, _, _ in host.collectives[PHASES.index(name)] for axis in axes} - set(local_axes)
     signature = digest(graph) if shared else "0"
 
-    def meet() -> None:
-        if rt.board is not None and shared:
-            rt.board.meet(f"{name}-{signature}", rt.ranks_beside(local_axes), change())
-        if rt.board is not None and (traffic := data_traffic(host, name, local_axes)):
-            rt.board.meet(digest(traffic), rt.ranks_beside(()), change())
+    def await_agreement() -> None:
+        if rt.store is not None and shared:
+            rt.store.await_agreement(f"{name}-{signature}", rt.ranks_beside(local_axes), change())
+        if rt.store is not None and (traffic := data_traffic(host, name, local_axes)):
+            rt.store.await_agreement(digest(traffic), rt.ranks_beside(()), change())
 
-    return Phase(host.source, function, meet, dict.fromkeys(shared, int(signature[:7], 16)))
+    return Phase(host.source, function, await_agreement, dict.fromkeys(shared, int(signature[:7], 16)))

@@ -19,7 +19,7 @@ from ...errors import RankError
 from ...frontend.capture import Capture
 from ...frontend.origins import current_origin
 from ...frontend.python.guards import autocast_state
-from ...runtime.comm.team import Team
+from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors.dtensors import layout_of
 from ...runtime.tensors.weights import contents
 from ..plans import Solved
@@ -128,7 +128,7 @@ def first_difference(ours: Facts, theirs: Facts) -> tuple[str, str, str] | None:
 
 
 def require_same(
-    team: Team,
+    rank_group: RankGroup,
     facts: Facts,
     remedy: str,
     *,
@@ -140,14 +140,14 @@ def require_same(
 
     `causes` may differ as long as the facts do not, and otherwise explain them better.
     """
-    if team.group is None:
+    if rank_group.process_group is None:
         return
     me, firsts = dist.get_rank(), dict[object, tuple[int, str]]()
-    for rank, key, theirs in team.gather((me, among, digest(facts)), "compare their calls"):
+    for rank, key, theirs in rank_group.gather((me, among, digest(facts)), "compare their calls"):
         other, expected = firsts.setdefault(key, (rank, theirs))
         if theirs != expected:
             details: Any = (causes or {}, facts, origins or {}) if me in (other, rank) else None
-            first, second = filter(None, team.gather(details, "compare their calls"))
+            first, second = filter(None, rank_group.gather(details, "compare their calls"))
             label, ours, theirs = (
                 first_difference(first[0], second[0])
                 or first_difference(first[1], second[1])

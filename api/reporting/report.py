@@ -10,7 +10,7 @@ from ...passes.analysis.timing import timeline_of
 from ...sharding.hardware import Hardware
 from ...sharding.json_file import write_text
 from ...sharding.tensor_type import TensorType
-from ..driver.compilation import Compilation, without_collection
+from ..driver.compilation import Compilation, compiling
 from ..plan_file import write_plan
 from ..settings import Settings
 from .kernels import kernels_of
@@ -63,7 +63,7 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page: the summary, memory and work over time, the IR and the code."""
-        with without_collection(), progress.shown():
+        with compiling(), progress.shown():
             progress.note("writing the page")
             snapshots = {stage: self._stages[stage] for stage in self.stages}
             texts = {snapshot: snapshot.text() for snapshot in dict.fromkeys(snapshots.values())}

@@ -1,21 +1,19 @@
 """Sees what the user's code reads while it is traced: attributes of modules, globals and closures."""
 
 import builtins
-import cProfile
 import dis
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
-from ... import torch_internals as internals
+from ... import patches
 from ..origins import is_library_frame
-from .state import State
+from .state import PythonState
 
 # Watching patches `nn.Module` for all threads, so only one may do it at a time.
 _lock = threading.RLock()
@@ -26,7 +24,9 @@ def is_capturing() -> bool:
     return getattr(_local, "active", False)
 
 
-class _CodeFacts(NamedTuple):
+class _CodeInfo(NamedTuple):
+    """The globals and names that a function's bytecode uses."""
+
     globals: tuple[str, ...]
     names: frozenset[str]
     # Variables, and offsets of attribute loads, whose value is only ever appended to.
@@ -35,7 +35,7 @@ class _CodeFacts(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _facts(code: CodeType) -> _CodeFacts:
+def _code_info(code: CodeType) -> _CodeInfo:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     appended, read, offsets = set(), set(), set()
     for step, following in zip(steps, steps[1:]):  # noqa: RUF007
@@ -46,13 +46,15 @@ def _facts(code: CodeType) -> _CodeFacts:
             offsets.update(range(step.offset, following.offset))
     used = dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL"))
     texts = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
-    return _CodeFacts(
+    return _CodeInfo(
         tuple(used), frozenset((*code.co_names, *texts)), frozenset(appended - read), frozenset(offsets)
     )
 
 
 class _Watcher:
-    def __init__(self, state: State) -> None:
+    """Passes on to `state` the calls, reads and writes of the thread that made it."""
+
+    def __init__(self, state: PythonState) -> None:
         self.state = state
         self.thread = threading.get_ident()
         self.busy = False
@@ -61,14 +63,13 @@ class _Watcher:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """What the walk itself reads and calls is not the program's."""
-        profile, self.busy = sys.getprofile(), True
-        sys.setprofile(None)
+        """Stop watching, since what the walk itself reads and calls is not the program's."""
+        self.busy = True
         try:
-            yield
+            with patches.profile_hook(None):
+                yield
         finally:
             self.busy = False
-            sys.setprofile(profile)
 
     def on_event(self, frame: FrameType, event: str, argument: object) -> None:
         if event != "call" or self.busy or (key := (frame.f_code, id(frame.f_globals))) in self._entered:
@@ -84,54 +85,46 @@ class _Watcher:
         if is_library_frame(frame):
             self.state.enter(frame.f_code, frozenset())
         elif frame.f_code.co_name != "<module>":
-            facts = _facts(frame.f_code)
-            for name in facts.globals:
+            info = _code_info(frame.f_code)
+            for name in info.globals:
                 if name in frame.f_globals or not hasattr(builtins, name):
-                    self.state.read_global(frame.f_globals, name, name in facts.only_appended)
-            self.state.enter(frame.f_code, facts.only_appended)
-            self.state.mention(facts.names)
+                    self.state.read_global(frame.f_globals, name, name in info.only_appended)
+            self.state.enter(frame.f_code, info.only_appended)
+            self.state.mention(info.names)
 
     def is_watched(self, module: nn.Module) -> bool:
         return not self.busy and id(module) in self.state.modules and threading.get_ident() == self.thread
 
     def on_read(self, module: nn.Module, name: str, frame: FrameType) -> None:
         by_library = is_library_frame(frame)
-        appends = not by_library and frame.f_lasti in _facts(frame.f_code).appending_offsets
+        appends = not by_library and frame.f_lasti in _code_info(frame.f_code).appending_offsets
         if not (name == "__dict__" and by_library) and (key := (id(module), name, appends)) not in self._read:
             self._read.add(key)
             with self.working():
                 self.state.read_attribute(module, name, appends)
 
-
-@contextmanager
-def watching(state: State, on_print: Callable[..., None]) -> Iterator[None]:
-    watcher = _Watcher(state)
-    module_class: Any = nn.Module
-
-    def get_attribute(module: nn.Module, name: str) -> Any:
-        if watcher.is_watched(module):
-            watcher.on_read(module, name, sys._getframe(1))
-        return object.__getattribute__(module, name)
-
-    def set_attribute(module: nn.Module, name: str, value: Any) -> None:
-        plain_set(module, name, value)
-        if watcher.is_watched(module) and name in (entries := state.modules[id(module)][0]).target:
+    def on_write(self, module: nn.Module, name: str) -> None:
+        if name in (entries := self.state.modules[id(module)][0]).target:
             entries.assigned[name] = None
 
-    def print_later(*values: object, **options: Any) -> None:
-        mine = threading.get_ident() == watcher.thread and not is_library_frame(sys._getframe(1))
-        (on_print if mine else plain_print)(*values, **options)
 
-    with _lock, internals.unfused_rnns():
-        plain_set, plain_print, profile = nn.Module.__setattr__, builtins.print, sys.getprofile()
-        module_class.__getattribute__, module_class.__setattr__ = get_attribute, set_attribute
-        builtins.print, _local.active = print_later, True
-        sys.setprofile(watcher.on_event)
+@contextmanager
+def watching(state: PythonState, on_print: Callable[..., None]) -> Iterator[None]:
+    """Tell `state` what the block reads and sets, and send the program's `print` calls to `on_print`."""
+    watcher = _Watcher(state)
+
+    def redirect(frame: FrameType) -> Callable[..., None] | None:
+        return on_print if threading.get_ident() == watcher.thread and not is_library_frame(frame) else None
+
+    with (
+        _lock,
+        patches.unfused_rnns(),
+        patches.observed_modules(watcher.is_watched, watcher.on_read, watcher.on_write),
+        patches.redirected_print(redirect),
+        patches.profile_hook(watcher.on_event),
+    ):
+        _local.active = True
         try:
             yield
         finally:
-            # cProfile's hook is no Python function, and only its owner can put it back.
-            profile.enable() if isinstance(profile, cProfile.Profile) else sys.setprofile(profile)
-            builtins.print, _local.active = plain_print, False
-            module_class.__setattr__ = plain_set
-            del module_class.__getattribute__
+            _local.active = False

@@ -8,7 +8,8 @@ from torch import Tensor
 from ... import torch_internals as internals
 from ...errors import UnsupportedError
 from ..comm.communicator import Communicator
-from ..tensors.dtensors import own_part, with_shard
+from ..tensors.dtensors import own_part
+from ..tensors.subclasses import with_shard
 
 
 class GradWatch:
@@ -57,7 +58,7 @@ def drop_cleared(rt: Communicator) -> None:
 
 
 def watch_held(rt: Communicator, names: Sequence[str], arguments: Sequence[Tensor]) -> None:
-    """After a backward with these arguments."""
+    """Start watching the parameters whose gradients a backward with these arguments has held back."""
     drop_cleared(rt)
     for name, argument in zip(names, arguments):
         if name in rt.held and name not in rt.watches and argument.is_leaf:

@@ -1,6 +1,7 @@
 """Functions with one collective deleted or altered, and every later type inferred again to hide it."""
 
 import contextlib
+import random
 from dataclasses import replace
 
 from shardwright.dialects.attributes import PrimitiveAttr, piece_attr
@@ -118,13 +119,18 @@ def _infer_again(ops, func):
             set_type(result, piece_attr(type_of(result), whole) if whole else result.type)
 
 
-def mutants(func):
-    """For each change to one tensor of a collective: that op, the change, and a changed copy of `func`."""
+def mutants(func, count=None):
+    """For each change to one tensor of a collective: that op, the change, and a changed copy of `func`.
+
+    Each tensor is deleted once, and altered in `count` ways, or with None in all.
+    """
+    choose = random.Random(0)
     for position, op in enumerate(func.block.ops):
         if not isinstance(op, Op) or not isinstance(op.primitive, LayoutStep | Reshard):
             continue
         for port in range(len(op.results)):
-            for altered in (None, *_alterations(op, port, func.mesh)):
+            alterations = _alterations(op, port, func.mesh)
+            for altered in (None, *choose.sample(alterations, len(alterations))[:count]):
                 mutant = func.clone()
                 ops = list(mutant.block.ops)
                 if altered is None:

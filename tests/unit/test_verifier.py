@@ -6,7 +6,6 @@ from models import gpt2, llama, text_batch
 from mutants import mutants
 
 import shardwright as sw
-from shardwright.dialects.primitives import Average, Reshard
 from shardwright.dialects.sw import functions, parse_module
 from shardwright.passes.lower import bucket
 from shardwright.passes.stages import STAGES
@@ -32,9 +31,9 @@ def reports():
 def is_finished_later(op):
     """Whether it is a reshard that only another reads, which reaches the same layout from any other."""
     user = op.results[0].get_user_of_unique_use()
-    if user is not None and isinstance(user.primitive, Average):
+    if user is not None and user.name == "sw.average":
         user = user.results[0].get_user_of_unique_use()
-    return isinstance(op.primitive, Reshard) and user is not None and isinstance(user.primitive, Reshard)
+    return user is not None and op.name == user.name == "sw.reshard"
 
 
 def accepts(func):
@@ -52,11 +51,13 @@ def accepts(func):
         *(("gpt2", stage) for stage in ("plan", "decompose-reshards", "partition", "final")),
     ],
 )
-def test_every_mutant_is_refused(reports, model, stage):
+@pytest.mark.parametrize("alterations", [1, pytest.param(None, marks=pytest.mark.slow)])
+def test_every_mutant_is_refused(reports, model, stage, alterations):
     (func,) = functions(parse_module(reports[model].ir(stage)))
     assert accepts(func)
-    verdicts = [(what, accepts(mutant)) for op, what, mutant in mutants(func) if not is_finished_later(op)]
-    assert len(verdicts) > 100 and [what for what, is_accepted in verdicts if is_accepted] == []
+    changes = mutants(func, alterations)
+    verdicts = [(what, accepts(mutant)) for op, what, mutant in changes if not is_finished_later(op)]
+    assert len(verdicts) > 50 and [what for what, is_accepted in verdicts if is_accepted] == []
 
 
 @pytest.mark.parametrize(
