@@ -11,7 +11,7 @@ _RANGE = "Shardwright supports torch {}.{} to {}.{}".format(*OLDEST_TORCH, *NEWE
 
 
 def release(version: str) -> tuple[int, ...]:
-    """(2, 11) for "2.11.0a0+git1234"."""
+    """The major and minor numbers: (2, 11) for "2.11.0a0+git1234"."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 

@@ -64,7 +64,7 @@ def _tensors(value: object, path: str, seen: set[int]) -> Iterator[tuple[str, Te
 
 
 def _plain_copy(module: Callable[..., Any], example_inputs: Any) -> tuple[Any, Any]:
-    """To run and write to, with nothing compiled in it."""
+    """A copy of the module and its inputs to run and write to, with nothing compiled in it."""
     memo = {}
     for _, tensor in _tensors(example_inputs, "", set()):
         if not tensor.is_leaf:
@@ -143,7 +143,10 @@ class _Run:
         return capture.effects(outputs, sizes, objects)
 
     def first_wrong_op(self) -> str:
-        """Runs each op on its own, split and whole, from the operands of an unsplit run."""
+        """A message that names the first op to differ when it is split.
+
+        Each op runs on its own, split and whole, from the operands of an unsplit run.
+        """
         info, block = self.compilation.stages["propagate"]
         values: dict[Value, Tensor] = dict(zip(block.args, self.arguments))
         for op in (op for op in block.ops if isinstance(op, Op)):

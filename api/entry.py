@@ -156,7 +156,7 @@ def shard(module: _Subject, mesh: DeviceMesh, plan: PlanItem | Iterable[PlanItem
 
 @contextmanager
 def no_sync(module: Callable[..., Any]) -> Iterator[None]:
-    """Backward passes inside it send no gradients. The next one outside sends what has accumulated.
+    """A context in which backward sends no gradients. The next one outside sends what has accumulated.
 
     Until then each rank holds whole gradients apart from `.grad`, and `zero_grad` clears them too.
     With `batch="global"` it changes nothing.

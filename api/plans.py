@@ -113,7 +113,7 @@ class TensorParallel(OneAxis):
 
 @dataclass(frozen=True, init=False)
 class Auto:
-    """The planner chooses the fastest layouts along `axes`, by default all that no other entry names.
+    """Lets the planner choose the fastest layouts along `axes`, by default all that no entry names.
 
     A step must fit in `memory` bytes a rank, Adam's state included, or by default in the device.
     `data` names the axes along which ranks pass their own batches. Along the others they pass the

@@ -60,7 +60,10 @@ class ValueType(NamedTuple):
 
 @irdl_attr_definition
 class TensorAttr(Data[ValueType], TypeAttribute):
-    """`!sw.tensor<f32[4, 8] varying[tp]> of (8@tp, 8)`. What follows `of` is left out if it adds nothing."""
+    """The type of every value, as in `!sw.tensor<f32[4, 8] varying[tp]> of (8@tp, 8)`.
+
+    What follows `of` is left out if it adds nothing.
+    """
 
     name = "sw.tensor"
 

@@ -21,7 +21,7 @@ Number = bool | int | float | Expr
 
 
 class Builder:
-    """With `is_local` it builds part of a partitioned function, and keeps track of the global types."""
+    """Builds a block. With `is_local` that is in a partitioned function, and global types are tracked."""
 
     def __init__(self, mesh: Mesh, argument_types: Iterable[TensorType] = (), is_local: bool = False) -> None:
         self.mesh, self.is_local = mesh, is_local

@@ -85,14 +85,14 @@ def _layer_norm_backward(b: Builder, op: LayerNormBackward, *operands: Value) ->
 
 
 def _is_label(b: Builder, logits: Value, labels: Value, start: Size) -> Value:
-    """Compared as i32, which is half the work and holds any label that is in range."""
+    """The one-hot labels. Comparing as i32 is half the work, and holds any label that is in range."""
     rows, columns = type_of(logits).shape
     local = b.cast(b.apply("sub", labels, start) if start != 0 else labels, "i32")
     return b.apply("eq", b.cast(b.iota(columns), "i32"), b.reshape(local, (rows, 1)))
 
 
 def _pick(b: Builder, op: Pick, logits: Value, labels: Value) -> list[Value]:
-    """A kernel can look the logits up, but it cannot raise an error."""
+    """The lookup, after a check of its own, since a kernel cannot raise an error."""
     b.emit(CheckLabels(op.entries, op.ignore), labels)
     return [b.one(op, logits, labels)]
 

@@ -27,7 +27,7 @@ _VERSIONS = range(1, FORMAT_VERSION + 1)
 
 
 class FuncOp(LocatedOp):
-    """Forward, and then, after at most one `sw.backward`, backward.
+    """One step: forward, and then, after at most one `sw.backward`, backward.
 
     ```mlir
     sw.func @step mesh(tp = 2) (%x: !sw.tensor<f32[4, 8]> input "x") { ... }

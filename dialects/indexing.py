@@ -50,7 +50,7 @@ class Bound(NamedTuple):
 
 
 class Read(NamedTuple):
-    """The operand at `port` is read at `position`, wherever `bounds` hold."""
+    """One read: of the operand at `port`, at `position`, wherever `bounds` hold."""
 
     port: int
     position: Position
@@ -122,7 +122,10 @@ def unflatten(index: Index, shape: Shape) -> Position:
 
 
 def reshaped(position: Position, shape: Shape, new_shape: Shape) -> Position:
-    """Runs of dimensions that hold the same elements are converted on their own, which divides less."""
+    """The same element's position in `new_shape`.
+
+    Runs of dimensions that hold the same elements are converted on their own, which divides less.
+    """
     ends = {product(new_shape[:end]): end for end in range(1, len(new_shape))}
     for end in range(1, len(shape)):
         if (other := ends.get(product(shape[:end]))) and product(shape[end:]) == product(new_shape[other:]):

@@ -40,7 +40,7 @@ MIN_SKEWED_COLUMNS = 1024
 
 
 def is_odd_row(columns: int, step: int = 8) -> bool:
-    """Long rows, such as GPT-2's logits, that start between the addresses which a 128-bit load needs."""
+    """Whether rows are long, like GPT-2's logits, and start between the addresses of 128-bit loads."""
     return columns >= MIN_SKEWED_COLUMNS and columns % step != 0
 
 
@@ -74,7 +74,7 @@ class Space(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelInfo:
-    """With reductions, `space` is the rows and columns, and there is one of `roles` for each result.
+    """How a kernel walks. If it reduces, `space` is its rows and columns, and each result has a role.
 
     A role says whether the result has a value for each "element", "row" or "column". The operands in
     `strided` are read through their strides. The others are expected, and if need be made, row-major.
@@ -92,7 +92,7 @@ class KernelAttr(RecordAttr[KernelInfo]):
 
 
 class KernelOp(InferTypesInterface):
-    """Its results are what its body yields, each new and row-major in memory.
+    """Ops that run as one kernel. Its results are what its body yields, each new and row-major.
 
     ```mlir
     %y = sw.kernel %x {strided = [0]} (%a: !sw.tensor<f32[8]>) { ... sw.yield %b } : !sw.tensor<f32[8]>
@@ -132,7 +132,7 @@ class KernelOp(InferTypesInterface):
         return cast(list[Op], list(self.body.ops)[:-1])
 
     def bytes_read(self, costs: CostModel) -> int:
-        """Each operand counts once, or only its slices if nothing reads more of it."""
+        """The bytes that it reads: each operand once, or only its slices if nothing reads more of it."""
         return sum(
             costs.local_bytes(TensorType(type_of(value).dtype, (_elements_read(value),)))
             for value in self.body.args

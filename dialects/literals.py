@@ -36,7 +36,7 @@ class Scalar:
 
 @dataclass(frozen=True)
 class PortRef:
-    """In an opaque op's arguments: a tensor operand or, with `dim`, a port's local size."""
+    """An opaque op's argument that is a tensor operand or, with `dim`, a port's local size."""
 
     port: int
     dim: int | None = None
@@ -44,7 +44,7 @@ class PortRef:
 
 @dataclass(frozen=True)
 class TorchName:
-    """In an opaque op's arguments: a constant such as `torch.float32`, or the program's `device`."""
+    """An opaque op's argument such as `torch.float32`, or the program's `device`."""
 
     name: str
 

@@ -106,7 +106,7 @@ def _listed(types: Sequence[TensorType]) -> str:
 
 
 def parse_operands(parser: Parser) -> list[Value]:
-    """Operands have no types in the text, so each must be defined before it is used."""
+    """Read operands. They have no types in the text, so each must be defined before it is used."""
     operands: list[Value] = []
     while not operands or parser.parse_optional_punctuation(","):
         position = parser.pos
@@ -149,7 +149,7 @@ def print_results_and_location(printer: Printer, op: Operation) -> None:
 
 
 class Op(InferTypesInterface):
-    """`%results = sw.name %operands {parameters} : types`."""
+    """An op that carries a primitive: `%results = sw.name %operands {parameters} : types`."""
 
     short_name: ClassVar[str]
 

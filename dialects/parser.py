@@ -23,7 +23,7 @@ _MESSAGE = 400
 
 
 class MalformedText(IRError, ParseError):
-    """xDSL's drivers know it as a parsing diagnostic."""
+    """Text that cannot be read. xDSL's drivers know it as a parsing diagnostic."""
 
     def __str__(self) -> str:
         text: Any = self.span.input.content
@@ -31,7 +31,7 @@ class MalformedText(IRError, ParseError):
         before = printable(text[max(0, at - _EXCERPT) : at].rpartition("\n")[2].lstrip())
         after = printable(text[at : at + _EXCERPT].partition("\n")[0])
         line, column = text.count("\n", 0, at) + 1 + self.span.line_offset, at - text.rfind("\n", 0, at)
-        message = self.msg[:_MESSAGE] + "..." * (len(self.msg) > _MESSAGE)
+        message = self.msg[:_MESSAGE] + ("..." if len(self.msg) > _MESSAGE else "")
         return f"{self.span.input.name}:{line}:{column}: {message}\n  {before}{after}\n  {' ' * len(before)}^"
 
 
@@ -46,7 +46,7 @@ class _Parser(Parser):
         self._parser_state, self.depth = ParserState(_Lexer(Input(text, name))), 0
 
     def parse_optional_str_literal(self) -> str | None:
-        """xDSL prints what is not ASCII as escapes, and would read those back as bytes."""
+        """Read a string. xDSL prints what is not ASCII as escapes, and would read those back as bytes."""
         if (token := self._parse_optional_token(MLIRTokenKind.BYTES_LIT)) is None:
             return super().parse_optional_str_literal()
         return StringLiteral(token.span.start, token.span.end, token.span.input).bytes_contents.decode()

@@ -14,7 +14,7 @@ LOG_SECONDS = 10.0
 
 
 class _Status(threading.local):
-    """Of the compile on this thread."""
+    """The activity of the compile on this thread."""
 
     activity: list[str] | None = None
 
@@ -40,7 +40,7 @@ def _show(activity: list[str], done: threading.Event) -> None:
 
 @contextmanager
 def shown() -> Iterator[None]:
-    """Of the ranks that a launcher started, only the first speaks."""
+    """Show the progress of the work inside. Of the ranks that a launcher started, only the first does."""
     if _status.activity is not None or os.environ.get("RANK", "0") != "0" or sys.stderr is None:
         yield
         return

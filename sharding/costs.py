@@ -21,7 +21,10 @@ class Link(NamedTuple):
 
 @dataclass(frozen=True)
 class Network:
-    """Ranks are numbered along the mesh, and `node_ranks` neighbours share the fast link."""
+    """The links between ranks, which are numbered along the mesh.
+
+    `node_ranks` neighbours share the fast one.
+    """
 
     within_node: Link = Link(8e-6, 360e9)
     between_nodes: Link = Link(25e-6, 45e9)

@@ -16,7 +16,7 @@ CALIBRATED = "local"
 
 @dataclass(frozen=True)
 class Hardware:
-    """Rates are those that real kernels sustain, per second, and not the peaks of a data sheet."""
+    """A device and its links. Rates are what real kernels sustain each second, not a data sheet's peaks."""
 
     name: str
     memory_bytes: float
@@ -54,7 +54,7 @@ class Hardware:
 
 
 def _cluster(name: str, flops: tuple[float, ...], bandwidth: float, nvlink: float, nic: float) -> Hardware:
-    """From a data sheet's peaks for nodes of eight, each derated to what is commonly sustained."""
+    """Nodes of eight, from a data sheet's peaks, each derated to what is commonly sustained."""
     memory = 0.85 * bandwidth
     network = Network(Link(8e-6, 0.8 * nvlink), Link(25e-6, 0.9 * nic), 8)
     rates = [0.7 * rate for rate in flops]

@@ -52,7 +52,7 @@ def read_json(path: str | os.PathLike[str], kind: str, version: int) -> dict[str
 
 
 def _formatted(value: Any, indent: str, listed: bool = False) -> str:
-    """A `listed` object, and one that holds objects, has an entry a line, which reads and diffs well."""
+    """JSON text with an entry a line for `listed` objects and those that hold objects, which diffs well."""
     if not isinstance(value, dict) or not (listed or any(isinstance(item, dict) for item in value.values())):
         return json.dumps(value, ensure_ascii=False)
     inner = indent + "  "

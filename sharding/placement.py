@@ -21,7 +21,7 @@ class Part(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """`kind` is "whole", "split", "varying", or the reduction that is still pending.
+    """What one axis does to a tensor. `kind` is "whole", "split", "varying", or a pending reduction.
 
     A split cuts dimension `dim`, as a row of `parts` or, with none, as `torch.chunk` does.
     """

@@ -8,7 +8,7 @@ from ..errors import IRError
 
 @dataclass(frozen=True, repr=False)
 class Role:
-    """`name` stands in the IR, in plan files and on the command line, and `title` in reports."""
+    """What an axis is for. `name` is for the IR, plan files and the command line, and `title` for reports."""
 
     name: str
     title: str

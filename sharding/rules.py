@@ -121,7 +121,7 @@ def _reshaped(placement: Placement, shape: Shape, new_shape: Shape, ways: int) -
 
 @dataclass
 class PiecesRule(FactorRule):
-    """For split and concatenate: port `joined` is the other ports in a row along `dim`."""
+    """The rule of split and concatenate: port `joined` is the other ports in a row along `dim`."""
 
     dim: int = 0
     joined: int = 0

@@ -19,7 +19,7 @@ def _layout_order(entry: tuple[str, Placement]) -> tuple[int, int, str]:
 
 
 class TensorType(NamedTuple):
-    """`layout` lists the axes along which the tensor is not whole.
+    """An element type, a shape, and a `layout` that lists the axes along which it is not whole.
 
     Splits of one dimension nest in the order listed: each cuts what the ones before it left on
     a rank. `pending` marks the result of a collective that has not been waited for.
@@ -70,7 +70,7 @@ class TensorType(NamedTuple):
         return self._replace(layout=tuple(entry for entry in self.layout if entry[0] not in dropped))
 
     def placed(self, axis: str, placement: Placement) -> "TensorType":
-        """With `placement` along `axis`. A split nests inside the others of its dimension."""
+        """The type with `placement` along `axis`. A split nests inside the others of its dimension."""
         layout = [entry for entry in self.layout if entry[0] != axis]
         if placement != WHOLE:
             layout.append((axis, placement))
@@ -85,7 +85,7 @@ class TensorType(NamedTuple):
         return result
 
     def settled(self) -> "TensorType":
-        """With every pending reduction done."""
+        """The type with every pending reduction done."""
         return self.without(axis for axis, placement in self.layout if placement.is_partial)
 
     def local_along(self, axis: str, mesh: Mesh) -> "TensorType":

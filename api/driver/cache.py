@@ -51,7 +51,7 @@ def key_of(*parts: object) -> str:
 
 
 def read(key: str) -> Any:
-    """None if there is no such entry, or if it is damaged."""
+    """The entry's value, or None if there is none or it is damaged."""
     if (folder := private_folder("programs")) is None:
         return None
     path = folder / (key + _SUFFIX)

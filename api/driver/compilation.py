@@ -35,7 +35,7 @@ from .planning import resolved
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Compiling makes many objects and frees few, so the garbage collector would double its time."""
+    """Show a compile's progress, and pause the garbage collector, which would double its time."""
     with patches.paused_gc(), progress.shown():
         yield
 

@@ -41,7 +41,7 @@ def _matches(module: nn.Module, pattern: str) -> Iterator[tuple[str, nn.Paramete
 
 
 def _requests(module: nn.Module, entry: TensorParallel, strict: bool) -> dict[int, tuple[str, Any]]:
-    """By parameter: its name and what is asked for it. The closest match wins, and then the first."""
+    """The name of each parameter, by id, and what is asked for it. The closest match wins, then the first."""
     best: dict[int, tuple[tuple[int, int], str, Any]] = {}
     if entry.layouts is not None and not hasattr(entry.layouts, "items"):
         raise ShardingError(f"layouts is {entry.layouts!r}.\n  Pass a dict such as {{'*.up': 'colwise'}}.")
@@ -116,7 +116,7 @@ def _from_file(module: nn.Module | None, entry: Solved, strict: bool) -> dict[in
 def initial_choices(
     module: nn.Module | None, mesh: Mesh, plan: Plan, strict: bool = True
 ) -> dict[int, Choice]:
-    """By the id of each parameter, what the plan says of it before any graph is seen.
+    """What the plan says of each parameter, by its id, before any graph is seen.
 
     If `strict`, a pattern that matches nothing is an error.
     """

@@ -62,7 +62,7 @@ class Decisions(Decider):
     def least(
         self, name: str, compute: Callable[[], _Value], key: Callable[[_Value], Any] | None = None
     ) -> _Value:
-        """Every rank computes a value, and all take the least."""
+        """The least of the values that the ranks compute."""
 
         def order(outcome: Any) -> tuple[Any, ...]:
             return (0,) if isinstance(outcome, ShardwrightError) else (1, key(outcome) if key else outcome)
@@ -70,7 +70,7 @@ class Decisions(Decider):
         return self._once(name, lambda: self._best(_outcome(compute), order))
 
     def by_one_rank(self, name: str, compute: Callable[[], _Value], load: int) -> _Value:
-        """The rank with the largest `load` computes a value, and all take it."""
+        """The value that the rank with the largest `load` computes."""
 
         def agree() -> Any:
             bid = (-load, dist.get_rank() if self.device_mesh is not None else 0)

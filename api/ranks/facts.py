@@ -46,7 +46,7 @@ def _described(tensor: Tensor) -> str:
         return "without a shape"
     text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
     placements = f" as {tensor.placements}" if isinstance(tensor, DTensor) else ""
-    return text + placements + " on the meta device" * tensor.is_meta
+    return text + placements + (" on the meta device" if tensor.is_meta else "")
 
 
 def setup_facts(root: nn.Module | None, settings: Settings, has_examples: bool) -> Facts:
@@ -58,7 +58,9 @@ def setup_facts(root: nn.Module | None, settings: Settings, has_examples: bool) 
     if root is not None:
         for name, parameter in root.named_parameters():
             has_grad = parameter.grad is not None
-            facts[f"the parameter {name!r}"] = _described(parameter) + " with a gradient" * has_grad
+            facts[f"the parameter {name!r}"] = _described(parameter) + (
+                " with a gradient" if has_grad else ""
+            )
         facts |= {f"the buffer {name!r}": _described(buffer) for name, buffer in root.named_buffers()}
         for path, module in root.named_modules():
             facts[_of(path)] = f"{type(module).__name__}({_INCIDENTAL.sub('', module.extra_repr())})"
@@ -80,7 +82,7 @@ def mode_facts(module: nn.Module | None, path: str) -> Facts:
 
 
 def argument_facts(args: Sequence[object], kwargs: Mapping[str, object]) -> Facts:
-    """Of those that are passed directly, without the values of tensors."""
+    """The facts about the arguments that are passed directly, without the values of tensors."""
     named = {f"args[{i}]": x for i, x in enumerate(args)} | {f"kwargs[{k!r}]": x for k, x in kwargs.items()}
     return {
         f"the input {name}": _described(value) if isinstance(value, Tensor) else repr(value)
@@ -90,7 +92,7 @@ def argument_facts(args: Sequence[object], kwargs: Mapping[str, object]) -> Fact
 
 
 def value_facts(capture: Capture, tensors: Sequence[Tensor], roles: Sequence[str]) -> Facts:
-    """Of the tensors in these `roles` that a call reads. A DTensor's shards are meant to differ."""
+    """Checksums of the tensors in these `roles` that a call reads. A DTensor's shards are meant to differ."""
     facts = {}
     for item, tensor in zip(capture.inputs, tensors):
         if item.role in roles and layout_of(tensor) is None:
@@ -117,12 +119,12 @@ def graph_facts(func: FuncOp) -> tuple[Facts, Facts]:
 
 
 def first_difference(ours: Facts, theirs: Facts) -> tuple[str, str, str] | None:
-    """What it is about, and the two facts."""
+    """The subject of the first fact that differs, and its two forms."""
     for label in ours | theirs:
         if (pair := (ours.get(label, "absent"), theirs.get(label, "absent")))[0] != pair[1]:
             common = next((i for i, (a, b) in enumerate(zip(*pair)) if a != b), min(map(len, pair)))
             start = max(0, common - _LONGEST_FACT // 2)
-            first, second = ("..." * bool(start) + fact[start : start + _LONGEST_FACT] for fact in pair)
+            first, second = (("..." if start else "") + fact[start : start + _LONGEST_FACT] for fact in pair)
             return label, first, second
     return None
 

@@ -16,21 +16,22 @@ def _asset(name: str) -> str:
 
 def _table(table: Table) -> str:
     def row(tag: str, cells: tuple[str, ...]) -> str:
-        styles = [' class="number"' * (index in table.numbers) for index in range(len(cells))]
+        styles = [' class="number"' if index in table.numbers else "" for index in range(len(cells))]
         return (
             "<tr>" + "".join(f"<{tag}{s}>{escape(cell)}</{tag}>" for s, cell in zip(styles, cells)) + "</tr>"
         )
 
+    width = "half" if table.title in ("Mesh", "Memory at the peak") else ""
     body = "\n".join(row("td", cells) for cells in table.rows)
     return (
-        f'<section class="{"half" * (table.title in ("Mesh", "Memory at the peak"))}"><h2>{table.title}</h2>'
+        f'<section class="{width}"><h2>{table.title}</h2>'
         f'<div class="scroll"><table><thead>{row("th", table.header)}</thead><tbody>{body}</tbody>'
         "</table></div></section>"
     )
 
 
 def _pane(name: str, texts: Mapping[str, str], shown: str) -> str:
-    """Tabs with equal texts share one copy."""
+    """The HTML of a pane with a tab for each text. Equal texts share one copy."""
     ids = {text: f"{name}-{index}" for index, text in enumerate(dict.fromkeys(texts.values()))}
     tabs = [
         f'<button role="tab" aria-controls="{ids[text]}" aria-selected="{str(label == shown).lower()}">'
@@ -38,7 +39,7 @@ def _pane(name: str, texts: Mapping[str, str], shown: str) -> str:
         for label, text in texts.items()
     ]
     panels = [
-        f'<pre role="tabpanel" tabindex="0" id="{key}"{" hidden" * (text != texts[shown])}>'
+        f'<pre role="tabpanel" tabindex="0" id="{key}"{"" if text == texts[shown] else " hidden"}>'
         f"{escape(text, False)}</pre>"
         for text, key in ids.items()
     ]

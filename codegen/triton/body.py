@@ -26,7 +26,7 @@ Bounds = tuple[Bound, ...]
 Request = tuple[Value, Position, Bounds]
 
 
-class Tensor(NamedTuple):
+class Pointer(NamedTuple):
     """A pointer that a kernel takes: the `index`th "operand", "result" or buffer of "partials"."""
 
     kind: str
@@ -34,14 +34,17 @@ class Tensor(NamedTuple):
 
 
 class Body:
-    """Each value is computed once for each position. The kernel takes only the arguments that it uses."""
+    """The lines of one kernel, in which each value is computed once for each position.
+
+    The kernel takes only the arguments that it uses.
+    """
 
     def __init__(self, kernel: KernelOp, operand_names: Sequence[str], costs: CostModel) -> None:
         self.kernel, self._operand_names, self._costs = kernel, operand_names, costs
         self.namer = Namer()
         for name in "row column element first start tile split ROWS COLUMNS INDEX STAGES".split():
             self.namer.fresh(name)
-        self.tensors: dict[Tensor, str] = {}
+        self.tensors: dict[Pointer, str] = {}
         self.sizes: dict[Size, str] = {}
         self.streams: dict[int, str] = {}
         self.lines: list[str] = []
@@ -68,7 +71,7 @@ class Body:
 
     @contextmanager
     def block(self, header: str, hoisting: bool = False) -> Iterator[None]:
-        """With `hoisting` it is a loop over columns, and what all columns share goes before it."""
+        """Indent the lines under `header`. With `hoisting`, what all columns share goes before it."""
         before, self.lines, indent = self.lines, [], self._indent
         terms, names = dict(self._terms), dict(self._names)
         self._outside, self._indent = before if hoisting else None, indent + "    "
@@ -98,7 +101,7 @@ class Body:
         return self._names[text]
 
     def tensor(self, kind: str, index: int) -> str:
-        if (key := Tensor(kind, index)) not in self.tensors:
+        if (key := Pointer(kind, index)) not in self.tensors:
             wishes = {"result": f"out{index}", "partials": f"partials{index}"}
             self.tensors[key] = self.namer.fresh(wishes.get(kind) or self._operand_names[index])
         return self.tensors[key]
@@ -119,7 +122,7 @@ class Body:
         return is_odd_row(typical, step) and space.rows != 1 and space.count("element") in counts
 
     def skewed_columns(self, space: Space, start: str) -> None:
-        """Loads take whole aligned vectors, even where those reach into the next row."""
+        """Define the columns so that loads take whole aligned vectors, even into the next row."""
         self.skewed, columns, step = space, self.size(space.columns), ALIGNMENT
         self.line(f"first = row * {columns}")
         self.line(f"element = first // {step} * {step} + {start} + tl.arange(0, COLUMNS)[None, :]")
@@ -142,7 +145,9 @@ class Body:
         terms = [self._digit(d) + (f" * {self.size(w)}" if w != 1 else "") for d, w in index.terms]
         if not terms:
             return f"tl.cast({self.size(index.offset)}, INDEX)"
-        return " + ".join(terms + [self.size(index.offset)] * (index.offset != 0)).replace("+ -", "- ")
+        if index.offset != 0:
+            terms.append(self.size(index.offset))
+        return " + ".join(terms).replace("+ -", "- ")
 
     def _enclosed(self, index: Index) -> str:
         text = self.index(index)
@@ -159,13 +164,13 @@ class Body:
         ]
 
     def mask(self, variables: frozenset[str] | set[str], conditions: Sequence[Term] = ()) -> str:
-        """As the argument of a load or a store."""
+        """The mask argument of a load or a store, with its comma."""
         masks = [f"{name}_mask" for name in sorted(self.masked & variables, reverse=True)]
         masks += dict.fromkeys(term.text for term in conditions)
         return f", {' & '.join(masks)}" if masks else ""
 
     def value(self, value: Value, position: Position, where: Bounds = ()) -> Term:
-        """With a stack of its own, since a chain of ops can be longer than Python's."""
+        """The term for a value at a position. It keeps its own stack, which may outgrow Python's."""
         pending: list[Request] = [(value, position, where)]
         while pending:
             request = current, at, bounds = pending[-1]
@@ -198,9 +203,11 @@ class Body:
         if is_strided:
             steps = [(i, stride) for i, stride in zip(position, self.strides(value.index)) if i != Index()]
         else:
-            steps = [(offset, "")] * (offset != Index())
+            steps = [] if offset == Index() else [(offset, "")]
         variables = frozenset().union(*(self._variables(index) for index, _ in steps))
-        text = " + ".join(self._enclosed(index) + f" * {stride}" * bool(stride) for index, stride in steps)
+        text = " + ".join(
+            self._enclosed(index) + (f" * {stride}" if stride else "") for index, stride in steps
+        )
         address = name + (f" + ({text})" if len(steps) > 1 else f" + {text}" if steps else "")
         # A bound on other variables cannot make this address invalid.
         needed = tuple(b for b in bounds if not (own := self._variables(b.index)) or own & variables)
@@ -269,10 +276,10 @@ class Body:
         safe = self.define("label", f"tl.where({is_here.text}, {local}, 0).to(INDEX)", variables, op).text
         self._labels[safe], self.extents[safe] = variables, count
         index = variable(safe, count)
-        # An empty shard does not even have an element 0.
-        logit = self.value(
-            logits, (*position, index), bounds + (Bound(index, count, False),) * (not isinstance(count, int))
-        )
+        if not isinstance(count, int):
+            # An empty shard does not even have an element 0.
+            bounds = (*bounds, Bound(index, count, False))
+        logit = self.value(logits, (*position, index), bounds)
         dtype = type_of(logits).dtype
         text = expressions.pointwise("where", [is_here, logit, expressions.number(0, dtype)], dtype)
         return self.define("pick", text, variables | logit.variables, op)

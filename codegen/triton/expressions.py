@@ -56,7 +56,7 @@ def rounded(text: str, dtype: str) -> str:
 
 
 def loaded(load: str, dtype: str) -> str:
-    """Float8 is read as bytes, since not every GPU has it."""
+    """The loaded value as it is held. Float8 is read as bytes, since not every GPU has it."""
     if _is_float8(dtype):
         return f"fn.decode_{dtype}({load})"
     return load if held_as(dtype) == dtype else f"{load}.to(tl.float32)"
@@ -136,7 +136,7 @@ def _function(kind: str, operands: Sequence[Term], dtype: str) -> str:
 
 
 def pointwise(kind: str, operands: Sequence[Term], dtype: str) -> str:
-    """`dtype` is that of the operands."""
+    """The expression for a pointwise function of operands of type `dtype`."""
     text = _function(kind, operands, dtype)
     return text if kind in _EXACT or kind in _COMPARISONS else rounded(text, dtype)
 

@@ -15,7 +15,7 @@ from ...dialects.ops import Value, type_of, types_of
 from ...sharding.sizes import Size
 from ...sharding.tensor_type import TensorType
 from ..naming import Namer, identifier
-from .body import Body, Tensor
+from .body import Body, Pointer
 from .pointwise import write_pointwise
 from .reductions import Reducer, accumulator_of, splits
 
@@ -44,7 +44,7 @@ class KernelSource:
 
 class Launch(NamedTuple):
     name: str
-    tensors: list[Tensor]
+    tensors: list[Pointer]
     spaces: list[Space]
     sizes: list[Size]
     streams: list[int]
@@ -58,7 +58,7 @@ class Launches(NamedTuple):
 
 
 class KernelWriter:
-    """Kernels that come out the same, as those of repeated layers do, are defined once."""
+    """Writes a function's kernels. Those that come out the same, as in repeated layers, are defined once."""
 
     def __init__(self, func: FuncOp, namer: Namer) -> None:
         self.func, self.namer = func, namer
@@ -114,7 +114,9 @@ class KernelWriter:
         parameters += [stride for index in strided for stride in body.strides(tensors[index].index)]
         parameters += [*body.sizes.values(), *body.streams.values()]
         parameters += [f"{constant}: tl.constexpr" for constant in body.constants]
-        decorator = f"@kernel({schedule!r}{f', strided={tuple(strided)}' * bool(strided)})"
+        decorator = (
+            f"@kernel({schedule!r}, strided={tuple(strided)})" if strided else f"@kernel({schedule!r})"
+        )
         lines = "".join(f"    {line}\n" for line in body.lines)
         types = {"operand": types_of(op.operands), "result": types_of(op.results), "partials": partials}
         ports = [types[kind][index] for kind, index in tensors]
@@ -143,7 +145,7 @@ def _subject(origin: Origin) -> str:
 
 
 def _note_reach(body: Body, spaces: list[Space]) -> None:
-    """The launch picks the width of offsets from what it is given, so give it the sizes of inner values."""
+    """Pass the launch the sizes of inner values, since it picks the width of offsets from what it gets."""
     op = body.kernel
     known = {tensor.numel for tensor in types_of([*op.operands, *op.results])}
     known.update(space.count("element") for space in spaces)

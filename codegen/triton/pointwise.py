@@ -106,7 +106,9 @@ def write_pointwise(body: Body) -> tuple[str, list[Space]]:
     body.line("tile = tl.program_id(0).to(INDEX)")
     for number, (results, space) in enumerate(zip(parts.values(), spaces)):
         count, is_last = _tile_count(body, _covered(body, space), is_flat), number == len(parts) - 1
-        tests = ["tile >= 0"] * (number > 0) + [f"tile < {count}"] * (not is_last)
+        tests = ["tile >= 0"] if number else []
+        if not is_last:
+            tests.append(f"tile < {count}")
         header = f"if ({') & ('.join(tests)}):" if len(tests) > 1 else f"if {''.join(tests)}:"
         with body.block(header) if tests else nullcontext():
             _write_part(body, results, space, is_flat)

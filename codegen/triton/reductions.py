@@ -44,7 +44,7 @@ def splits(space: Space, reduces_rows: bool) -> Size | None:
 
 
 def _online_maximum(op: Op) -> Op | None:
-    """For `sum(exp(x - max(x)))`, the maximum."""
+    """The maximum in `sum(exp(x - max(x)))`, if `op` is such a sum."""
     if op.primitive.name != "sum" or primitive_of(op.operands[0]) != Pointwise("exp"):
         return None
     shifted, dtype = producer(op.operands[0]).operands[0], type_of(op.operands[0]).dtype
@@ -71,7 +71,7 @@ class Reducer:
 
     def _columns_from(self, first: str) -> None:
         columns = self.space.columns
-        self.body.line(f"column = {first}{' + ' * bool(first)}tl.arange(0, COLUMNS).to(INDEX)[None, :]")
+        self.body.line(f"column = {first}{' + ' if first else ''}tl.arange(0, COLUMNS).to(INDEX)[None, :]")
         if not first and isinstance(columns, int) and columns.bit_count() == 1:
             self.body.masked.discard("column")
         else:
@@ -94,7 +94,7 @@ class Reducer:
         along, ends = ("column", (row, column)) if op in self.along_rows else ("row", (column, row))
         dtype, wide = type_of(op.operands[0]).dtype, accumulator_of(op)
         term = self.body.value(op.operands[0], reduced_position(op, *ends))
-        text = expressions.typed(term, dtype) + f".to({TYPES[wide]})" * (held_as(dtype) != wide)
+        text = expressions.typed(term, dtype) + ("" if held_as(dtype) == wide else f".to({TYPES[wide]})")
         if along not in self.body.masked and along not in term.variables:
             text = f"tl.where(column >= 0, {text}, {text})"
         return self._masked(op, text, along)
@@ -139,13 +139,13 @@ class Reducer:
             self._store(role, self._results(role))
 
     def write_rows(self) -> None:
-        """Each program holds a few whole rows, and so reads them once."""
+        """Write a kernel whose programs each hold a few whole rows, and so read them once."""
         self._rows_from("tl.program_id(0).to(INDEX) * ROWS")
         self._columns_from("")
         self._whole_rows({})
 
     def write_columns(self, count: Size | None) -> None:
-        """Each of `count` programs reduces every `count`th block of rows, and leaves a row of partials."""
+        """Write a kernel whose `count` programs each reduce every `count`th block of rows to partials."""
         body, rows = self.body, self.body.size(self.space.rows)
         self._columns_from("" if self.along_rows else "tl.program_id(0).to(INDEX) * COLUMNS")
         accumulators = {op: self._accumulator(op) for op in self.along_columns}
@@ -184,7 +184,7 @@ class Reducer:
         self._store("column", self._results("column"))
 
     def write_looped(self) -> None:
-        """Rows too long to hold are read once for each reduction that needs the one before it."""
+        """Write a kernel for rows too long to hold. It reads them once for each dependent reduction."""
         online = {op: top for op in self.along_rows if (top := _online_maximum(op)) in self.along_rows}
         online = {top: op for op, top in online.items() if top is not None}
         passes = self._passes({op: top for top, op in online.items()})

@@ -18,7 +18,10 @@ def _viewed(value: Value) -> Value | None:
 
 
 class Buffers:
-    """A buffer is named by the value that first held it. A value that may be a view is taken to be one."""
+    """The buffers of a function, each named by the value that first held it.
+
+    A value that may be a view is taken to be one.
+    """
 
     def __init__(self, func: FuncOp) -> None:
         self._buffers: dict[Value, frozenset[Value]] = {v: frozenset([v]) for v in func.block.args}

@@ -107,7 +107,7 @@ def with_purposes(block: Block, info: ProgramInfo) -> Iterator[tuple[Op, Average
 
 
 def record_purposes(block: Block, info: ProgramInfo) -> None:
-    """Write them into the ops, in place."""
+    """Write the purposes into the ops, in place."""
     for op, primitive in with_purposes(block, info):
         op.properties["primitive"] = PrimitiveAttr(primitive)
 

@@ -49,7 +49,7 @@ class Output(Boundary):
         return self.order or tuple(range(rank))
 
     def partitioned(self, operands: Types, mesh: Mesh) -> Primitive:
-        return replace(self, returns=operands[0])
+        return replace(self, returns=self.returns or operands[0])
 
     def infer(self, operands: Types, mesh: Mesh) -> Types:
         require(sorted(self.order) in ([], list(range(operands[0].rank))), "its order does not fit")

@@ -23,7 +23,7 @@ def _vocabulary_rule(operands: Types, results: Types, *labels: Sequence[str | in
 
 
 def _require_logits(logits: TensorType, *others: tuple[TensorType, str]) -> None:
-    """Each of `others` is a "column" or a "vector" of floats, or the "labels"."""
+    """Require a matrix, with `others` that are each a "column", a "vector" or the "labels" for it."""
     require(logits.rank == 2 and is_float(logits.dtype), f"{logits} is not a matrix of logits")
     for tensor, role in others:
         shape = (logits.shape[0], 1) if role == "column" else logits.shape[:1]

@@ -31,14 +31,14 @@ class Softmax(_AlongDim):
 
 @primitive
 class SoftmaxBackward(_AlongDim):
-    """Takes the gradient and the forward op's result."""
+    """The gradient of a softmax, from that of its result and the result itself."""
 
     names = ("softmax_backward", "log_softmax_backward")
     arity = (2, 2)
 
 
 def _row_rule(operands: Types, results: Types, vectors: tuple[int, ...]) -> Rule:
-    """Rows may be split. `vectors` are the ports that have only the normalized dimension."""
+    """A rule by which rows may be split. `vectors` are the ports with only the normalized dimension."""
     rows = [*range(operands[0].rank - 1), None]
     labels = [[None] if port in vectors else rows for port in range(len(operands) + len(results))]
     return FactorRule(shapes(operands), shapes(results), labels)

@@ -75,7 +75,7 @@ class Reshape(Primitive):
 
 @primitive
 class Transpose(Primitive):
-    """Dimension `i` of the result is dimension `order[i]` of the operand."""
+    """Permutes dimensions: number `i` of the result is number `order[i]` of the operand."""
 
     names = ("transpose",)
     is_view = is_fusible = keeps_elements = True

@@ -15,7 +15,7 @@ from .context import HANDLERS, Context, dtype_name, imports
 
 def _as(b: Context, dtype: str, operand: Any) -> Value:
     require(
-        not isinstance(operand, complex) and DTYPES[dtype].bytes * is_float(dtype) != 1,
+        not isinstance(operand, complex) and (DTYPES[dtype].bytes if is_float(dtype) else 0) != 1,
         "no such pointwise op",
     )
     return b.cast(operand, dtype) if isinstance(operand, Value) else b.constant(operand, dtype)  # pyright: ignore

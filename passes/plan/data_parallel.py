@@ -19,7 +19,7 @@ from .choice import AxisChoice, RolePass
 
 
 class GlobalBatchPolicy(Policy):
-    """Every rank has the whole batch and works on its rows, wherever an op's rule allows that."""
+    """The policy by which every rank has the whole batch and works on its rows, where the rules allow."""
 
     def causes_work(self, argument: Argument) -> bool:
         return argument.role == "input"

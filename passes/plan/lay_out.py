@@ -89,7 +89,7 @@ class LayOutPass(RolePass):
 
     @property
     def turn(self) -> int:
-        """After the axes that were planned by hand, which the planner took as given."""
+        """Its turn, after the axes that were planned by hand, which the planner took as given."""
         return 2
 
     def lay_out(self, func: FuncOp, info: ProgramInfo) -> None:

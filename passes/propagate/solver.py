@@ -31,7 +31,7 @@ class Edge(NamedTuple):
 
 @dataclass
 class Problem:
-    """`costs[choice][option]`, and the edges between choices. Taking every first option must be legal."""
+    """Choices, with `costs[choice][option]`, and the edges between them. All first options must be legal."""
 
     costs: list[list[float]] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)

@@ -319,7 +319,7 @@ def on_a_mesh(device, toy, mesh, folder):
         first, last = mesh.mesh_dim_names[0], mesh.mesh_dim_names[-1]
         plans = {
             "data parallel": [sw.DataParallel(axis) for axis in mesh.mesh_dim_names],
-            "sequence parallel": [sw.FSDP(first)] * (first != last)
+            "sequence parallel": ([] if first == last else [sw.FSDP(first)])
             + [sw.TensorParallel(last, sequence=True)],
             "automatic": [sw.Auto(*mesh.mesh_dim_names)],
         }

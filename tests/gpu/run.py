@@ -50,7 +50,7 @@ def run_rank(rank, axes, folder, options, taken, failed):
         found = checks.on_a_mesh(DEVICE, options.toy, mesh, folder)
     else:
         found = checks.on_one_device(DEVICE, options.toy, folder)
-    found = [(name + f" on {axes}" * bool(axes), check) for name, check in found]
+    found = [(name + (f" on {axes}" if axes else ""), check) for name, check in found]
     for index, (name, check) in enumerate(pair for pair in found if re.search(options.only, pair[0])):
         with taken.get_lock():
             if not axes and index < taken.value:
@@ -94,7 +94,7 @@ def main():
         for axes, process in running:
             while process.is_alive() or not failed.empty():
                 process.join(0.1) if failed.empty() else names.append(failed.get())
-            names += [f"a process of {axes or 'one device'}"] * bool(process.exitcode)
+            names += [f"a process of {axes or 'one device'}"] if process.exitcode else []
     print(f"{len(names)} failed: {'; '.join(names)}" if names else "All passed.")
     return bool(names)
 
