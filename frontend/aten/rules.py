@@ -11,7 +11,7 @@ from ...sharding.sizes import Size, product
 from ...sharding.tensor_type import TensorType
 from ..trace import aten
 
-Labels: TypeAlias = list[list[str]]
+PortLabels: TypeAlias = list[list[str]]
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Site:
         return tuple(PortRef(len(self.operands), dim) for dim in range(self.results[0].rank))
 
 
-Maker: TypeAlias = Callable[[Site], Labels | None]
+Maker: TypeAlias = Callable[[Site], PortLabels | None]
 _RULES: dict[Any, Maker] = {}
 
 
@@ -54,14 +54,14 @@ def _rule(names: str) -> Callable[[Maker], Maker]:
     return register
 
 
-def _independent(site: Site, dims: Collection[int]) -> Labels:
+def _independent(site: Site, dims: Collection[int]) -> PortLabels:
     """Label those of `dims`, counted from the left, that all ports have alike. Scalars need none."""
     ports = [tensor for port, tensor in enumerate(site.ports) if tensor.rank or port >= len(site.operands)]
     shared = [d for d in dims if all(d < t.rank and t.shape[d] == ports[0].shape[d] for t in ports)]
     return [[f"d{dim}" if dim in shared else "_" for dim in range(tensor.rank)] for tensor in site.ports]
 
 
-def _all_but(site: Site, dims: Collection[int]) -> Labels:
+def _all_but(site: Site, dims: Collection[int]) -> PortLabels:
     return _independent(site, [dim for dim in range(site.operands[0].rank) if dim not in dims])
 
 
@@ -71,7 +71,7 @@ def _all_but(site: Site, dims: Collection[int]) -> Labels:
     "floor_divide leaky_relu "
     "_prelu_kernel _prelu_kernel_backward complex polar _conj _conj_physical _neg_view"
 )
-def _pointwise(site: Site) -> Labels | None:
+def _pointwise(site: Site) -> PortLabels | None:
     shape = site.results[0].shape
     fits = all(size in (1, full) for t in site.ports for size, full in zip(t.shape[::-1], shape[::-1]))
     if (
@@ -90,7 +90,7 @@ def _pointwise(site: Site) -> Labels | None:
     "mse_loss_backward smooth_l1_loss_backward huber_loss_backward soft_margin_loss_backward "
     "binary_cross_entropy_backward"
 )
-def _unreduced_loss(site: Site) -> Labels | None:
+def _unreduced_loss(site: Site) -> PortLabels | None:
     return _pointwise(site) if site.named["reduction"] == 0 else None
 
 
@@ -98,23 +98,23 @@ def _unreduced_loss(site: Site) -> Labels | None:
     "cumsum cumprod cummax cummin logcumsumexp sort topk glu glu_backward gather scatter scatter_add "
     "scatter_reduce slice_scatter"
 )
-def _along_dim(site: Site) -> Labels | None:
+def _along_dim(site: Site) -> PortLabels | None:
     return _all_but(site, site.dims())
 
 
 @_rule("flip roll")
-def _along_dims(site: Site) -> Labels | None:
+def _along_dims(site: Site) -> PortLabels | None:
     return _all_but(site, site.dims("dims"))
 
 
 @_rule("slice_backward")
-def _strided_slice_backward(site: Site) -> Labels | None:
+def _strided_slice_backward(site: Site) -> PortLabels | None:
     site.named["input_sizes"] = site.sizes_of_result()
     return _all_but(site, site.dims())
 
 
 @_rule("tril triu")
-def _matrices(site: Site) -> Labels | None:
+def _matrices(site: Site) -> PortLabels | None:
     return _independent(site, range(site.operands[0].rank - 2))
 
 
@@ -122,7 +122,7 @@ def _matrices(site: Site) -> Labels | None:
     "argmax argmin max min any all prod logsumexp amax amin sum nansum mean var std kthvalue median "
     "mode aminmax"
 )
-def _reduction(site: Site) -> Labels | None:
+def _reduction(site: Site) -> PortLabels | None:
     if len(site.operands) > 1:
         return _pointwise(site)
     dims, rank = site.dims(), site.operands[0].rank
@@ -132,7 +132,7 @@ def _reduction(site: Site) -> Labels | None:
 
 
 @_rule("index_select index_add index_copy index_fill index_reduce")
-def _indexed_along_dim(site: Site) -> Labels | None:
+def _indexed_along_dim(site: Site) -> PortLabels | None:
     (dim,), rank, index = site.dims(), site.operands[0].rank, site.named["index"].port
     labels = [["_" if d == dim else f"d{d}" for d in range(tensor.rank)] for tensor in site.ports]
     labels[index] = ["_"] * site.operands[index].rank
@@ -142,7 +142,7 @@ def _indexed_along_dim(site: Site) -> Labels | None:
 
 
 def _advanced_indexing(site: Site) -> tuple[list[str], list[list[str]], list[str]] | None:
-    """Labels for the indexed tensor, for each index, and for what the indices select."""
+    """PortLabels for the indexed tensor, for each index, and for what the indices select."""
     indices = site.named["indices"]
     dims = [dim for dim, index in enumerate(indices) if index is not None]
     tensors = [site.operands[indices[dim].port] for dim in dims]
@@ -160,13 +160,13 @@ def _advanced_indexing(site: Site) -> tuple[list[str], list[list[str]], list[str
 
 
 @_rule("index _unsafe_index")
-def _index(site: Site) -> Labels | None:
+def _index(site: Site) -> PortLabels | None:
     found = _advanced_indexing(site)
     return found and [found[0], *found[1], found[2]]
 
 
 @_rule("index_put _unsafe_index_put")
-def _index_put(site: Site) -> Labels | None:
+def _index_put(site: Site) -> PortLabels | None:
     found, rank = _advanced_indexing(site), site.operands[-1].rank
     if found is None or rank > len(found[2]):
         return None
@@ -191,19 +191,19 @@ _WINDOWS = (
 
 
 @_rule(" ".join(f"{name} {name}_backward" for name in _WINDOWS.split()))
-def _windows(site: Site) -> Labels | None:
+def _windows(site: Site) -> PortLabels | None:
     if "input_size" in site.named:
         site.named["input_size"] = site.sizes_of_result()
     return _independent(site, range(site.operands[0].rank - _spatial_rank(site)))
 
 
 @_rule("constant_pad_nd")
-def _pad(site: Site) -> Labels | None:
+def _pad(site: Site) -> PortLabels | None:
     return _independent(site, range(site.operands[0].rank - len(site.named["pad"]) // 2))
 
 
 @_rule("native_group_norm native_group_norm_backward")
-def _group_norm(site: Site) -> Labels | None:
+def _group_norm(site: Site) -> PortLabels | None:
     site.named["N"] = PortRef(0, 0)
     return [["batch" if tensor.rank > 1 else "_"] + ["_"] * (tensor.rank - 1) for tensor in site.ports]
 
@@ -224,14 +224,14 @@ def _convolution_labels(site: Site, x: int, weight: int, y: int, has_bias: bool)
 
 
 @_rule("convolution")
-def _convolution(site: Site) -> Labels | None:
+def _convolution(site: Site) -> PortLabels | None:
     has_bias = len(site.operands) == 3
     x, weight, y = _convolution_labels(site, 0, 1, len(site.operands), has_bias)
     return [x, weight, [y[1]], y] if has_bias else [x, weight, y]
 
 
 @_rule("convolution_backward")
-def _convolution_backward(site: Site) -> Labels | None:
+def _convolution_backward(site: Site) -> PortLabels | None:
     wanted = [flag == Scalar.of(True) for flag in site.named["output_mask"]]
     x, weight, y = _convolution_labels(site, 1, 2, 0, has_bias=wanted[2])
     if site.named["bias_sizes"] is not None:

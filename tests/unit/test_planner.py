@@ -78,7 +78,7 @@ def random_problem(rng):
 
 def cost_of(problem, picks):
     total = sum(costs[pick] for costs, pick in zip(problem.costs, picks))
-    for source, readers, moves in problem.links:
+    for source, readers, moves in problem.edges:
         have = source.states[picks[source.choice]]
         total += sum(
             moves.get((have, need), math.inf) for need in {r.states[picks[r.choice]] for r in readers}
