@@ -3,8 +3,8 @@
 Those that it replaces or adds to are in `patches`.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -18,8 +18,16 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
-__all__ = ["FakeTensor", "FakeTensorMode", "StridedShard", "TorchDispatchMode", "enable_python_dispatcher"]
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "StridedShard",
+    "TorchDispatchMode",
+    "enable_python_dispatcher",
+    "tree_map_only",
+]
 
 _C: Any = torch._C
 
@@ -49,6 +57,29 @@ def real_tensors() -> AbstractContextManager[object]:
 def replaying_views() -> AbstractContextManager[object]:
     """Makes autograd undo writes through views with the views' own ops, and not with `as_strided`."""
     return torch.autograd._force_original_view_tracking(True)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether `checkpoint`, `save_on_cpu` or the like is at work."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    suspended = []
+    while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
+        suspended.append(hooks)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(suspended):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

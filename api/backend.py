@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from ..errors import ShardingError
 from .entry import compile
 
-_OPTIONS = ("kernels", "float8", "memory")
+_OPTIONS = ("kernels", "float8", "memory", "fullgraph")
 
 
 def backend(

@@ -14,6 +14,7 @@ from ..passes.pipeline import RECIPE
 from ..runtime.comm.rank_group import RankGroup
 from .driver.compilation import assumed_slots, compiling
 from .driver.compiled import Compiled, example_capture, target_of
+from .driver.fallback import Fallback
 from .driver.owner import Owner
 from .driver.pins import Choice, initial_choices
 from .plan_file import checked_plan
@@ -96,10 +97,11 @@ def _attach(
     owner.distribute(choices)
     if owner.root is None:
         return cast(_Subject, Compiled(owner, None, target_of(subject, settings).function, ""))
+    fallback = Fallback(owner)
     for path, module in owner.root.named_modules():
         own = vars(module).get("forward")
         vars(module)["forward"] = Compiled(
-            owner, module, own.wrapped if isinstance(own, Compiled) else own, path
+            owner, module, own.wrapped if isinstance(own, Compiled) else own, path, fallback
         )
     return subject
 
@@ -116,6 +118,7 @@ def compile(
     float8: bool | Sequence[str] = False,
     memory: float | None = None,
     debug: bool = False,
+    fullgraph: bool = False,
 ) -> _Subject:
     """Compile a module in place and return it, or return a compiled form of a function.
 
@@ -134,12 +137,14 @@ def compile(
             as little as is needed to stay within them.
         debug: Whether the ranks compare their modes and inputs on every call, and not just the first,
             and the IR is verified after every stage.
+        fullgraph: Whether code that cannot be traced or guarded is an error. Otherwise the innermost
+            module that holds it runs eagerly.
     """
     previous = owner_of(module)
     if mesh is None and previous is not None:
         mesh, plan = previous.device_mesh, plan or previous.settings.plan
     options: dict[str, Any] = {"batch": batch, "kernels": kernels, "outputs": outputs}
-    options |= {"float8": float8, "memory": memory, "debug": debug}
+    options |= {"float8": float8, "memory": memory, "debug": debug, "fullgraph": fullgraph}
     return _attach(module, mesh, plan, options, example_inputs)
 
 

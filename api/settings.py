@@ -20,6 +20,7 @@ _CHOICES = {
     "kernels": ("auto", "aten", "triton"),
     "outputs": ("whole", "sharded", "loss"),
     "debug": (False, True),
+    "fullgraph": (False, True),
 }
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _START = "Start the ranks with torchrun, and pass init_device_mesh(device_type, shape, mesh_dim_names=names)."
@@ -35,6 +36,7 @@ class Settings:
     float8: bool | Sequence[str] = False
     memory: float | None = None
     debug: bool = False
+    fullgraph: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

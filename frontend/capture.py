@@ -11,8 +11,8 @@ from torch import nn
 
 from .. import torch_internals as internals
 from ..dialects.attributes import Origin
-from ..errors import CaptureError, ShardwrightError
-from .errors import refusal, value_dependence
+from ..errors import ShardwrightError
+from .errors import UntraceableError, recording_refusals, refusal, value_dependence
 from .origins import current_origin, origin_of_error
 from .python.effects import Effects, EffectWriter, OutputSlot
 from .python.guards import Guard
@@ -52,6 +52,8 @@ class Capture:
     backward_effects: Effects | None
     # Why outputs other than the scalar ones cannot be given gradients, if they cannot.
     backward_error: Exception | None
+    # The `outputs` option that it was captured under.
+    output_mode: str
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class _Capturer:
         self._leaves: list[torch.Tensor] = []
         self._slots: list[OutputSlot] = []
         self._wrote = False
+        self._refusals: list[UntraceableError] = []
         self._prints: list[tuple[tuple[object, ...], dict[str, Any]]] = []
         self._frame = sys._getframe(1)
         code = getattr(target.function, "__code__", None)
@@ -118,14 +121,14 @@ class _Capturer:
 
     def _require_supported(self, tensor: torch.Tensor, path: str, layout: object) -> None:
         if nn.parameter.is_lazy(tensor):
-            raise CaptureError(f"{path!r} has no shape yet.\n  Call the module once before compiling it.")
+            raise refusal(
+                f"{path!r} has no shape yet.", self._entry, "Call the module once before compiling it."
+            )
         has_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # pyright: ignore
         if layout is None and (has_dispatch or tensor.layout != torch.strided or tensor.is_nested):
-            raise CaptureError(
-                f"{path!r} is a {type(tensor).__name__} with layout {tensor.layout}, which cannot be "
-                "compiled.\n"
-                "  Pass a dense torch.Tensor or a DTensor."
-            )
+            kind = f"{type(tensor).__name__} with layout {tensor.layout}"
+            cause = f"{path!r} is a {kind}, which cannot be compiled."
+            raise refusal(cause, self._entry, "Pass a dense torch.Tensor or a DTensor.")
 
     def _add_input(
         self,
@@ -191,6 +194,12 @@ class _Capturer:
             # A GPU's backward would run on a thread of its own, which nothing watches.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(internals.replaying_views())
+            # The caller's hooks and anomaly checks are for the real step.
+            stack.enter_context(internals.without_saved_tensor_hooks())
+            stack.callback(
+                torch.set_anomaly_enabled, torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+            )
+            torch.set_anomaly_enabled(False)
             if "torch._dynamo" in sys.modules:
                 # Parts that were given to `torch.compile` are traced like the rest.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -210,10 +219,28 @@ class _Capturer:
                 text in str(error)
                 for text in ("for tensor subclasses", "data pointer", "data is not allocated", "FakeTensor")
             ):
-                raise value_dependence(origin_of_error(error)) from error
+                raise value_dependence(
+                    origin_of_error(error, self.state.module_paths, self.target.path)
+                ) from error
             raise
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
+        """The capture, or the first refusal, whatever the program made of that."""
+        with recording_refusals() as self._refusals:
+            try:
+                captured = self._run(args, kwargs)
+                self._raise_first_refusal()
+            except Exception:
+                self._raise_first_refusal()
+                raise
+        return captured
+
+    def _raise_first_refusal(self) -> None:
+        for error in self._refusals[:1]:
+            error.applies = self.state.guards.finish_loosely()
+            raise error from error.__cause__
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
         state, target, trace = self.state, self.target, self.tracer.trace
         state.guards.require_modes()
         grad_enabled = torch.is_grad_enabled()
@@ -230,6 +257,7 @@ class _Capturer:
             state.visit(kwargs, Place("kwargs", "kwargs", is_argument=True))
             with self._running():
                 result = target.function(*args, **kwargs)
+            self._raise_first_refusal()
             self._require_replayable()
             effects = self._effects({}, result)
             trace.forward_outputs = len(self._slots)
@@ -241,7 +269,9 @@ class _Capturer:
         flags = differentiable + [False] * (len(self._slots) - len(differentiable))
         outputs = [CapturedOutput(slot.use, slot.input, flag) for slot, flag in zip(self._slots, flags)]
         guard = state.guards.finish(self.symbols)
-        return Capture(trace, self.symbols, self.inputs, outputs, guard, effects, backward_effects, error)
+        return Capture(
+            trace, self.symbols, self.inputs, outputs, guard, effects, backward_effects, error, target.outputs
+        )
 
     def _is_differentiable(self, slot: OutputSlot) -> bool:
         return slot.tensor.requires_grad and not (slot.use == "written" and slot.tensor.is_leaf)
@@ -284,10 +314,13 @@ class _Capturer:
         except Exception as error:
             # In eager it would not matter unless backward reached that far.
             failure = error
+            self._refusals.clear()
             tracer.trace.backward.clear()
             tracer.trace.incoming.clear()
-            with contextlib.suppress(Exception):
+            try:
                 self._run_backward(scalars if len(scalars) < len(slots) else [], keep_graph=False)
+            except Exception:
+                self._refusals.clear()
         effects = self._effects(writes, None)
         return failure, effects if self._wrote else None
 

@@ -1,6 +1,10 @@
 """Capture's errors, each with the user's line."""
 
 import linecache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 from ..dialects.attributes import Origin
 from ..errors import CaptureError
@@ -20,11 +24,44 @@ def located(cause: str, origin: Origin, remedy: str = "") -> str:
     return "\n  ".join(filter(None, lines))
 
 
-def refusal(cause: str, origin: Origin, remedy: str) -> CaptureError:
-    return CaptureError(located(cause, origin, remedy))
+class UntraceableError(CaptureError):
+    """Code that eager can run and a graph cannot hold.
+
+    `applies` tells, from a call's `args` and `kwargs`, whether it is like the one that was refused.
+    """
+
+    def __init__(self, cause: str, origin: Origin, remedy: str) -> None:
+        super().__init__(located(cause, origin, remedy))
+        self.cause, self.origin, self.remedy = cause, origin, remedy
+        self.applies: Callable[[tuple[Any, ...], dict[str, Any]], object] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UntraceableError, (self.cause, self.origin, self.remedy)
 
 
-def value_dependence(origin: Origin) -> CaptureError:
+_recorded: ContextVar[list[UntraceableError] | None] = ContextVar("refusals", default=None)
+
+
+@contextmanager
+def recording_refusals() -> Iterator[list[UntraceableError]]:
+    """Collect the refusals that the block makes, since the program's own `except` may swallow them."""
+    refusals: list[UntraceableError] = []
+    token = _recorded.set(refusals)
+    try:
+        yield refusals
+    finally:
+        _recorded.reset(token)
+
+
+def refusal(cause: str, origin: Origin, remedy: str) -> UntraceableError:
+    """The error for untraceable code. Making it refuses the capture, whether or not it is raised."""
+    error = UntraceableError(cause, origin, remedy)
+    if (refusals := _recorded.get()) is not None:
+        refusals.append(error)
+    return error
+
+
+def value_dependence(origin: Origin) -> UntraceableError:
     return refusal(
         "Python reads a tensor's value, for control flow or as a number, and a compiled step cannot.",
         origin,

@@ -46,6 +46,13 @@ def _inward(traceback: TracebackType | None) -> Iterable[TracebackType]:
         traceback = traceback.tb_next
 
 
-def origin_of_error(error: BaseException) -> Origin:
-    entries = [entry for entry in _inward(error.__traceback__) if not is_library_frame(entry.tb_frame)]
-    return Origin(entries[-1].tb_frame.f_code.co_filename, entries[-1].tb_lineno) if entries else Origin()
+def origin_of_error(error: BaseException, paths: Mapping[int, str], outermost: str) -> Origin:
+    """The user's line that raised `error`, and the innermost of the modules in `paths` that was running."""
+    file, line, module = "", 0, outermost
+    for entry in _inward(error.__traceback__):
+        frame = entry.tb_frame
+        if not is_library_frame(frame):
+            file, line = frame.f_code.co_filename, entry.tb_lineno
+        elif frame.f_code is internals.CALL_MODULE:
+            module = paths.get(id(frame.f_locals["self"]), module)
+    return Origin(file, line, module)

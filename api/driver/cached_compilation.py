@@ -48,7 +48,9 @@ class CachedCompilation(Compilation):
             if tensor is not None
         ]
         device = self.device.type, torch.cuda.is_initialized() and torch.cuda.get_device_name()
-        return cache.key_of(graph, _spelled([self.settings, arguments, self.capture.outputs]), device)
+        return cache.key_of(
+            graph, _spelled([self.settings, arguments, self.capture.outputs, self.free]), device
+        )
 
     def _decided(self) -> dict[str, Any]:
         return {

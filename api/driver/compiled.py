@@ -13,17 +13,29 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from ... import torch_internals as internals
 from ...errors import CommunicationError, RankError, ShardingError, ShardwrightError
 from ...frontend.capture import Capture, CaptureTarget, capture
+from ...frontend.errors import UntraceableError
+from ...frontend.origins import origin_of_error
 from ...frontend.python.guards import Match
 from ...frontend.python.state import Transparent
 from ...frontend.python.watch import is_capturing
 from ...frontend.symbolic import History
 from ...runtime.tensors.dtensors import layout_of
 from ...runtime.tensors.parameters import ParameterTracker
-from ..ranks.facts import Facts, argument_facts, first_difference, mode_facts, require_same, value_facts
+from ..ranks.facts import (
+    Facts,
+    argument_facts,
+    checksum_facts,
+    first_difference,
+    mode_facts,
+    require_same,
+    value_facts,
+)
 from ..settings import Settings, split_inputs
 from .compilation import compiling
+from .fallback import Fallback, Refusals, mode_refusal
 from .owner import Owner
 from .program import Program
 
@@ -35,6 +47,7 @@ _UNSPLIT = ("input", "buffer", "constant")
 _OTHER_CHANGE = "an attribute, a hook, a global or something inside an argument has changed"
 _SAME_MODE = "Call train, eval, no_grad, autocast and requires_grad_ alike on all ranks."
 _SAME_PATH = "Use the same parameters on all ranks, with the same values."
+_SAME_CODE = "Take the same path through forward on all ranks."
 _SAME_BATCH = (
     'These ranks must run the same code on the same batch. Only along a data axis with batch="local" may '
     "they differ."
@@ -71,8 +84,19 @@ def _tensors_in(value: object) -> list[torch.Tensor]:
 class Compiled(Transparent):
     """A compiled `forward` or function. `wrapped` is that function, or the module's own `forward`."""
 
-    def __init__(self, owner: Owner, module: nn.Module | None, wrapped: Any, path: str) -> None:
+    def __init__(
+        self,
+        owner: Owner,
+        module: nn.Module | None,
+        wrapped: Any,
+        path: str,
+        fallback: Fallback | None = None,
+    ) -> None:
         self.owner, self.module, self.wrapped, self.path = owner, module, wrapped, path
+        self._fallback = fallback or Fallback(owner)
+        self._refusals: Refusals | None = None
+        # Whether eager code of the model calls it, and so needs all of its outputs.
+        self._has_eager_caller = False
         self.compiles = 0
         self._programs: list[Program] = []
         self._history = History()
@@ -86,8 +110,11 @@ class Compiled(Transparent):
         return (
             Compiled,
             (None, None, None, self.path),
-            {k: vars(self)[k] for k in ("owner", "module", "wrapped", "_compares")},
+            {k: vars(self)[k] for k in ("owner", "module", "wrapped", "_compares", "_fallback")},
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _fallback=state.get("_fallback") or Fallback(state["owner"]))
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -109,14 +136,46 @@ class Compiled(Transparent):
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if is_capturing():
             return self.__wrapped__(*args, **kwargs)
-        if self._compares:
-            program, match = self._find_together(args, kwargs)
-        else:
-            program, match = self._find(args, kwargs)
-        return program(match)
+        if self._fallback.is_running and self._has_parameters():
+            self._fallback.announce(f"call {self.path or 'the module'}")
+        found = self._find_together(args, kwargs) if self._compares else self._find(args, kwargs)
+        if found is None:
+            return self._run_eagerly(args, kwargs)
+        return found[0](found[1], args, kwargs)
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match]:
+    @property
+    def _name(self) -> str:
+        return self.path or type(self.module if self.module is not None else self.wrapped).__name__
+
+    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._may_run_alone() and not self._fallback.is_running:
+            return self._fallback.run_alone(self.__wrapped__, args, kwargs)
+        return self._fallback.run(self.__wrapped__, self.path, args, kwargs)
+
+    def _fall_back(self, error: UntraceableError) -> None:
+        """Run calls like the refused one eagerly from now on, or raise `error` if that is not allowed."""
+        self._fallback.accept(error, self._name, once_per=(error.origin.file, error.origin.line, error.cause))
+        self._refusals = self._refusals or Refusals()
+        self._refusals.add(error)
+        # The mark stays, since `checkpoint` calls them again in backward.
+        for part in (
+            self.owner.root.modules() if self.owner.root and self.owner.settings.outputs != "whole" else ()
+        ):
+            compiled = vars(part).get("forward")
+            if isinstance(compiled, Compiled) and compiled.path and not compiled._has_eager_caller:
+                compiled._has_eager_caller = True
+                compiled._programs.clear()
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match] | None:
+        """The program for a call, or None if it runs eagerly."""
+        if error := mode_refusal(self.path, self.owner.settings.fullgraph):
+            return self._fallback.accept(error, self._name, once_per=error.cause)
+        if self._refusals is not None and self._refusals.foretell(args, kwargs):
+            return None
         programs = self._programs
+        if len(programs) > 1 and internals.has_saved_tensor_hooks():
+            # When `checkpoint` repeats a call it must find the same program, whatever has compiled since.
+            programs.sort(key=lambda program: program.number)
         for program in programs:
             if (match := program.guard(args, kwargs)) is not None:
                 if program.changes_seen != ParameterTracker.version and not program.still_fits_parameters():
@@ -126,7 +185,11 @@ class Compiled(Transparent):
                     programs.remove(program)
                     programs.insert(0, program)
                 return program, match
-        return self._add_program(args, kwargs)
+        try:
+            return self._add_program(args, kwargs)
+        except UntraceableError as error:
+            self._fall_back(error)
+            return None
 
     def _may_run_alone(self) -> bool:
         """Whether this is a submodule that sends nothing, so that one rank alone may call it."""
@@ -134,9 +197,12 @@ class Compiled(Transparent):
         is_replicated = set(info.mesh.axes) == set(info.local_axes) - {*info.resting_axes, *info.layout_axes}
         if self.module is None or self.module is self.owner.root:
             return False
-        return is_replicated or next(self.module.parameters(), None) is None
+        return is_replicated or not self._has_parameters()
 
-    def _find_together(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match]:
+    def _has_parameters(self) -> bool:
+        return self.module is not None and next(self.module.parameters(), None) is not None
+
+    def _find_together(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match] | None:
         """Find a first call's program, or with `debug` any call's. None runs unless all ranks agree."""
         if self._may_run_alone():
             self._compares = False
@@ -145,26 +211,33 @@ class Compiled(Transparent):
         # Ranks with the same place along the data axes share a batch.
         place = dict(zip(settings.mesh.axes, self.owner.communicator().coordinate))
         batch = [place[axis] for axis in settings.info.local_axes]
-        before = copy.deepcopy(self._history), list(self._programs)
+        before = copy.deepcopy(self._history), list(self._programs), copy.deepcopy(self._refusals)
         try:
             with rank_group.sharing_errors(f"compile {self.path or 'the module'}"):
                 require_same(rank_group, mode_facts(self.module, self.path), _SAME_MODE)
-                program, match = self._find(args, kwargs)
-                plain = value_facts(program.capture, match[0], ("param",))
-                require_same(rank_group, plain | program.traffic, _SAME_PATH)
+                found = self._find(args, kwargs)
+                require_same(rank_group, {self._name: "compiled" if found else "run eagerly"}, _SAME_CODE)
                 shares = len(self.owner.communicator().ranks_beside(settings.info.local_axes)) > 1
-                inputs = value_facts(program.capture, match[0], _UNSPLIT) | program.graph if shares else {}
-                inputs["the sizes"] = str(match[1] if shares else ())
-                causes, origins = argument_facts(args, kwargs), program.origins
+                causes, origins = argument_facts(args, kwargs), {}
+                if found is None:
+                    inputs = checksum_facts(args, kwargs) if shares else {}
+                else:
+                    program, match = found
+                    plain = value_facts(program.capture, match[0], ("param",))
+                    require_same(rank_group, plain | program.traffic, _SAME_PATH)
+                    inputs = (
+                        value_facts(program.capture, match[0], _UNSPLIT) | program.graph if shares else {}
+                    )
+                    inputs["the sizes"], origins = str(match[1] if shares else ()), program.origins
                 require_same(
                     rank_group, inputs, _SAME_BATCH, among=tuple(batch), causes=causes, origins=origins
                 )
         except Exception:
             # Otherwise a rank that saw another shape would go on to compile another program.
-            self._history, self._programs[:] = before
+            self._history, self._programs[:], self._refusals = before
             raise
         self._compares = settings.debug
-        return program, match
+        return found
 
     def _add_program(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match]:
         self.owner.adopt_new_parameters()
@@ -175,12 +248,12 @@ class Compiled(Transparent):
             difference = first_difference(facts, self._last_compiled_for)
             program.change = "{} is {}, and was {}".format(*difference) if difference else _OTHER_CHANGE
         self.compiles, self._last_compiled_for = self.compiles + 1, facts
-        name = self.path or type(self.module if self.module is not None else self.wrapped).__name__
-        logger.info("compiled %s (%d so far): %s", name, self.compiles, program.change)
+        program.number = self.compiles
+        logger.info("compiled %s (%d so far): %s", self._name, self.compiles, program.change)
         if self.compiles == MAX_PROGRAMS:
             logger.warning(
                 "%s has compiled %d times, the last because %s. Pass values that change as tensors.",
-                name,
+                self._name,
                 MAX_PROGRAMS,
                 program.change,
             )
@@ -196,6 +269,7 @@ class Compiled(Transparent):
         target = target_of(
             self.module if self.module is not None else self.wrapped, self.owner.settings, self.path
         )
+        target = replace(target, outputs="whole") if self._has_eager_caller else target
 
         def attempt(reach: str) -> Capture:
             return capture(target, args, kwargs, self._history, reach)
@@ -219,5 +293,11 @@ class Compiled(Transparent):
                     f"{item.name!r} is on the meta device and has no values to compute with.\n"
                     "  Fill the module first, or look at it with sw.explain."
                 )
+        failure = captured.backward_error
+        if failure is not None and not captured.trace.incoming and self._fallback.is_allowed:
+            if not isinstance(failure, UntraceableError):
+                origin = origin_of_error(failure, {}, self.path)
+                failure = UntraceableError(f"backward cannot be traced: {failure}", origin, "")
+            raise failure
         with torch.no_grad():
             return Program(captured, self.owner, self._last_gradient_slots)

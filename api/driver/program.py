@@ -56,6 +56,7 @@ class Program:
         self._is_differentiable = any(output.differentiable for output in capture.outputs)
         # For comparing with other ranks: how the call that compiled it differs from the one before,
         # its ops with their origins, and its collectives along the data axes.
+        self.number = 0
         self.change = "it is the first"
         self.graph: Facts = {}
         self.origins: Facts = {}
@@ -74,7 +75,11 @@ class Program:
 
     def _current(self) -> Executable:
         last = self._last_gradient_slots
-        slots = last.get(self._outputs, self._assumed) if last else self._assumed
+        # When `checkpoint` repeats a call it must save the same tensors, whatever has happened since.
+        follows_last = last and not internals.has_saved_tensor_hooks()
+        return self._executable(last.get(self._outputs, self._assumed) if follows_last else self._assumed)
+
+    def _executable(self, slots: tuple[int, ...]) -> Executable:
         return self._executables.get(slots) or self._compile(slots)
 
     def _variant(self, slots: tuple[int, ...]) -> Executable:
@@ -82,7 +87,7 @@ class Program:
             error = self.capture.backward_error
             raise BackwardError(f"backward could not be compiled: {error}") from error
         self._last_gradient_slots[self._outputs] = slots
-        return self._current()
+        return self._executable(slots)
 
     def _compile(self, slots: tuple[int, ...]) -> Executable:
         with compiling():
@@ -168,7 +173,7 @@ class Program:
     ) -> Tensor:
         return internals.local_of(in_layout(grad, self._concrete(tensor, symbols, sizes).layout, mesh))
 
-    def __call__(self, match: Match) -> Any:
+    def __call__(self, match: Match, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors, sizes, objects = match
         step, given = self._current(), tensors
         if self._writes:

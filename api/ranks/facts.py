@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from ... import torch_internals as internals
 from ...dialects.func import FuncOp
 from ...dialects.literals import format_fields
 from ...dialects.ops import Value, types_of
@@ -81,13 +82,32 @@ def mode_facts(module: nn.Module | None, path: str) -> Facts:
     return facts
 
 
+def _by_name(args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
+    return {f"args[{i}]": x for i, x in enumerate(args)} | {f"kwargs[{k!r}]": x for k, x in kwargs.items()}
+
+
 def argument_facts(args: Sequence[object], kwargs: Mapping[str, object]) -> Facts:
     """The facts about the arguments that are passed directly, without the values of tensors."""
-    named = {f"args[{i}]": x for i, x in enumerate(args)} | {f"kwargs[{k!r}]": x for k, x in kwargs.items()}
     return {
         f"the input {name}": _described(value) if isinstance(value, Tensor) else repr(value)
-        for name, value in named.items()
+        for name, value in _by_name(args, kwargs).items()
         if isinstance(value, Tensor | int | float | str | None)
+    }
+
+
+def _with_checksum(tensor: Tensor) -> str:
+    checksum = 0
+    for data in contents(tensor.detach().resolve_conj().resolve_neg().contiguous()):
+        checksum = zlib.crc32(data, checksum)
+    return f"{_described(tensor)} with values whose checksum is {checksum:08x}"
+
+
+def checksum_facts(args: Sequence[object], kwargs: Mapping[str, object]) -> Facts:
+    """Checksums of the dense tensors that are passed directly, for a call that has no capture."""
+    return {
+        f"the input {name}": _with_checksum(value)
+        for name, value in _by_name(args, kwargs).items()
+        if type(value) is Tensor and value.layout == torch.strided and not internals.is_transformed()
     }
 
 
@@ -96,11 +116,8 @@ def value_facts(capture: Capture, tensors: Sequence[Tensor], roles: Sequence[str
     facts = {}
     for item, tensor in zip(capture.inputs, tensors):
         if item.role in roles and layout_of(tensor) is None:
-            checksum = 0
-            for data in contents(tensor.detach().resolve_conj().resolve_neg().contiguous()):
-                checksum = zlib.crc32(data, checksum)
             name = f"input {item.name}" if item.role == "input" else f"tensor {item.name!r}"
-            facts[f"the {name}"] = f"{_described(tensor)} with values whose checksum is {checksum:08x}"
+            facts[f"the {name}"] = _with_checksum(tensor)
     return facts
 
 

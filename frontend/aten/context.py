@@ -5,13 +5,14 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
+from ...dialects.attributes import Origin
 from ...dialects.builder import Builder
 from ...dialects.ops import Value, type_of
-from ...errors import CaptureError
 from ...sharding.dtypes import DTYPES
 from ...sharding.mesh import Mesh
 from ...sharding.sizes import Shape, Size, evaluate
 from ...sharding.tensor_type import TensorType
+from ..errors import refusal
 from ..symbolic import Symbols
 from ..trace import AtenCall, Traced
 
@@ -35,7 +36,9 @@ def imports(*ops: Any) -> Callable[[_Handler], _Handler]:
 
 def dtype_name(dtype: torch.dtype) -> str:
     if dtype not in _DTYPE_NAMES:
-        raise CaptureError(f"tensors of type {dtype} cannot be compiled.\n  View them as an integer type.")
+        raise refusal(
+            f"tensors of type {dtype} cannot be compiled.", Origin(), "View them as an integer type."
+        )
     return _DTYPE_NAMES[dtype]
 
 

@@ -2,6 +2,7 @@
 
 import enum
 import fractions
+import numbers
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -44,6 +45,8 @@ class GuardWriter(FunctionWriter):
         self.tensors: list[str] = []
         self.objects: list[str] = []
         self._late: list[str] = []
+        # Which lines compare numbers or shapes.
+        self._numeric: set[int] = set()
 
     def require(self, condition: str) -> None:
         self.lines.append(f"if not ({condition}): return None")
@@ -61,6 +64,8 @@ class GuardWriter(FunctionWriter):
 
     def require_value(self, source: str, value: object) -> None:
         boxed = self.constant((value,))
+        if isinstance(value, numbers.Number | torch.Size):
+            self._numeric.add(len(self.lines))
         self.require(f"{source} is {boxed}[0] or {self.constant(same_value)}({source}, {boxed}[0])")
 
     def require_modes(self) -> None:
@@ -88,6 +93,8 @@ class GuardWriter(FunctionWriter):
         if tensor.is_contiguous() and 1 in tensor.shape:
             # The stride of a dimension of size 1 means nothing, and differs with how it was made.
             condition = f"{source}.is_contiguous()"
+        if is_static:
+            self._numeric.add(len(self.lines))
         (self.require if is_static else self.require_last)(f"{source}.shape == {shape} and {condition}")
 
     def require_distributed_parameter(self, source: str, parameter: torch.Tensor) -> None:
@@ -110,6 +117,13 @@ class GuardWriter(FunctionWriter):
         for condition in (*symbols.assumptions(), *self._late):
             self.require(condition)
         result = f"return [{', '.join(self.tensors)}], {tuple_text(names)}, {tuple_text(self.objects)}"
-        body = [f"    {line}" for line in (*self.lines, result)]
+        return self._function([*self.lines, result])
+
+    def finish_loosely(self) -> Callable[[tuple[Any, ...], dict[str, Any]], object]:
+        """A guard that ignores numbers and shapes, so that ranks with their own sizes get one answer."""
+        lines = [line for index, line in enumerate(self.lines) if index not in self._numeric]
+        return self._function([*lines, "return True"])
+
+    def _function(self, lines: list[str]) -> Guard:
         handler = ["except (LookupError, AttributeError, ValueError, ArithmeticError):", "    return None"]
-        return self.build("guard", "args, kwargs", ["try:", *body, *handler])
+        return self.build("guard", "args, kwargs", ["try:", *(f"    {line}" for line in lines), *handler])

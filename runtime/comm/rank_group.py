@@ -95,7 +95,9 @@ class RankGroup(NamedTuple):
         except (RankError, CommunicationError):
             raise
         except Exception as error:
-            if self.process_group is not None:
+            # In nested blocks, the others have left the outer one by the time it sees the error.
+            if self.process_group is not None and not hasattr(error, "is_shared"):
+                vars(error)["is_shared"] = True
                 is_ours = isinstance(error, ShardwrightError)
                 failure = str(error) if is_ours else f"cannot {what}: {type(error).__name__}: {error}"
                 self._exchange(_Message(dist.get_rank(), what, failure=failure))

@@ -1,0 +1,135 @@
+"""Runs a module's own `forward` eagerly when it cannot be compiled. Its children still compile."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from ... import torch_internals as internals
+from ...errors import UnsupportedError
+from ...frontend.errors import UntraceableError
+from ...frontend.origins import current_origin
+from ...runtime.comm.random_state import share_random_state
+from ..ranks.facts import digest
+from .owner import Owner
+
+logger = logging.getLogger("shardwright")
+
+# After this many refused captures that no earlier one foretold, a module stops trying.
+_MAX_REFUSALS = 8
+
+
+class EagerModule(NamedTuple):
+    """A module that runs eagerly, by its path, with the line that is the cause. Its callers do so too."""
+
+    module: str
+    file: str
+    line: int
+    reason: str
+
+    @staticmethod
+    def of(error: UntraceableError) -> "EagerModule":
+        return EagerModule(error.origin.module, error.origin.file, error.origin.line, error.cause)
+
+
+def mode_refusal(path: str, fullgraph: bool) -> UntraceableError | None:
+    """Why this thread's autograd modes need each op to run on its own, if they do."""
+    if internals.is_transformed():
+        cause = "torch.func and forward-mode differentiation need each op to run on its own."
+        remedy = "Use backward() or torch.autograd.grad."
+    elif torch.is_anomaly_enabled() and not fullgraph:
+        cause, remedy = "detect_anomaly names the op that fails only if each runs on its own.", ""
+    else:
+        return None
+    return UntraceableError(cause, current_origin({})._replace(module=path), remedy)
+
+
+class Refusals:
+    """The calls of one module that could not be captured, so that calls like them need not try."""
+
+    def __init__(self) -> None:
+        self._guards: list[Callable[[tuple[Any, ...], dict[str, Any]], object]] = []
+
+    def add(self, error: UntraceableError) -> None:
+        if error.applies is None or len(self._guards) + 1 >= _MAX_REFUSALS:
+            self._guards = [lambda args, kwargs: True]
+        else:
+            self._guards.append(error.applies)
+
+    def foretell(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return any(guard(args, kwargs) for guard in self._guards)
+
+
+class Fallback:
+    """What the modules of one `owner` share when they run eagerly."""
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner = owner
+        self.is_running = False
+        self._logged: set[object] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fallback, (None,), {"owner": self.owner}
+
+    @property
+    def is_allowed(self) -> bool:
+        """A function's parameters stay plain, so eager code would not average their gradients."""
+        settings = self.owner.settings
+        return not settings.fullgraph and (self.owner.root is not None or not settings.info.local_axes)
+
+    def accept(self, error: UntraceableError, name: str, once_per: object) -> None:
+        """Log that the module `name` runs eagerly, or raise `error` if it may not."""
+        if not self.is_allowed:
+            raise error
+        if once_per not in self._logged:
+            self._logged.add(once_per)
+            logger.warning("%s runs eagerly: %s", error.origin.module or name, error)
+
+    def announce(self, what: str) -> None:
+        """Raise on all ranks unless all are about to do `what`. Eager code may take any path on each."""
+        if self.is_running and self.owner.device_mesh is not None:
+            self.owner.rank_group.gather(None, what)
+
+    def run_alone(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a `forward` that sends nothing."""
+        if dtype := self.owner.settings.fsdp_dtype("param_dtype"):
+            args, kwargs = _with_dtype((args, kwargs), dtype)
+        return forward(*args, **kwargs)
+
+    def run(
+        self, forward: Callable[..., Any], path: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        owner = self.owner
+        if self.is_running or owner.device_mesh is None:
+            return self.run_alone(forward, args, kwargs)
+        rt, name = owner.communicator(), path or "the module"
+        if rt.store is not None:
+            rt.store.await_agreement(f"eager-{digest(path)}", rt.ranks_beside(()), f"{name} runs eagerly")
+        self.is_running = True
+        try:
+            with owner.rank_group.sharing_errors(f"return from {name}"):
+                self.announce(f"run {name} eagerly")
+                owner.adopt_new_parameters()
+                local = owner.settings.info.local_axes
+                share_random_state(rt, [axis for axis in rt.mesh.axes if axis not in local])
+                result = self.run_alone(forward, args, kwargs)
+                _require_no_new_parameters(owner.root)
+        finally:
+            self.is_running = False
+        return result
+
+
+def _with_dtype(inputs: Any, dtype: torch.dtype) -> Any:
+    return internals.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
+
+
+def _require_no_new_parameters(root: nn.Module | None) -> None:
+    for name, parameter in root.named_parameters() if root is not None else ():
+        if not isinstance(parameter, DTensor):
+            raise UnsupportedError(
+                f"the parameter {name!r} was made during forward, so each rank has used its own.\n"
+                "  Make it in __init__, or call the module again: it is sharded from then on."
+            )

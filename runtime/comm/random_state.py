@@ -1,0 +1,39 @@
+"""Gives ranks that share a batch the same random numbers in eager code."""
+
+import pickle
+import random
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from .communicator import Communicator
+
+# Room for the pickled states of torch's generators, Python's and NumPy's.
+_MESSAGE_BYTES = 1 << 14
+
+
+def share_random_state(rt: Communicator, axes: Sequence[str]) -> None:
+    """Set the global generators to those of the first rank along `axes`."""
+    if not (axes := [axis for axis in axes if rt.mesh.size(axis) > 1]):
+        return
+    generators = [torch.default_generator]
+    if rt.device.type == "cuda":
+        generators.append(torch.cuda.default_generators[rt.device.index])
+    numpy = sys.modules.get("numpy")
+    ours = (
+        [bytes(g.get_state().tolist()) for g in generators],
+        random.getstate(),
+        numpy and numpy.random.get_state(),
+    )
+    message = _as_tensor(pickle.dumps(ours).ljust(_MESSAGE_BYTES)).to(rt.device)
+    states, pythons, numpys = pickle.loads(bytes(rt.from_first(message, axes, "the random state").tolist()))
+    for generator, state in zip(generators, states):
+        generator.set_state(_as_tensor(state))
+    random.setstate(pythons)
+    if numpy and numpys:
+        numpy.random.set_state(numpys)
+
+
+def _as_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
