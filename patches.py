@@ -13,7 +13,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial, wraps
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -148,6 +148,32 @@ def unfused_rnns() -> Iterator[None]:
     finally:
         for name in names:
             vars(functions).pop(name, None)
+
+
+def intercept_gradient_requests(
+    on_hook: Callable[[Any, Any], Any], on_retain: Callable[[Any], bool], on_backward: Callable[..., Any]
+) -> None:
+    """Offer `register_hook` and `retain_grad` to functions that return nothing unless they take them over.
+
+    `on_backward` runs each backward pass, and gets torch's entry to its engine first.
+    """
+    import torch
+
+    tensor: Any = torch.Tensor
+    autograd: Any = torch.autograd
+    plain_hook, plain_retain = tensor.register_hook, tensor.retain_grad
+
+    @wraps(plain_hook)
+    def register_hook(self: Any, hook: Any) -> Any:
+        return on_hook(self, hook) or plain_hook(self, hook)
+
+    @wraps(plain_retain)
+    def retain_grad(self: Any) -> None:
+        if not on_retain(self):
+            plain_retain(self)
+
+    tensor.register_hook, tensor.retain_grad = register_hook, retain_grad
+    autograd._engine_run_backward = partial(on_backward, autograd._engine_run_backward)
 
 
 def before_optimizer_steps(hook: Callable[[Any, Any, Any], None]) -> None:

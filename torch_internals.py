@@ -3,6 +3,7 @@
 Those that it replaces or adds to are in `patches`.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._utils import _set_obj_state
@@ -82,6 +84,10 @@ def without_saved_tensor_hooks() -> Iterator[None]:
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+def dense_strides(shape: Sequence[Any]) -> list[Any]:
+    return list(make_contiguous_strides_for(list(shape)))
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return _C._storage_id(tensor)
 
@@ -90,9 +96,29 @@ def last_autograd_node() -> int:
     return _C._autograd._get_sequence_nr() - 1
 
 
+def sequence_number(node: Any) -> int:
+    """It is larger for an autograd node that was made later."""
+    return node._sequence_nr()
+
+
+def is_gradient_wanted(node: Any) -> bool:
+    """Whether the running backward goes on to `node`, or returns what arrives there."""
+    try:
+        return node is not None and _C._will_engine_execute_node(node)
+    except RuntimeError:
+        # It refuses to answer for a leaf whose gradient `autograd.grad` returns.
+        return True
+
+
 def running_autograd_node() -> int | None:
     node = _C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Its `.grad`, with no warning if it is no leaf."""
+    with warnings.catch_warnings(action="ignore"):
+        return tensor.grad
 
 
 def version_of(tensor: torch.Tensor) -> int:

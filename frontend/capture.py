@@ -14,13 +14,15 @@ from ..dialects.attributes import Origin
 from ..errors import ShardwrightError
 from .errors import UntraceableError, recording_refusals, refusal, value_dependence
 from .origins import current_origin, origin_of_error
+from .output_graph import OutputGraph, output_graph
 from .python.effects import Effects, EffectWriter, OutputSlot
 from .python.guards import Guard
+from .python.snapshots import Entries
 from .python.state import Place, PythonState
 from .python.watch import watching
 from .symbolic import History, Symbols
 from .trace import CAPTURE_SEED, Trace
-from .tracer import Tracer
+from .tracer import TracedMemory, Tracer
 
 
 class CapturedInput(NamedTuple):
@@ -52,8 +54,24 @@ class Capture:
     backward_effects: Effects | None
     # Why outputs other than the scalar ones cannot be given gradients, if they cannot.
     backward_error: Exception | None
-    # The `outputs` option that it was captured under.
-    output_mode: str
+    output_graph: OutputGraph
+    target: "CaptureTarget"
+
+
+class Derivative(NamedTuple):
+    """A backward pass to capture as a forward, which then returns the gradients and has no effects.
+
+    The outputs in `slots` get gradients, and those in `replaced` have their total gradient replaced, as by a
+    hook. These are further inputs, in this order, and `differentiable` says which of them are. It returns the
+    gradients of the outputs in `of_slots`, and then of the inputs named in `of_inputs`.
+    """
+
+    slots: tuple[int, ...]
+    replaced: tuple[int, ...]
+    differentiable: tuple[bool, ...]
+    of_slots: tuple[int, ...]
+    of_inputs: tuple[str, ...]
+    creates_graph: bool
 
 
 @dataclass(frozen=True)
@@ -72,6 +90,7 @@ class CaptureTarget:
     layout_of: Callable[[torch.Tensor], Hashable]
     compute_dtype: torch.dtype | None = None
     device: torch.device | None = None
+    derivative: Derivative | None = None
 
 
 class _Capturer:
@@ -260,8 +279,11 @@ class _Capturer:
             self._raise_first_refusal()
             self._require_replayable()
             effects = self._effects({}, result)
+            if target.derivative is not None:
+                effects = self._differentiate(target.derivative)
             trace.forward_outputs = len(self._slots)
             differentiable = [grad_enabled and self._is_differentiable(slot) for slot in self._slots]
+            graph = output_graph({i: slot.tensor for i, slot in enumerate(self._slots) if differentiable[i]})
             error, backward_effects = (
                 self._trace_backward(differentiable) if any(differentiable) else (None, None)
             )
@@ -270,8 +292,39 @@ class _Capturer:
         outputs = [CapturedOutput(slot.use, slot.input, flag) for slot, flag in zip(self._slots, flags)]
         guard = state.guards.finish(self.symbols)
         return Capture(
-            trace, self.symbols, self.inputs, outputs, guard, effects, backward_effects, error, target.outputs
+            trace, self.symbols, self.inputs, outputs, guard, effects, backward_effects, error, graph, target
         )
+
+    def _differentiate(self, derivative: Derivative) -> Effects:
+        outputs, given = [slot.tensor for slot in self._slots], []
+        for slot, flag in zip((*derivative.slots, *derivative.replaced), derivative.differentiable):
+            shape = list(outputs[slot].shape)
+            example = torch.empty(
+                0, dtype=outputs[slot].dtype, device=outputs[slot].device, requires_grad=flag
+            )
+            item = CapturedInput(f"<gradient {len(given)}>", "input", example)
+            given.append(self._add_input(item, "None", shape, internals.dense_strides(shape)))
+        for slot, gradient in zip(derivative.replaced, given[len(derivative.slots) :]):
+            outputs[slot].register_hook(lambda _, gradient=gradient: gradient)
+        leaves = {item.name: leaf for item, leaf in zip(self.inputs, self._leaves)}
+        with self._running(), internals.without_autocast():
+            gradients = torch.autograd.grad(
+                [outputs[slot] for slot in derivative.slots],
+                [
+                    *(outputs[slot] for slot in derivative.of_slots),
+                    *map(leaves.__getitem__, derivative.of_inputs),
+                ],
+                given[: len(derivative.slots)],
+                create_graph=derivative.creates_graph,
+                allow_unused=True,
+            )
+            with torch.set_grad_enabled(derivative.creates_graph):
+                gradients = [None if gradient is None else gradient.clone() for gradient in gradients]
+        self._slots.clear()
+        writer = EffectWriter(self.state, self.tracer, self._slots, "whole", self._entry)
+        effects = writer.finish(writer.expression(gradients, "returned"), lambda index: False)
+        self.tracer.trace.outputs[:] = [self.tracer.read(slot.tensor) for slot in self._slots]
+        return effects
 
     def _is_differentiable(self, slot: OutputSlot) -> bool:
         return slot.tensor.requires_grad and not (slot.use == "written" and slot.tensor.is_leaf)
@@ -298,6 +351,11 @@ class _Capturer:
         text = writer.expression(result, "returned")
         effects = writer.finish(text, lambda index: self.target.layout_of(self.inputs[index].example) is None)
         self.tracer.trace.outputs += [self.tracer.read(slot.tensor) for slot in self._slots[first:]]
+        for slot in self._slots[first:]:
+            if slot.tensor.retains_grad:
+                cause = "an activation that outlives forward keeps its gradient, through retain_grad()."
+                origin = call.origin if (call := self.tracer.read(slot.tensor).call) else self._entry
+                raise refusal(cause, origin._replace(module=self.target.path), "Use register_hook instead.")
         self._wrote = bool(writer.lines) or len(self._slots) > first
         return effects
 
@@ -321,8 +379,29 @@ class _Capturer:
                 self._run_backward(scalars if len(scalars) < len(slots) else [], keep_graph=False)
             except Exception:
                 self._refusals.clear()
+        self._require_no_running_state(writes)
         effects = self._effects(writes, None)
         return failure, effects if self._wrote else None
+
+    def _require_no_running_state(self, writes_before: dict[TracedMemory, int]) -> None:
+        """Refuse a backward that updates what it reads. It would read that as it was during forward."""
+        tracer = self.tracer
+        names = [
+            (item.name, tracer.write_origins[memory])
+            for item, memory in zip(self.inputs, tracer.input_memories)
+            if memory.writes > writes_before.get(memory, 0)
+            and memory.input in tracer.trace.inputs_behind([memory.value])
+        ]
+        names += [
+            (entries.paths[key], self._entry)
+            for entries in self.state.snapshots.values()
+            if isinstance(entries, Entries)
+            for key, _ in entries.changes()
+            if key in entries.paths and key in entries.original
+        ]
+        for name, origin in names:
+            cause = f"backward updates {name!r}, which may have changed since forward."
+            raise refusal(cause, origin._replace(module=self.target.path), "Append to a list instead.")
 
     def _run_backward(self, slots: list[int], keep_graph: bool) -> None:
         trace, outputs = self.tracer.trace, [self._slots[index].tensor for index in slots]

@@ -100,3 +100,22 @@ class Trace:
             elif not absent.isdisjoint(operands):
                 absent.update(filter(None, call.results))
         return absent
+
+    def inputs_behind(self, values: Collection[Traced]) -> set[int]:
+        """The indices of the inputs from which `values` are computed."""
+        needed = set(values)
+        for call in reversed([*self.forward, *self.backward]):
+            if not needed.isdisjoint(call.results):
+                needed.update(call.operands())
+        return {index for index, value in enumerate(self.inputs) if value in needed}
+
+    def cloned_inputs(self) -> set[int]:
+        """The indices of the inputs of which forward calls `clone()`, on all or on a view."""
+        index, cloned = {value: position for position, value in enumerate(self.inputs)}, set()
+        for call in self.forward:
+            if call.op is aten.clone.default and call.arguments[1] is not torch.contiguous_format:
+                value = call.arguments[0]
+                while value.call is not None and getattr(value.call.op, "is_view", False):
+                    value = value.call.arguments[0]
+                cloned.add(value)
+        return {index[value] for value in cloned if value in index}

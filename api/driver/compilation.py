@@ -63,7 +63,7 @@ class Compilation:
     ) -> None:
         self.decisions = decisions or Decisions()
         self.capture, self.slots, self.settings = capture, tuple(slots), settings
-        uses = ("held", "returned") if capture.output_mode == "sharded" else ("held",)
+        uses = ("held", "returned") if capture.target.outputs == "sharded" else ("held",)
         self.free = [slot for slot, output in enumerate(capture.outputs) if output.use in uses]
         self.func, self.inputs = import_capture(capture, settings.mesh, slots, self.free)
         self.examples = [None if index is None else capture.inputs[index].example for index in self.inputs]

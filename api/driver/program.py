@@ -15,6 +15,7 @@ from ...frontend.capture import Capture
 from ...frontend.python.guards import Match
 from ...runtime.step.autograd import Executable, Sizes, apply_step
 from ...runtime.step.loading import load_source
+from ...runtime.step.observers import watch_gradient_requests
 from ...runtime.tensors.dtensors import layout_of, own_part
 from ...runtime.tensors.parameters import ParameterTracker
 from ...runtime.tensors.subclasses import HeldDTensor, in_layout, like, wrapper
@@ -24,6 +25,8 @@ from ...sharding.tensor_type import TensorType
 from ..ranks.agreement import PHASES, data_traffic, phase_of
 from ..ranks.facts import Facts
 from .compilation import assumed_slots, compiling
+from .derivatives import Derivatives, ProgramCall
+from .kept_arguments import are_flat, kept
 from .owner import Owner
 
 Convert = Callable[[Tensor, Sizes], Tensor]
@@ -61,7 +64,13 @@ class Program:
         self.graph: Facts = {}
         self.origins: Facts = {}
         self.traffic: Facts = {}
+        self._has_flat_arguments: bool | None = None
+        # The inputs that the step gets copies of, since backward must read them as they were.
+        self._copied = {index for _, index in self._writes} if self._is_differentiable else set()
+        if capture.output_graph.feeding:
+            watch_gradient_requests()
         self._current()
+        self._derivatives = Derivatives(capture, owner, self._inputs, partial(Program, owner=owner))
         self._layouts = self._parameter_layouts()
         self.changes_seen = ParameterTracker.version
 
@@ -125,6 +134,12 @@ class Program:
             self.traffic |= {} if is_variant else data_traffic(host, name, self._local_axes)
         if not is_variant:
             self.graph, self.origins = graph, compilation.origins
+        self._copied |= trace.cloned_inputs() & {compilation.inputs[index] for index in host.saved_arguments}
+        behind = trace.inputs_behind([trace.outputs[slot] for slot in slots])
+        needed = {i for i, index in enumerate(compilation.inputs) if index in behind} | {
+            *host.saved_arguments
+        }
+        feeding, conflicts = self.capture.output_graph
         self._executables[slots] = Executable(
             forward=phases["forward"],
             backward=phases.get("backward"),
@@ -147,6 +162,10 @@ class Program:
             overwritten=host.overwritten,
             saved_arguments=host.saved_arguments,
             saved_slots=host.saved_slots,
+            needed_arguments=sorted(needed),
+            feeding=feeding,
+            conflicts=conflicts,
+            is_last=conflicts.keys() <= set().union(*(conflicts[slot] for slot in slots)),
         )
         return self._executables[slots]
 
@@ -173,22 +192,28 @@ class Program:
     ) -> Tensor:
         return internals.local_of(in_layout(grad, self._concrete(tensor, symbols, sizes).layout, mesh))
 
-    def __call__(self, match: Match, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, match: Match, args: tuple[Any, ...], kwargs: dict[str, Any], seed: Tensor | None = None
+    ) -> Any:
         tensors, sizes, objects = match
         step, given = self._current(), tensors
         if self._writes:
             self._require_apart(tensors)
-            # Backward reads them as they were.
-            written = {index for _, index in self._writes} if self._is_differentiable else ()
-            given = [tensor.clone() if index in written else tensor for index, tensor in enumerate(tensors)]
+        if self._copied:
+            given = [x.clone() if index in self._copied else x for index, x in enumerate(tensors)]
         arguments = [given[index] for index in self._inputs]
         if self._takes_seed:
             step.forward.prepare()
-            arguments.append(step.rt.seed(self._local_axes))
+            arguments.append(seed := step.rt.seed(self._local_axes) if seed is None else seed)
         if self._is_differentiable:
-            has_effects = self.capture.backward_effects is not None
-            after = partial(self._after_backward, tensors, sizes, objects) if has_effects else None
-            outputs = apply_step(step, sizes, after, *arguments)
+            if self._has_flat_arguments is None:
+                self._has_flat_arguments = not self._writes and are_flat(args, kwargs)
+            passed = args, kwargs
+            if not self._has_flat_arguments:
+                passed = kept(passed, {id(tensors[index]): given[index] for _, index in self._writes})
+            after = partial(self._after_backward, match) if self.capture.backward_effects else None
+            call = ProgramCall(self._derivatives, given, sizes, seed, passed, after)
+            outputs = apply_step(step, sizes, call, *arguments)
         else:
             with torch.no_grad():
                 outputs = step.run(arguments, sizes)[0]
@@ -196,9 +221,8 @@ class Program:
             self._write_back(dict(enumerate(outputs)), tensors)
         return self.capture.effects(outputs, sizes, objects)
 
-    def _after_backward(
-        self, tensors: list[Tensor], sizes: Sizes, objects: Any, outputs: dict[int, Tensor]
-    ) -> None:
+    def _after_backward(self, match: Match, outputs: dict[int, Tensor]) -> None:
+        tensors, sizes, objects = match
         self._write_back(outputs, tensors)
         if self.capture.backward_effects is not None:
             self.capture.backward_effects(

@@ -119,7 +119,7 @@ class GuardWriter(FunctionWriter):
         result = f"return [{', '.join(self.tensors)}], {tuple_text(names)}, {tuple_text(self.objects)}"
         return self._function([*self.lines, result])
 
-    def finish_loosely(self) -> Callable[[tuple[Any, ...], dict[str, Any]], object]:
+    def finish_loosely(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
         """A guard that ignores numbers and shapes, so that ranks with their own sizes get one answer."""
         lines = [line for index, line in enumerate(self.lines) if index not in self._numeric]
         return self._function([*lines, "return True"])

@@ -1,6 +1,6 @@
 """A compiled step as one node of torch's autograd graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,6 +11,7 @@ from ... import torch_internals as internals
 from ...errors import BackwardError
 from ..comm.communicator import Communicator
 from .accumulation import drop_cleared, watch_held
+from .observers import StepCall, observe
 from .phase import Phase
 
 Sizes: TypeAlias = tuple[int, ...]
@@ -43,6 +44,12 @@ class Executable:
     overwritten: Sequence[int]
     saved_arguments: Sequence[int]
     saved_slots: Sequence[int]
+    # The arguments that must be as they were if forward runs again for this backward.
+    needed_arguments: Sequence[int]
+    # See `OutputGraph`. `is_last` says whether this backward leaves no other possible.
+    feeding: Sequence[int]
+    conflicts: Mapping[int, frozenset[int]]
+    is_last: bool
 
     def run(self, tensors: Sequence[Tensor], sizes: Sizes) -> tuple[list[Tensor], list[Tensor]]:
         """Run forward outside autograd, and return the outputs and what backward needs."""
@@ -79,39 +86,44 @@ class _StepFunction(torch.autograd.Function):
     """The autograd node of an `Executable`."""
 
     @staticmethod
-    def forward(ctx: Any, step: Executable, sizes: Sizes, after: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, step: Executable, sizes: Sizes, call: StepCall, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         outputs, saved = step.run(tensors, sizes)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if step.constant_slots:
             ctx.mark_non_differentiable(*[outputs[slot] for slot in step.constant_slots])
-        ctx.step, ctx.sizes, ctx.after, ctx.arguments, ctx.versions = (
-            step,
-            sizes,
-            after,
-            tensors,
-            internals.versions(tensors),
-        )
+        ctx.step, ctx.sizes, ctx.step_call, ctx.arguments = step, sizes, call, tensors
+        ctx.versions, ctx.spent, ctx.observers = internals.versions(tensors), (), None
         ctx.shown = [outputs[slot].detach() for slot in step.saved_slots]
         ctx.shown_versions = internals.versions(ctx.shown)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
-        if torch.is_grad_enabled():
-            raise BackwardError(
-                "double backward (create_graph=True) through a compiled module is not supported.\n"
-                "  Take the inner gradient inside forward, where torch.autograd.grad is compiled too."
-            )
-        if ctx.arguments is None:
+        slots = tuple([slot for slot, gradient in enumerate(incoming) if gradient is not None])
+        if ctx.arguments is None or (ctx.spent and not ctx.spent.isdisjoint(slots)):
             raise BackwardError(
                 "cannot backward through the graph a second time: its saved tensors are freed.\n"
                 "  Pass retain_graph=True to the first backward."
             )
-        slots = tuple([slot for slot, gradient in enumerate(incoming) if gradient is not None])
         gradients: list[Any] = [None] * (3 + len(ctx.arguments))
         if not slots:
             return tuple(gradients)
+        call = ctx.step_call
+        if ctx.observers or torch.is_grad_enabled():
+            _require_unchanged(ctx, range(len(ctx.arguments)))
+            by_slot = {slot: incoming[slot] for slot in slots}
+            if (replaced := observe(ctx, call, by_slot)[0]) or torch.is_grad_enabled():
+                nodes = enumerate(ctx.next_functions)
+                wanted = [index for index, (node, _) in nodes if internals.is_gradient_wanted(node)]
+                for index, gradient in zip(wanted, call.gradients(by_slot, replaced, (), wanted)):
+                    gradients[3 + index] = gradient
+                internals.release_saved_tensors(ctx)
+                if not internals.backward_keeps_graph():
+                    _spend(ctx, slots)
+                return tuple(gradients)
         arguments = ctx.arguments if ctx.step.rt.watches or not ctx.step.rt.syncing else None
         step, saved = _saved_for(ctx, slots)
         if step.rt.watches:
@@ -135,8 +147,8 @@ class _StepFunction(torch.autograd.Function):
         for index, gradient in zip(step.gradients, made):
             wrap = step.wrap_gradient.get(index)
             gradients[3 + index] = gradient if wrap is None or gradient is None else wrap(gradient, sizes)
-        if ctx.after is not None:
-            ctx.after(dict(zip(step.backward_slots, outputs)))
+        if call.after_backward is not None:
+            call.after_backward(dict(zip(step.backward_slots, outputs)))
         return tuple(gradients)
 
     @staticmethod
@@ -149,7 +161,8 @@ class _StepFunction(torch.autograd.Function):
 def _saved_for(ctx: Any, slots: tuple[int, ...]) -> tuple[Executable, list[Tensor]]:
     step: Executable = ctx.step
     keeps_graph = internals.backward_keeps_graph()
-    if slots == step.slots and (not ctx.shown or internals.versions(ctx.shown) == ctx.shown_versions):
+    is_intact = not ctx.spent and (not ctx.shown or internals.versions(ctx.shown) == ctx.shown_versions)
+    if slots == step.slots and is_intact:
         _require_unchanged(ctx, step.saved_arguments)
         saved = list(ctx.saved_tensors)
         for index in step.overwritten if keeps_graph else ():
@@ -157,13 +170,23 @@ def _saved_for(ctx: Any, slots: tuple[int, ...]) -> tuple[Executable, list[Tenso
         internals.release_saved_tensors(ctx)
     else:
         # Other outputs got gradients than forward assumed, or the caller wrote to one that was saved.
-        _require_unchanged(ctx, range(len(ctx.arguments)))
-        internals.release_saved_tensors(ctx)
         step = step.variant(slots)
+        _require_unchanged(ctx, step.needed_arguments)
+        internals.release_saved_tensors(ctx)
         saved = step.run(ctx.arguments, ctx.sizes)[1]
-    if not keeps_graph:
-        ctx.arguments = ctx.shown = None
+    if not keeps_graph and step.is_last:
+        ctx.arguments = ctx.shown = ctx.step_call = None
+    elif not keeps_graph:
+        _spend(ctx, slots)
     return step, saved
+
+
+def _spend(ctx: Any, slots: tuple[int, ...]) -> None:
+    """Note a backward that frees its graph. Outputs that share none of it may still have their own."""
+    conflicts = ctx.step.conflicts
+    ctx.spent, ctx.shown = frozenset(ctx.spent).union(*(conflicts[slot] for slot in slots)), None
+    if len(ctx.spent) == len(conflicts):
+        ctx.arguments = ctx.step_call = None
 
 
 apply_step = internals.bare_apply(_StepFunction)
