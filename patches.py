@@ -7,15 +7,16 @@ import builtins
 import cProfile
 import gc
 import linecache
+import logging
 import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from types import FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from .versions import release
 
@@ -59,6 +60,65 @@ def redirected_print(redirect: Callable[[FrameType], Callable[..., None] | None]
         yield
     finally:
         builtins.print = plain_print
+
+
+@contextmanager
+def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    for name, value in attributes.items():
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            setattr(owner, name, before[name]) if name in before else delattr(owner, name)
+
+
+@contextmanager
+def shadowed_builtins() -> Iterator[Callable[[dict[str, Any], str, Any], None]]:
+    """Give a function that hides a builtin behind a global of one Python module, until the block ends."""
+    shadowed: list[tuple[dict[str, Any], str, Any]] = []
+
+    def shadow(namespace: dict[str, Any], name: str, value: Any) -> None:
+        namespace[name] = value
+        shadowed.append((namespace, name, value))
+
+    try:
+        yield shadow
+    finally:
+        for namespace, name, value in shadowed:
+            if namespace.get(name) is value:
+                del namespace[name]
+
+
+def redirected_logging(
+    on_level: Callable[[Any, int, FrameType], None], keeps: Callable[[Any, Any, FrameType], bool]
+) -> AbstractContextManager[None]:
+    """Report each level that a logger is asked about, and emit no record that `keeps` takes."""
+    plain_is_enabled, plain_handle = logging.Logger.isEnabledFor, logging.Logger.handle
+
+    def is_enabled(logger: logging.Logger, level: int) -> bool:
+        on_level(logger, level, sys._getframe(1))
+        return plain_is_enabled(logger, level)
+
+    def handle(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if not keeps(logger, record, sys._getframe(1)):
+            plain_handle(logger, record)
+
+    return _replaced(logging.Logger, isEnabledFor=is_enabled, handle=handle)
+
+
+def redirected_imports(
+    on_import: Callable[[str, Callable[[], Any], FrameType], Any],
+) -> AbstractContextManager[None]:
+    """Leave it to `on_import` to call the function that loads a module."""
+    machinery = sys.modules["_frozen_importlib"]
+    plain_load = machinery._find_and_load
+
+    def load(name: str, *args: Any, **kwargs: Any) -> Any:
+        return on_import(name, lambda: plain_load(name, *args, **kwargs), sys._getframe(1))
+
+    return _replaced(machinery, _find_and_load=load)
 
 
 @contextmanager
@@ -116,6 +176,55 @@ def observed_modules(
     finally:
         module_class.__setattr__ = plain_set
         del module_class.__getattribute__
+
+
+def observed_fakes(
+    read_missing: Callable[[Any, str, FrameType], Any],
+    write: Callable[[Any, str, Any, FrameType], bool],
+    on_grad: Callable[[Any, FrameType], None],
+) -> AbstractContextManager[None]:
+    """Ask for the attributes that a fake lacks, offer `write` those set, and report reads of `grad`."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    plain_set, plain_grad = FakeTensor.__setattr__, cast(Any, FakeTensor.grad)
+
+    def get_missing(fake: FakeTensor, name: str) -> Any:
+        return read_missing(fake, name, sys._getframe(1))
+
+    def set_attribute(fake: FakeTensor, name: str, value: Any) -> None:
+        if not write(fake, name, value, sys._getframe(1)):
+            plain_set(fake, name, value)
+
+    def get_grad(fake: FakeTensor) -> Any:
+        on_grad(fake, sys._getframe(1))
+        return plain_grad.__get__(fake)
+
+    grad = property(get_grad, plain_grad.__set__, plain_grad.__delete__)
+    return _replaced(FakeTensor, __getattr__=get_missing, __setattr__=set_attribute, grad=grad)
+
+
+@contextmanager
+def redirected_symbols(names: Iterable[str], call: Callable[..., Any]) -> Iterator[None]:
+    """Turn these methods of symbolic numbers into `call(caller's frame, name, plain method, *arguments)`."""
+    import torch
+
+    def redirected(name: str, plain: Any) -> Any:
+        def method(symbol: Any, *args: Any) -> Any:
+            return call(sys._getframe(1), name, plain, symbol, *args)
+
+        def get_attribute(symbol: Any, attribute: str) -> Any:
+            # Torch reads `node` all the time.
+            if attribute == "node":
+                return plain(symbol, attribute)
+            return call(sys._getframe(1), name, plain, symbol, attribute)
+
+        return get_attribute if name == "__getattribute__" else method
+
+    with ExitStack() as stack:
+        for cls in (torch.SymInt, torch.SymFloat, torch.SymBool):
+            methods = {name: redirected(name, getattr(cls, name)) for name in names}
+            stack.enter_context(_replaced(cls, **methods))
+        yield
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 Those that it replaces or adds to are in `patches`.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -39,6 +40,46 @@ without_autocast = _C._DisableAutocast
 is_profiling = _C._autograd._profiler_enabled
 scaled_mm = torch._scaled_mm
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+has_function_mode = _C._is_torch_function_mode_enabled
+
+# How to read and set the global switches that a program might leave changed.
+SWITCHES = {
+    "deterministic": (_C._get_deterministic_algorithms, _C._set_deterministic_algorithms),
+    "cudnn": (_C._get_cudnn_enabled, _C._set_cudnn_enabled),
+    "cudnn benchmark": (_C._get_cudnn_benchmark, _C._set_cudnn_benchmark),
+    "cudnn deterministic": (_C._get_cudnn_deterministic, _C._set_cudnn_deterministic),
+    "mkldnn": (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled),
+    "flash attention": (_C._get_flash_sdp_enabled, _C._set_sdp_use_flash),
+    "efficient attention": (_C._get_mem_efficient_sdp_enabled, _C._set_sdp_use_mem_efficient),
+    "math attention": (_C._get_math_sdp_enabled, _C._set_sdp_use_math),
+    "cudnn attention": (_C._get_cudnn_sdp_enabled, _C._set_sdp_use_cudnn),
+}
+# These calls choose their kernel by these switches.
+ATTENTION_CALLS = ("scaled_dot_product_attention",)
+ATTENTION_SWITCHES = [read for name, (read, _) in SWITCHES.items() if name.endswith("attention")]
+PRECISION_SETTERS = ("_set_cublas_allow_tf32", "_set_float32_matmul_precision")
+# The names of the native functions that read a switch, less those that every guard covers.
+reads_a_switch = re.compile(
+    r"(?!.*(autocast|is_grad_enabled|default_dtype|tracing|torch_function))(_?get_\w+|_?is_\w+_enabled)"
+).fullmatch
+DTENSOR_ATTRIBUTES = ("_local_tensor", "_spec")
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, DTensor)
+
+
+def function_modes() -> list[tuple[type, object]]:
+    """The class of each `TorchFunctionMode` in force, with its device if it sets the default one."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return [(type(mode), getattr(mode, "device", None)) for mode in modes]
+
+
+def default_process_group() -> int:
+    """A number that changes when the default process group does, without keeping that alive."""
+    c10d = torch.distributed.distributed_c10d
+    group: Any = c10d._world.default_pg
+    return -1 if group is None else group.size() << 32 | group.rank()
 
 
 def real_tensors() -> AbstractContextManager[object]:

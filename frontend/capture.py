@@ -1,6 +1,7 @@
 """Runs a program once on fake tensors, and leaves it as it was."""
 
 import contextlib
+import contextvars
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -75,14 +76,13 @@ class CaptureTarget:
 class _Capturer:
     def __init__(self, target: CaptureTarget, symbols: Symbols) -> None:
         self.target, self.symbols = target, symbols
-        self.state = PythonState(symbols, self._fake_of)
+        self.state = PythonState(symbols, self._fake_of, self._locate)
         self.tracer = Tracer(self._locate, self._lift)
         self.mode = internals.FakeTensorMode(shape_env=symbols.env, allow_non_fake_inputs=True)
         self.inputs: list[CapturedInput] = []
         self._leaves: list[torch.Tensor] = []
         self._slots: list[OutputSlot] = []
         self._wrote = False
-        self._prints: list[tuple[tuple[object, ...], dict[str, Any]]] = []
         self._frame = sys._getframe(1)
         code = getattr(target.function, "__code__", None)
         self._entry = Origin(code.co_filename, code.co_firstlineno, target.path) if code else Origin()
@@ -201,7 +201,7 @@ class _Capturer:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         try:
-            with self.mode, self.tracer, watching(self.state, lambda *a, **k: self._prints.append((a, k))):
+            with self.mode, self.tracer, watching(self.state):
                 yield
         except ShardwrightError:
             raise
@@ -249,7 +249,9 @@ class _Capturer:
     def _require_replayable(self) -> None:
         for name in self.state.hidden_changes():
             cause = f"forward changes the state of {name}, and that cannot be replayed."
-            raise refusal(cause, self._entry, "Use torch's random ops, or pass the value in as an argument.")
+            raise refusal(
+                cause, self._entry, "Do that outside the module, and pass the value in as an argument."
+            )
         for item, leaf, memory in zip(self.inputs, self._leaves, self.tracer.input_memories):
             self.tracer.alias(memory.root)
             if leaf.grad is not None:
@@ -260,9 +262,8 @@ class _Capturer:
         first = len(self._slots)
         writer = EffectWriter(self.state, self.tracer, self._slots, self.target.outputs, self._entry)
         writer.replay_writes(writes_before)
-        for values, options in self._prints:
-            writer.replay_print(values, options)
-        self._prints.clear()
+        writer.replay_calls()
+        writer.replay_freezing()
         if torch.initial_seed() != CAPTURE_SEED and not writes_before:
             writer.replay_seeding()
         text = writer.expression(result, "returned")
@@ -340,4 +341,5 @@ def capture(
     target: CaptureTarget, args: tuple[Any, ...], kwargs: dict[str, Any], history: History, reach: str
 ) -> Capture:
     """Trace one call of `target`. `reach` says which sizes are symbols: see `Symbols`."""
-    return _Capturer(target, Symbols(history, reach)).run(args, kwargs)
+    # In a copy of the context, so that context variables are left as they were.
+    return contextvars.copy_context().run(_Capturer(target, Symbols(history, reach)).run, args, kwargs)

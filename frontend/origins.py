@@ -8,7 +8,13 @@ from types import FrameType, TracebackType
 from .. import torch_internals as internals
 from ..dialects.attributes import Origin
 
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "triton", __name__.partition(".")[0]}
+_PACKAGE = __name__.partition(".")[0]
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "triton", _PACKAGE}
+# What these read, such as source files and the clock, is their own business and not their caller's.
+_SELF_CONTAINED = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "inspect", "linecache"}
+_SELF_CONTAINED |= {"logging", "platform", "traceback", "warnings", "_py_warnings"}
+_HELPERS = (sys.stdlib_module_names | {"numpy"}) - _SELF_CONTAINED
+_REFLECTION = f"{__package__}.python.reflection"
 
 
 @cache
@@ -19,6 +25,30 @@ def is_library(module_name: object) -> bool:
 
 def is_library_frame(frame: FrameType) -> bool:
     return is_library(frame.f_globals.get("__name__"))
+
+
+def is_own_frame(frame: FrameType) -> bool:
+    return _role(frame.f_globals.get("__name__")) == "own"
+
+
+@cache
+def _role(module_name: object) -> str:
+    if not is_library(module_name):
+        return "program"
+    package = str(module_name).partition(".")[0]
+    if package == _PACKAGE:
+        return "own"
+    return "helper" if package in _HELPERS else "library"
+
+
+def acts_for_program(frame: FrameType | None) -> bool:
+    """Whether `frame` is the user's, or a general helper's that the user's code has called."""
+    while frame is not None:
+        name = frame.f_globals.get("__name__")
+        if _role(name) != "helper" and name != _REFLECTION:
+            return _role(name) == "program"
+        frame = frame.f_back
+    return False
 
 
 def _outward(frame: FrameType | None, stop: FrameType | None) -> Iterator[FrameType]:

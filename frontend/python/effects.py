@@ -1,10 +1,13 @@
 """Writes the function that rebuilds a call's result from the graph's outputs, and replays its writes."""
 
-import builtins
+import functools
+import logging
+import random
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import nn
@@ -16,6 +19,7 @@ from ..errors import refusal
 from ..origins import is_library
 from ..tracer import Alias, TracedMemory, Tracer
 from .guards import BY_VALUE, UNIQUE
+from .kinds import native_base
 from .snapshots import ITEMS, MISSING, SLOTS, Entries, Items, refill, slot_names
 from .source import FunctionWriter, tuple_text
 from .state import PythonState, is_plain_container, rebuilt_tuple
@@ -33,6 +37,9 @@ class OutputSlot(NamedTuple):
     input: int | None = None
 
 
+_LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, logging.Logger)
+
+
 def _parts(value: Any) -> Iterator[Any]:
     if isinstance(value, dict):
         yield from dict.values(value)
@@ -42,9 +49,24 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from (SLOTS.get(cell, "cell_contents") for cell in value.__closure__ or ())
     elif isinstance(value, types.MethodType):
         yield value.__self__
+    elif isinstance(value, weakref.ref):
+        yield value()
+    elif isinstance(value, functools.partial):
+        yield from (value.func, value.args, value.keywords)
     if not isinstance(value, type | types.ModuleType):
         yield from getattr(value, "__dict__", {}).values()
         yield from (SLOTS.get(value, name) for name in slot_names(value))
+
+
+def reachable(value: object, known: Container[int]) -> Iterator[Any]:
+    """The value and all that it holds, without looking inside tensors or the objects whose id is `known`."""
+    seen, queue = {}, [value]
+    while queue:
+        if id(part := queue.pop()) not in seen:
+            seen[id(part)] = part
+            yield part
+            if id(part) not in known and not isinstance(part, _LEAVES):
+                queue += _parts(part)
 
 
 class EffectWriter(FunctionWriter):
@@ -62,13 +84,8 @@ class EffectWriter(FunctionWriter):
         self._pending: list[tuple[str, torch.Tensor, str]] = []
         self._names = {name: name for name in map(state.symbols.name, state.symbols.sources)}
 
-    def _tensors_in(self, value: object, seen: set[int]) -> Iterator[torch.Tensor]:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif id(value) not in seen and id(value) not in self.state.known:
-            seen.add(id(value))
-            for part in _parts(value):
-                yield from self._tensors_in(part, seen)
+    def _tensors_in(self, value: object) -> list[torch.Tensor]:
+        return [part for part in reachable(value, self.state.known) if isinstance(part, torch.Tensor)]
 
     def expression(self, value: Any, use: str) -> str:
         """Code that makes `value` again, with real tensors."""
@@ -98,7 +115,7 @@ class EffectWriter(FunctionWriter):
     def _is_dropped(self, value: object) -> bool:
         if isinstance(value, torch.Tensor):
             return value.dim() > 0
-        tensors = [] if is_plain_container(value) else list(self._tensors_in(value, set()))
+        tensors = [] if is_plain_container(value) else self._tensors_in(value)
         return bool(tensors) and all(tensor.dim() > 0 for tensor in tensors)
 
     def _new(self, value: Any, use: str) -> str:
@@ -108,8 +125,11 @@ class EffectWriter(FunctionWriter):
                 raise refusal(
                     cause, self.where, "Make it in __init__, or call the module once before compiling."
                 )
-            self._pending.append((f"t{len(self._pending)}", value, use))
-            return self._pending[-1][0]
+            self._pending.append((name := f"t{len(self._pending)}", value, use))
+            self._built[id(value)] = value, name
+            for key in sorted(vars(value).keys() & self.state.tensor_attributes.get(id(value), (0, ()))[1]):
+                self._add(f"setattr({name}, {key!r}, {{}})", vars(value)[key], use)
+            return name
         if isinstance(value, tuple):
             items = tuple_text([self.expression(item, use) for item in value])
             rebuild = f"{self.constant(rebuilt_tuple)}({self.constant(type(value))}, {items})"
@@ -118,12 +138,13 @@ class EffectWriter(FunctionWriter):
         is_code = isinstance(
             value, type | types.ModuleType | types.FunctionType | types.MethodType | nn.Module
         )
-        holds_tensors = any(True for _ in self._tensors_in(value, set()))
+        holds_tensors = bool(self._tensors_in(value))
         if is_plain_container(value) and not is_code:
             return self._new_object(value, use)
-        if has_state and not is_code and (holds_tensors or not is_library(type(value).__module__)):
+        is_plain = has_state and (native_base(type(value)) in (object, types.SimpleNamespace))
+        if is_plain and not is_code and (holds_tensors or not is_library(type(value).__module__)):
             return self._new_object(value, use if self.mode == "loss" and use == "returned" else "held")
-        if holds_tensors or isinstance(value, Iterator):
+        if holds_tensors or isinstance(value, Iterator | random.Random):
             cause = f"a {type(value).__name__} made during forward outlives it, and cannot be made again."
             raise refusal(cause, self.where, "Return tensors in tuples, lists, dicts or plain objects.")
         return self.constant(value)
@@ -186,9 +207,27 @@ class EffectWriter(FunctionWriter):
             statement = f"{target}.extend({{}})" if appended else f"{self.constant(refill)}({target}, {{}})"
             self._add(statement, tuple(values), use)
 
-    def replay_print(self, values: tuple[object, ...], options: dict[str, Any]) -> None:
-        keywords = "".join(f", {name}={self.constant(option)}" for name, option in options.items())
-        self._add(f"{self.constant(builtins)}.print(*{{}}{keywords})", values, "state")
+    def replay_calls(self) -> None:
+        """Replay what the program printed and logged."""
+        for function, values, options in self.state.deferred_calls:
+            keywords = "".join(f", {key}={self.expression(item, 'state')}" for key, item in options.items())
+            self.lines.append(f"{self.constant(function)}(*{self.expression(values, 'state')}{keywords})")
+        self.state.deferred_calls.clear()
+
+    def replay_freezing(self) -> None:
+        """Replay `requires_grad_(False)` on inputs. Its opposite comes too late to get them a gradient."""
+        origins = self.state.requires_grad_origins
+        while origins:
+            key, origin = origins.popitem()
+            real, place = self.state.real_tensors[key]
+            wanted = cast(torch.Tensor, self.state.known[key][0]).requires_grad
+            if wanted and not real.requires_grad and torch.is_grad_enabled():
+                cause = f"forward makes {place.path!r} require a gradient."
+                raise refusal(
+                    cause, origin, "Call requires_grad_() before the module, or on a detached copy."
+                )
+            if wanted != real.requires_grad:
+                self.lines.append(f"{self.state.guards.object(place.source)}.requires_grad_({wanted})")
 
     def replay_seeding(self) -> None:
         """Leave the generator as it is now, for a program that called `torch.manual_seed`."""

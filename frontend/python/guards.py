@@ -3,7 +3,7 @@
 import enum
 import fractions
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -44,6 +44,8 @@ class GuardWriter(FunctionWriter):
         self.tensors: list[str] = []
         self.objects: list[str] = []
         self._late: list[str] = []
+        self._classes: list[tuple[Mapping[str, object], set[str]]] = []
+        self._unchanged: dict[tuple[Callable[..., object], tuple[object, ...]], None] = {}
 
     def require(self, condition: str) -> None:
         self.lines.append(f"if not ({condition}): return None")
@@ -51,6 +53,28 @@ class GuardWriter(FunctionWriter):
     def require_last(self, condition: str) -> None:
         """Require a condition on symbols, which are read once all else is known to hold."""
         self._late.append(condition)
+
+    def require_unchanged(self, read: Callable[..., object], *args: object) -> None:
+        """Require that `read(*args)` gives what it does after the capture, when all is as it was before."""
+        self._unchanged[read, args] = None
+
+    def require_no_additions(self, contents: Mapping[str, object], names: set[str]) -> None:
+        """Require that a class gains none of `names`, which may grow until the capture ends."""
+        self._classes.append((contents, names))
+
+    def _write_unchanged(self) -> None:
+        for contents, names in self._classes:
+            absent = frozenset(name for name in names.difference(contents) if not name.startswith("__"))
+            source = self.constant(contents)
+            self.require(f"len({source}) == {len(contents)} or {self.constant(absent)}.isdisjoint({source})")
+        for read, args in self._unchanged:
+            try:
+                value = read(*args)
+            except (TypeError, RuntimeError):  # It was no switch, but a function of some operand.
+                continue
+            if isinstance(value, (*UNIQUE, *BY_VALUE, list, dict)):
+                call = f"{self.constant(read)}({', '.join(map(self.constant, args))})"
+                self.require(f"{call} == {self.constant(value)}")
 
     def require_identity(self, source: str, value: object) -> None:
         if source != self.constant(value):
@@ -70,6 +94,10 @@ class GuardWriter(FunctionWriter):
             self.require(f"{self.constant(autocast_state)}() == {self.constant(state)}")
         else:
             self.require(f"not {self.constant(internals.any_autocast_enabled)}()")
+        if modes := internals.function_modes():
+            self.require(f"{self.constant(internals.function_modes)}() == {self.constant(modes)}")
+        else:
+            self.require(f"not {self.constant(internals.has_function_mode)}()")
 
     def require_tensor(
         self, source: str, tensor: torch.Tensor, geometry: Sequence[list[Any]], symbols: Symbols
@@ -105,6 +133,7 @@ class GuardWriter(FunctionWriter):
         return f"objects[{self.objects.index(source)}]"
 
     def finish(self, symbols: Symbols) -> Guard:
+        self._write_unchanged()
         names = [symbols.name(symbol) for symbol in symbols.sources]
         self.lines += [f"{name} = {source}" for name, source in zip(names, symbols.sources.values())]
         for condition in (*symbols.assumptions(), *self._late):

@@ -1,8 +1,8 @@
 """Mutable containers that capture puts fake tensors into, compares afterwards, and then restores."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
-from types import CellType
+from collections.abc import Callable, Iterator, Mapping
+from types import CellType, ModuleType
 from typing import Any
 
 MISSING: Any = object()
@@ -47,7 +47,20 @@ class _SlotAccessor(Accessor):
             object.__delattr__(target, key)
 
 
-ITEMS, CLASS_ATTRIBUTES, SLOTS = Accessor(), _ClassAccessor(), _SlotAccessor()
+class _ContextAccessor(Accessor):
+    def get(self, target: Any, key: Any) -> Any:
+        try:
+            return target.get()
+        except LookupError:
+            return MISSING
+
+    def put(self, target: Any, key: Any, value: Any) -> None:
+        # A variable cannot be unset, and need not be: a capture runs in a copy of the context.
+        if value is not MISSING:
+            target.set(value)
+
+
+ITEMS, CLASS_ATTRIBUTES, SLOTS, CONTEXT = Accessor(), _ClassAccessor(), _SlotAccessor(), _ContextAccessor()
 
 
 def slot_names(value: object) -> list[str]:
@@ -68,17 +81,39 @@ class Entries:
         # Keys that the program assigned, if only the value that they had.
         self.assigned: dict[Any, None] = {}
         self.paths: dict[Any, str] = {}
+        # For a namespace that is not taken whole: its contents, and the keys that it had.
+        self._contents: Mapping[Any, Any] = {}
+        self._first_keys: frozenset[Any] = frozenset()
+
+    def watch_additions(self, contents: Mapping[Any, Any]) -> None:
+        self._contents, self._first_keys = contents, frozenset(contents)
+
+    def _is_added(self, key: Any) -> bool:
+        """Whether the program has added it. Python's own notes and lazily imported modules may stay."""
+        is_new = key in self._contents and key not in self._first_keys
+        return is_new and not str(key).startswith("__") and not isinstance(self._contents[key], ModuleType)
 
     def watch(self, key: Any, substitute: Callable[[Any], Any]) -> None:
         self.watched.add(key)
-        if not self.whole:
+        if not self.whole and not self._is_added(key):
             self.original[key] = self.seen[key] = self.accessor.get(self.target, key)
         value = self.original.get(key, MISSING)
         if (replacement := substitute(value)) is not value and self.accessor.get(self.target, key) is value:
             self.seen[key] = replacement
             self.accessor.put(self.target, key, replacement)
 
+    def assign(self, key: Any, value: Any) -> None:
+        """Write for the program, which need not have read what was there."""
+        if key not in self.watched:
+            self.watched.add(key)
+            self.original[key] = self.seen[key] = self.accessor.get(self.target, key)
+        self.assigned[key] = None
+        self.accessor.put(self.target, key, value)
+
     def _keys(self) -> list[Any]:
+        for key in sorted(self._contents.keys() - self._first_keys, key=str):
+            if self._is_added(key):
+                self.seen.setdefault(key, MISSING)
         return list(dict.fromkeys([*self.seen, *(dict.keys(self.target) if self.whole else ())]))
 
     def changes(self) -> Iterator[tuple[Any, Any]]:

@@ -5,30 +5,45 @@ walked when running code first mentions them, so state that the program never re
 """
 
 import argparse
+import array
 import collections
+import contextlib
+import contextvars
 import dataclasses
 import functools
-import pickle
-import random
+import logging
 import sys
+import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from ... import patches
 from ... import torch_internals as internals
+from ...dialects.attributes import Origin
+from ...errors import CaptureError
+from ..errors import refusal
 from ..origins import is_library
 from ..symbolic import Symbols
+from . import ambient, kinds
 from .guards import BY_VALUE, UNIQUE, GuardWriter
-from .snapshots import CLASS_ATTRIBUTES, ITEMS, MISSING, SLOTS, Accessor, Entries, Items, slot_names
+from .snapshots import CLASS_ATTRIBUTES, CONTEXT, ITEMS, MISSING, SLOTS, Accessor, Entries, Items, slot_names
+from .stand_ins import CacheStandIn, Tripwire, is_shadow
 
 # A longer container of plain values is guarded by one comparison.
 _MAX_ITEM_GUARDS = 32
 _PLAIN = (type(None), bool, int, float, str)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
-_RECORDS += (torch.distributions.Distribution,)
+_RECORDS += (torch.distributions.Distribution, threading.local)
+_WALKED = (torch.Tensor, tuple, list, dict, set, collections.deque, types.MethodType, types.CellType)
+_WALKED += (functools.partial, weakref.ref, bytearray, array.array, *_RECORDS)
+_CODE = (nn.Module, type, types.ModuleType, staticmethod, classmethod, property)
+# Imports change these, and tracing replaces that.
+_UNGUARDED = {("sys", "modules"), ("sys", "path"), ("sys", "meta_path"), ("builtins", "print")}
 
 
 class Transparent:
@@ -50,18 +65,36 @@ class Place(NamedTuple):
         return self._replace(source=source, path=path.lstrip("."))
 
 
-def _fingerprint(value: object) -> object:
-    try:
-        return pickle.dumps(value)
-    except Exception:  # It may fail in any way, and then there is nothing to compare.
-        return None
+class _Namespace(NamedTuple):
+    """A class, a Python module or an object whose attributes are watched once code mentions them."""
+
+    entries: Entries
+    contents: Any
+    source: str
+    label: str
 
 
 class PythonState:
     """The Python objects that one capture has reached, with their guards and snapshots."""
 
-    def __init__(self, symbols: Symbols, fake_of: Callable[[torch.Tensor, Place], torch.Tensor]) -> None:
-        self.guards, self.symbols, self._fake_of = GuardWriter(), symbols, fake_of
+    def __init__(
+        self,
+        symbols: Symbols,
+        fake_of: Callable[[torch.Tensor, Place], torch.Tensor],
+        locate: Callable[[], Origin],
+    ) -> None:
+        self.guards, self.symbols, self._fake_of, self.locate = GuardWriter(), symbols, fake_of, locate
+        # The thread on which the program is running, and whether the walk has interrupted it.
+        self.thread: int | None = None
+        self.is_busy = False
+        # By the id of a fake: the tensor that it stands for, the attributes that the program gave it, and
+        # where the program set its `requires_grad`.
+        self.real_tensors: dict[int, tuple[torch.Tensor, Place]] = {}
+        self.tensor_attributes: dict[int, tuple[torch.Tensor, set[str]]] = {}
+        self.requires_grad_origins: dict[int, Origin] = {}
+        self.deferred_calls: list[tuple[Callable[..., None], tuple[Any, ...], dict[str, Any]]] = []
+        self.call_cached: Any = None
+        self.cached_results: dict[object, object] = {}
         self.snapshots: dict[int, Entries | Items] = {}
         self.modules: dict[int, tuple[Entries, Place]] = {}
         self.module_paths: dict[int, str] = {}
@@ -72,33 +105,59 @@ class PythonState:
         self._functions: dict[types.CodeType, list[tuple[types.FunctionType, Place]]] = {}
         self._called: dict[types.CodeType, frozenset[str]] = {}
         self._names: set[str] = set()
-        self._namespaces: dict[int, tuple[Entries, Any, str]] = {}
-        self._fingerprints: list[tuple[str, Callable[[], object], object]] = []
-        self._keep_fingerprint("Python's random module", random.getstate)
-        if numpy := sys.modules.get("numpy"):
-            self._keep_fingerprint("numpy.random", lambda: _fingerprint(numpy.random.get_state()))
+        self._namespaces: dict[int, _Namespace] = {}
+        self._methods: dict[types.CodeType, list[int]] = {}
+        self._once: set[object] = set()
+        self._ambient = ambient.process_state()
 
-    def _keep_fingerprint(self, name: str, take: Callable[[], object]) -> None:
-        self._fingerprints.append((name, take, take()))
+    @property
+    def is_watching(self) -> bool:
+        """Whether the code that asks is run by the program."""
+        return not self.is_busy and self.thread == threading.get_ident()
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Stop watching, since what the walk itself reads and calls is not the program's."""
+        self.is_busy = True
+        try:
+            with patches.profile_hook(None):
+                yield
+        finally:
+            self.is_busy = False
+
+    def refusal(self, cause: str, remedy: str) -> CaptureError:
+        return refusal(cause, self.locate(), remedy)
+
+    def _is_first(self, *key: object) -> bool:
+        is_first = key not in self._once
+        self._once.add(key)
+        return is_first
 
     def hidden_changes(self) -> Iterator[str]:
         """What changed without leaving a write that could be replayed."""
-        return (name for name, take, before in self._fingerprints if take() != before)
+        return (kept.name for kept in self._ambient if kept.read() != kept.before)
 
     def restore(self) -> None:
         for snapshot in reversed(self.snapshots.values()):
             snapshot.restore()
+        for kept in self._ambient:
+            if kept.read() != kept.before:
+                kept.restore()
 
     def visit(self, value: Any, place: Place, only_appended: bool = False) -> Any:
         """Guard `value`, and return what the program sees in its place."""
         guards = self.guards
+        if type(value) in (Tripwire, CacheStandIn):
+            return value
+        if type(value) in weakref.ProxyTypes:
+            return self._tripwire(value, place)
         if isinstance(value, UNIQUE):
             guards.require_identity(place.source, value)
             return value
         if type(value) is int:
             return self._visit_integer(value, place)
         if isinstance(value, BY_VALUE) or (
-            type(value).__module__ == "numpy" and not hasattr(value, "__len__")
+            type(value).__module__ == "numpy" and not hasattr(value, "__len__") and not callable(value)
         ):
             guards.require_value(place.source, value)
             return value
@@ -107,16 +166,18 @@ class PythonState:
             if isinstance(items := self.snapshots.get(id(value)), Items) and not only_appended:
                 self._visit_items(items, place._replace(source=items.source))
             return self._replacements.get(id(value), value)
+        if self._is_opaque(value):
+            return self._tripwire(value, place)
         if self._is_compared_by_identity(value):
             guards.require_identity(place.source, value)
             self.known[id(value)] = value, guards.constant(value)
             self._visit_fixed(value, place._replace(source=guards.constant(value)))
-            return value
+            return self._replacements.get(id(value), value)
         place = place._replace(source=guards.variable(place.source))
         self.known[id(value)] = value, place.source
         if isinstance(value, torch.Tensor):
             self._replacements[id(value)] = fake = self._fake_of(value, place)
-            self.known[id(fake)] = fake, place.source
+            self.known[id(fake)], self.real_tensors[id(fake)] = (fake, place.source), (value, place)
             return fake
         # Hooks come in many empty OrderedDicts, and `args` and `kwargs` are what they are.
         is_evident = place.source in ("args", "kwargs") or (
@@ -134,13 +195,39 @@ class PythonState:
             self.guards.require(f"type({place.source}) is int")
         return replacement
 
+    def _is_opaque(self, value: object) -> bool:
+        if isinstance(value, _WALKED):
+            return kinds.is_keyed_by_tensors(value)
+        if isinstance(value, (*_CODE, types.FunctionType, contextvars.ContextVar)) or _is_array(value):
+            return False
+        if type(value) is types.MappingProxyType:
+            return not _are_plain(value.values())
+        is_followed = type(value) is kinds.CACHED_FUNCTION or isinstance(value, Transparent)
+        return not (is_followed or kinds.is_inert(value) or kinds.keeps_state_in_attributes(value))
+
+    def _tripwire(self, value: object, place: Place) -> Tripwire:
+        """Guard only the class of an object whose state cannot be read, and refuse any use of it."""
+        source = self.guards.variable(place.source)
+        self.guards.require_identity(f"type({source})", type(value))
+        tripwire = Tripwire(value, functools.partial(self._refuse_use, value, place))
+        self.known[id(value)], self.known[id(tripwire)] = (value, source), (tripwire, source)
+        self._replacements[id(value)] = tripwire
+        return tripwire
+
+    def _refuse_use(self, value: object, place: Place) -> None:
+        if self.is_watching:
+            raise self._refusal_of(value, place)
+
+    def _refusal_of(self, value: object, place: Place) -> CaptureError:
+        cause = f"forward uses {place.path!r}, a {type(value).__name__} whose state no guard can follow."
+        return self.refusal(cause, "Use it outside the module, and pass the value in as an argument.")
+
     def _is_compared_by_identity(self, value: object) -> bool:
-        if isinstance(value, nn.Module | type | types.ModuleType | Transparent):
+        if isinstance(value, (*_CODE, Transparent)):
             return True
         if isinstance(value, types.FunctionType):
             return "<locals>" not in value.__code__.co_qualname and value.__closure__ is None
-        walked = (torch.Tensor, tuple, list, dict, set, collections.deque, types.MethodType, types.CellType)
-        if isinstance(value, (*walked, functools.partial, *_RECORDS)) or type(value).__name__ == "ndarray":
+        if isinstance(value, _WALKED) or _is_array(value):
             return False
         return is_library(type(value).__module__) or not (hasattr(value, "__dict__") or slot_names(value))
 
@@ -151,7 +238,7 @@ class PythonState:
             self._visit_class(value)
         elif isinstance(value, types.ModuleType):
             if not is_library(value.__name__):
-                self._add_namespace(vars(value), ITEMS, value.__name__)
+                self._add_attributes(value, place._replace(path=value.__name__))
         elif isinstance(value, types.FunctionType):
             self._visit_function(value, place)
         elif isinstance(value, staticmethod | classmethod | property):
@@ -160,10 +247,49 @@ class PythonState:
         elif isinstance(value, Transparent):
             if value.wrapped is not None:
                 self.visit(value.wrapped, place.at(f"{place.source}.wrapped", place.path))
-        elif isinstance(value, types.GeneratorType):
-            self._keep_fingerprint(repr(place.path), lambda: value.gi_frame and repr(value.gi_frame.f_locals))
-        elif isinstance(value, Iterator | random.Random) or type(value).__module__.startswith("numpy.random"):
-            self._keep_fingerprint(repr(place.path), lambda: _fingerprint(value))
+        elif isinstance(value, logging.Logger):
+            self._visit_logger_class()
+        elif isinstance(value, contextvars.ContextVar):
+            entries = self.snapshots[id(value)] = Entries(CONTEXT, value, place.source, whole=False)
+            source = f"{self.guards.constant(CONTEXT.get)}({place.source}, None)"
+            self._watch(entries, None, place._replace(source=source))
+        elif isinstance(value, types.MappingProxyType):
+            self.guards.require(
+                f"list({place.source}.items()) == {self.guards.constant(list(value.items()))}"
+            )
+        elif kinds.is_inert(value):
+            pass
+        elif type(value) is kinds.CACHED_FUNCTION:
+            stand_in = self._replacements[id(value)] = CacheStandIn(
+                value,
+                lambda *call: (
+                    self.call_cached(value, *call) if self.is_watching else value(*call[1], **call[2])
+                ),
+                functools.partial(self._refuse_use, value, place),
+            )
+            self.known[id(stand_in)] = stand_in, place.source
+        elif is_library(type(value).__module__):
+            self._visit_library_object(value, place)
+        else:
+            self._visit_class(type(value))
+
+    def _visit_logger_class(self) -> None:
+        """Watch the cached methods that libraries add to it, to log something once."""
+        entries = self._namespace(logging.Logger, CLASS_ATTRIBUTES)
+        for name, method in list(vars(logging.Logger).items()):
+            if type(method) is kinds.CACHED_FUNCTION:
+                self._watch(entries, name, Place(f"{entries.source}.{name}", f"Logger.{name}"))
+
+    def _visit_library_object(self, value: Any, place: Place) -> None:
+        """Watch the attributes that the program mentions, and those that the methods it runs do."""
+        if slot_names(value):
+            self._visit_slots(value, place, only_appended=False)
+        if hasattr(value, "__dict__"):
+            self._add_attributes(value, place)
+            for code in kinds.method_codes(type(value)):
+                self._methods.setdefault(code, []).append(id(vars(value)))
+                if code in self._called:
+                    self._watch_names(id(vars(value)), set(code.co_names))
 
     def _visit_contents(self, value: Any, place: Place, only_appended: bool) -> Any:
         source, path = place.source, place.path
@@ -181,10 +307,15 @@ class PythonState:
             self._visit_function(value, place)
         elif isinstance(value, types.MethodType | functools.partial):
             return self._visit_bound(value, place)
-        elif type(value).__name__ == "ndarray":
-            describe = self.guards.constant(_array_contents)
-            self.guards.require(f"{describe}({source}) == {self.guards.constant(_array_contents(value))}")
-            self._keep_fingerprint(repr(path), lambda: _array_contents(value))
+        elif isinstance(value, weakref.ref):
+            if (target := self.visit(value(), place._replace(source=f"{source}()"))) is not value():
+                self._replacements[id(value)] = reference = weakref.ref(target)
+                self.known[id(reference)] = reference, source
+                return reference
+        elif _is_array(value):
+            self._ambient.append(kept := ambient.array_state(repr(path), value))
+            describe = self.guards.constant(ambient.contents)
+            self.guards.require(f"{describe}({source}) == {self.guards.constant(kept.before)}")
         else:
             self._visit_mutable(value, place, only_appended)
         return value
@@ -198,6 +329,8 @@ class PythonState:
         ]
         if all(part is getattr(value, name) for part, name in zip(parts, names)):
             return value
+        if isinstance(value, types.MethodType) and type(parts[1]) is Tripwire:
+            return self._tripwire(value, place)
         bound = (
             functools.partial(parts[0], *parts[1], **parts[2])
             if len(parts) == 3
@@ -217,19 +350,22 @@ class PythonState:
             items = self.snapshots[id(value)] = Items(value, place.source)
             if not only_appended:
                 self._visit_items(items, place)
-        elif names := slot_names(value):
-            entries = self.snapshots[id(value)] = Entries(SLOTS, value, place.source, whole=False)
-            for name in names:
-                source = f"{self.guards.constant(SLOTS.get)}({place.source}, {name!r})"
-                if isinstance(value, types.CellType) and SLOTS.get(value, name) is not MISSING:
-                    self._watch(entries, name, place.at(f"{place.source}.{name}", place.path), only_appended)
-                else:
-                    self._watch(entries, name, place.at(source, f"{place.path}.{name}"))
+        elif slot_names(value):
+            self._visit_slots(value, place, only_appended)
         if type(value) is not collections.OrderedDict and isinstance(getattr(value, "__dict__", None), dict):
             source = self.guards.variable(f"{place.source}.__dict__")
             self.known[id(vars(value))] = vars(value), source
             self._visit_dict(vars(value), place._replace(source=source), "{}.{}")
         self._visit_class(type(value))
+
+    def _visit_slots(self, value: Any, place: Place, only_appended: bool) -> None:
+        entries = self.snapshots[id(value)] = Entries(SLOTS, value, place.source, whole=False)
+        for name in slot_names(value):
+            source = f"{self.guards.constant(SLOTS.get)}({place.source}, {name!r})"
+            if isinstance(value, types.CellType) and SLOTS.get(value, name) is not MISSING:
+                self._watch(entries, name, place.at(f"{place.source}.{name}", place.path), only_appended)
+            else:
+                self._watch(entries, name, place.at(source, f"{place.path}.{name}"))
 
     def _visit_dict(self, value: dict[Any, Any], place: Place, path_format: str) -> None:
         source, constant = place.source, self.guards.constant
@@ -292,7 +428,10 @@ class PythonState:
             source = self.guards.variable(f"{entries.source}[{name!r}]")
             self.known[id(attributes[name])] = attributes[name], source
             self._visit_dict(attributes[name], place._replace(source=source), "{}.{}")
-        self._visit_class(type(module))
+        self.guards.require_identity(f"type({place.source})", cls := type(module))
+        if is_library(cls.__module__) and self._is_first(cls):
+            self.guards.require_identity(f"{self.guards.constant(cls)}.forward", cls.forward)
+        self._visit_class(cls)
 
     def read_attribute(self, module: nn.Module, name: str, only_appended: bool = False) -> None:
         entries, place = self.modules[id(module)]
@@ -306,28 +445,87 @@ class PythonState:
 
     def _visit_class(self, cls: type) -> None:
         for base in cls.__mro__:
-            if not is_library(base.__module__):
-                self._add_namespace(base, CLASS_ATTRIBUTES, base.__name__)
+            if not is_library(base.__module__) and id(base) not in self._namespaces:
+                entries, contents = self._namespace(base, CLASS_ATTRIBUTES), vars(base)
+                self._add_namespace(
+                    _Namespace(entries, contents, self.guards.constant(contents), base.__name__)
+                )
+                self.guards.require_no_additions(contents, self._names)
 
-    def _namespace(self, target: Any, accessor: Accessor) -> Entries:
-        entries = self.snapshots.setdefault(
-            id(target), Entries(accessor, target, self.guards.constant(target), False)
-        )
+    def _namespace(self, target: Any, accessor: Accessor, source: str = "") -> Entries:
+        if id(target) not in self.snapshots:
+            self.snapshots[id(target)] = Entries(
+                accessor, target, source or self.guards.constant(target), False
+            )
+        entries = self.snapshots[id(target)]
         assert isinstance(entries, Entries)
         return entries
 
-    def _add_namespace(self, target: Any, accessor: Accessor, label: str) -> None:
-        if id(target) not in self._namespaces:
-            contents = target if accessor is ITEMS else vars(target)
-            self._namespaces[id(target)] = self._namespace(target, accessor), contents, label
-            self._watch_names(id(target), self._names | {"__call__"})
+    def _add_attributes(self, owner: Any, place: Place) -> None:
+        if id(contents := vars(owner)) not in self._namespaces:
+            is_fixed = isinstance(owner, types.ModuleType)
+            entries = self._namespace(contents, ITEMS, "" if is_fixed else f"{place.source}.__dict__")
+            self._add_namespace(_Namespace(entries, contents, entries.source, place.path))
 
-    def _watch_names(self, namespace: int, names: set[str]) -> None:
-        entries, contents, label = self._namespaces[namespace]
+    def _add_namespace(self, namespace: _Namespace) -> None:
+        self._namespaces[id(namespace.entries.target)] = namespace
+        namespace.entries.watch_additions(namespace.contents)
+        self._watch_names(id(namespace.entries.target), self._names | {"__call__"})
+
+    def _watch_names(self, key: int, names: set[str]) -> None:
+        entries, contents, source, label = self._namespaces[key]
         for name in sorted(names.intersection(contents)):
-            if not name.startswith("__") or name == "__call__":
-                source = f"{self.guards.constant(contents)}[{name!r}]"
-                self._watch(entries, name, Place(source, f"{label}.{name}"))
+            if name == "__call__" or not (name.startswith("__") or is_shadow(contents[name])):
+                self._watch(entries, name, Place(f"{source}[{name!r}]", f"{label}.{name}"))
+
+    def look_up(self, owner: Any, name: str) -> None:
+        """Watch an attribute that the program asks for by a name that it may have computed."""
+        if isinstance(owner, types.ModuleType) and is_library(owner.__name__):
+            self.read_library_global(owner, name)
+            return
+        if isinstance(owner, types.ModuleType):
+            self.read_import(owner.__name__)
+        self.mention(vars(owner) if name == "__dict__" and isinstance(owner, type) else [name])
+        if not isinstance(owner, type) and not name.startswith("__"):
+            with contextlib.suppress(AttributeError):
+                contents = object.__getattribute__(owner, "__dict__")
+                if id(contents) in self._namespaces:
+                    entries, _, source, label = self._namespaces[id(contents)]
+                    self._watch(entries, name, Place(f"{source}[{name!r}]", f"{label}.{name}"))
+
+    def read_own_attribute(self, tensor: torch.Tensor, place: Place, name: str) -> Any:
+        entries = self._namespace(vars(tensor), ITEMS, f"{place.source}.__dict__")
+        self._watch(entries, name, place.at(f"{entries.source}[{name!r}]", f"{place.path}.{name}"))
+        return vars(tensor).get(name, MISSING)
+
+    def write_own_attribute(self, tensor: torch.Tensor, place: Place, name: str, value: object) -> None:
+        self._namespace(vars(tensor), ITEMS, f"{place.source}.__dict__").assign(name, value)
+
+    def read_class_attribute(self, cls: type, name: str) -> Any:
+        self._visit_class(cls)
+        self.mention([name])
+        return next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
+
+    def read_import(self, name: str) -> None:
+        if not is_library(name) and name in sys.modules and self._is_first("import", name):
+            self.visit(sys.modules[name], Place(f"{self.guards.constant(sys.modules)}[{name!r}]", name))
+
+    def read_library_global(self, module: types.ModuleType, name: str) -> Any:
+        """Guard a library's function against being replaced, or a setting that it holds. Returns it."""
+        value = vars(module).get(name)
+        if (
+            name in vars(module)
+            and self._is_first(module, name)
+            and (module.__name__, name) not in _UNGUARDED
+        ):
+            is_users = isinstance(value, types.FunctionType) and not is_library(
+                value.__globals__.get("__name__")
+            )
+            if is_users or type(value) in (*_PLAIN, list, dict):
+                self.read_global(vars(module), name, only_appended=False)
+            elif callable(value):
+                self.guards.require_identity(f"{self.guards.constant(vars(module))}[{name!r}]", value)
+        return value
 
     def mention(self, names: Iterable[str]) -> None:
         """Watch these names on every class and Python module in sight, since running code mentions them."""
@@ -343,6 +541,8 @@ class PythonState:
 
     def _visit_function(self, function: types.FunctionType, place: Place) -> None:
         self._functions.setdefault(function.__code__, []).append((function, place))
+        if not is_library(function.__globals__.get("__name__")):
+            self._add_attributes(function, place)
         if function.__code__ in self._called:
             self._visit_closure(function, place, self._called[function.__code__])
 
@@ -352,6 +552,8 @@ class PythonState:
             self._called[code] = only_appended
             for function, place in list(self._functions.get(code, ())):
                 self._visit_closure(function, place, only_appended)
+            for key in list(self._methods.get(code, ())):
+                self._watch_names(key, set(code.co_names))
 
     def _visit_closure(
         self, function: types.FunctionType, place: Place, only_appended: frozenset[str]
@@ -371,7 +573,9 @@ class PythonState:
         ]
         for source, item in defaults:
             if not isinstance(item, UNIQUE) and (place.is_argument or not isinstance(item, BY_VALUE)):
-                self.visit(item, place.at(f"{place.source}.{source}", f"{place.path}.{source}"))
+                where = place.at(f"{place.source}.{source}", f"{place.path}.{source}")
+                if type(self.visit(item, where)) is Tripwire and not is_library(function.__module__):
+                    raise self._refusal_of(item, where)
 
 
 def is_plain_container(value: object) -> bool:
@@ -387,5 +591,5 @@ def _are_plain(values: Iterable[object]) -> bool:
     return all(type(value) in _PLAIN and value == value for value in values)
 
 
-def _array_contents(array: Any) -> tuple[object, ...]:
-    return array.shape, array.dtype, array.tobytes()
+def _is_array(value: object) -> bool:
+    return type(value).__name__ == "ndarray" or type(value) in (bytearray, array.array)

@@ -1,19 +1,28 @@
-"""Sees what the user's code reads while it is traced: attributes of modules, globals and closures."""
+"""Sees what the user's code reads and calls while it is traced."""
 
 import builtins
-import dis
+import contextlib
+import functools
+import importlib.util
+import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache
-from types import CodeType, FrameType
-from typing import NamedTuple
+from types import CodeType, FrameType, ModuleType
+from typing import Any
 
 from torch import nn
 
 from ... import patches
-from ..origins import is_library_frame
+from ... import torch_internals as internals
+from ..origins import acts_for_program, is_library, is_library_frame, is_own_frame
+from .bytecode import CodeInfo, code_info
+from .caches import call_cached
+from .numbers import NUMBER_METHODS, call_as_number
+from .outside import OutsideCalls
+from .reflection import Reflection
+from .stand_ins import Tripwire, is_shadow
 from .state import PythonState
+from .tensor_state import TensorState
 
 # Watching patches `nn.Module` for all threads, so only one may do it at a time.
 _lock = threading.RLock()
@@ -24,107 +33,180 @@ def is_capturing() -> bool:
     return getattr(_local, "active", False)
 
 
-class _CodeInfo(NamedTuple):
-    """The globals and names that a function's bytecode uses."""
-
-    globals: tuple[str, ...]
-    names: frozenset[str]
-    # Variables, and offsets of attribute loads, whose value is only ever appended to.
-    only_appended: frozenset[str]
-    appending_offsets: frozenset[int]
-
-
-@lru_cache(maxsize=4096)
-def _code_info(code: CodeType) -> _CodeInfo:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    appended, read, offsets = set(), set(), set()
-    for step, following in zip(steps, steps[1:]):  # noqa: RUF007
-        appends = following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval == "append"
-        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_FAST"):
-            (appended if appends else read).add(step.argval)
-        elif step.opname == "LOAD_ATTR" and appends:
-            offsets.update(range(step.offset, following.offset))
-    used = dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL"))
-    texts = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
-    return _CodeInfo(
-        tuple(used), frozenset((*code.co_names, *texts)), frozenset(appended - read), frozenset(offsets)
-    )
-
-
 class _Watcher:
     """Passes on to `state` the calls, reads and writes of the thread that made it."""
 
-    def __init__(self, state: PythonState) -> None:
-        self.state = state
-        self.thread = threading.get_ident()
-        self.busy = False
+    def __init__(self, state: PythonState, shadow: Callable[[dict[str, Any], str, Any], None]) -> None:
+        self.state, self._shadow = state, shadow
+        self.tensors, self._outside = TensorState(state), OutsideCalls(state)
+        self._shadows = Reflection(state, self.tensors).shadows
         self._entered: set[tuple[CodeType, int]] = set()
         self._read: set[tuple[int, str, bool]] = set()
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        """Stop watching, since what the walk itself reads and calls is not the program's."""
-        self.busy = True
-        try:
-            with patches.profile_hook(None):
-                yield
-        finally:
-            self.busy = False
+    def on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call":
+            code = frame.f_code
+            if (key := (code, id(frame.f_globals))) not in self._entered and not self.state.is_busy:
+                if code not in self._outside.handlers:
+                    self._entered.add(key)
+                self._handle(self._on_call, frame)
+        elif event == "c_call" and not self.state.is_busy and not is_own_frame(frame):
+            if argument.__name__ == "requires_grad_":
+                self.tensors.note_requires_grad(argument.__self__)
+            elif argument.__module__ != "builtins" or argument.__name__ in ("input", "breakpoint"):
+                self._handle(self._outside.on_native_call, frame, argument)
 
-    def on_event(self, frame: FrameType, event: str, argument: object) -> None:
-        if event != "call" or self.busy or (key := (frame.f_code, id(frame.f_globals))) in self._entered:
-            return
-        self._entered.add(key)
-        self.busy = True
+    def _handle(self, handler: Callable[..., None], *args: Any) -> None:
+        self.state.is_busy = True
         try:
-            self._on_call(frame)
+            handler(*args)
         finally:
-            self.busy = False
+            self.state.is_busy = False
 
     def _on_call(self, frame: FrameType) -> None:
-        if is_library_frame(frame):
+        if handler := self._outside.handlers.get(frame.f_code):
+            handler(frame)
+        elif is_library_frame(frame):
+            if frame.f_back is not None and not is_library_frame(frame.f_back):
+                self._outside.on_library_entry(frame)
             self.state.enter(frame.f_code, frozenset())
-        elif frame.f_code.co_name != "<module>":
-            info = _code_info(frame.f_code)
-            for name in info.globals:
-                if name in frame.f_globals or not hasattr(builtins, name):
-                    self.state.read_global(frame.f_globals, name, name in info.only_appended)
+        else:
+            info = code_info(frame.f_code)
+            self._read_globals(frame.f_globals, info)
+            self._read_imports(frame, info)
             self.state.enter(frame.f_code, info.only_appended)
             self.state.mention(info.names)
 
+    def _read_globals(self, namespace: dict[str, Any], info: CodeInfo) -> None:
+        for name in info.globals:
+            if name in namespace and not is_shadow(namespace[name]):
+                self.state.read_global(namespace, name, name in info.only_appended)
+            elif name in self._shadows:
+                self._shadow(namespace, name, self._shadows[name])
+            elif not hasattr(builtins, name):
+                self.state.read_global(namespace, name, name in info.only_appended)
+            elif not callable(getattr(builtins, name)):
+                self.state.read_library_global(builtins, name)
+        for name, *attributes in info.chains:
+            value = namespace.get(name)
+            for attribute in attributes:
+                if not issubclass(type(value), ModuleType) or not is_library(value.__name__):
+                    break
+                value = self.state.read_library_global(value, attribute)
+
+    def _read_imports(self, frame: FrameType, info: CodeInfo) -> None:
+        """Watch the modules that the code will find loaded. `on_import` sees the others."""
+        names = []
+        for name, members in info.imports:
+            with contextlib.suppress(ImportError):
+                name = importlib.util.resolve_name(name, frame.f_globals.get("__package__"))
+                names += [name.partition(".")[0], name, *(f"{name}.{member}" for member in members)]
+        if ("sys", "modules") in (chain[:2] for chain in info.chains):
+            names += [constant for constant in frame.f_code.co_consts if isinstance(constant, str)]
+            names += [frame.f_globals["__name__"]] if "__name__" in info.globals else []
+        for name in names:
+            self.state.read_import(name)
+
+    def on_import(self, name: str, load: Callable[[], Any], frame: FrameType) -> Any:
+        """Load a module for real, since it stays loaded."""
+        if not self.state.is_watching:
+            return load()
+        with self.state.working():
+            with internals.real_tensors():
+                module = load()
+            while frame.f_back and frame.f_globals.get("__name__", "").startswith(("importlib", "_frozen")):
+                frame = frame.f_back
+            if acts_for_program(frame):
+                self.state.read_import(name)
+        return module
+
     def is_watched(self, module: nn.Module) -> bool:
-        return not self.busy and id(module) in self.state.modules and threading.get_ident() == self.thread
+        return id(module) in self.state.modules and self.state.is_watching
 
     def on_read(self, module: nn.Module, name: str, frame: FrameType) -> None:
         by_library = is_library_frame(frame)
-        appends = not by_library and frame.f_lasti in _code_info(frame.f_code).appending_offsets
+        appends = not by_library and frame.f_lasti in code_info(frame.f_code).appending_offsets
         if not (name == "__dict__" and by_library) and (key := (id(module), name, appends)) not in self._read:
             self._read.add(key)
-            with self.working():
+            with self.state.working():
                 self.state.read_attribute(module, name, appends)
 
     def on_write(self, module: nn.Module, name: str) -> None:
         if name in (entries := self.state.modules[id(module)][0]).target:
             entries.assigned[name] = None
 
+    def on_log_level(self, logger: logging.Logger, level: int, frame: FrameType) -> None:
+        if self.state.is_watching and _logs_for_program(frame):
+            self.state.guards.require_unchanged(_is_enabled, logger, level)
 
-@contextmanager
-def watching(state: PythonState, on_print: Callable[..., None]) -> Iterator[None]:
-    """Tell `state` what the block reads and sets, and send the program's `print` calls to `on_print`."""
-    watcher = _Watcher(state)
+    def on_log_record(self, logger: logging.Logger, record: logging.LogRecord, frame: FrameType) -> bool:
+        """Keep the program's record for after each call, and say whether it was kept."""
+        is_kept = self.state.is_watching and _logs_for_program(frame)
+        if is_kept:
+            place = record.levelno, record.pathname, record.lineno, record.funcName
+            extra = {key: item for key, item in vars(record).items() if key not in _RECORD_FIELDS}
+            log = functools.partial(_log, logger, *place, record.exc_info)
+            self.state.deferred_calls.append((log, (record.msg, record.args, extra), {}))
+        return is_kept
+
+
+_RECORD_FIELDS = frozenset(vars(logging.makeLogRecord({})))
+
+
+def _logs_for_program(frame: FrameType) -> bool:
+    while frame.f_back is not None and frame.f_globals.get("__name__") == "logging":
+        frame = frame.f_back
+    return acts_for_program(frame)
+
+
+def _is_enabled(logger: logging.Logger, level: int) -> bool:
+    return logger.isEnabledFor(level)
+
+
+def _log(
+    logger: logging.Logger, level: int, file: str, line: int, function: str, error: Any, *text: Any
+) -> None:
+    message, args, extra = text
+    args = args if isinstance(args, tuple) else (args,)
+    logger.handle(logger.makeRecord(logger.name, level, file, line, message, args, error, function, extra))
+
+
+def _print(*values: object, **options: Any) -> None:
+    print(*values, **options)
+
+
+@contextlib.contextmanager
+def watching(state: PythonState) -> Iterator[None]:
+    """Tell `state` what the block reads, sets, prints and logs."""
+
+    def defer_print(*values: object, **options: Any) -> None:
+        state.deferred_calls.append((_print, values, options))
 
     def redirect(frame: FrameType) -> Callable[..., None] | None:
-        return on_print if threading.get_ident() == watcher.thread and not is_library_frame(frame) else None
+        return defer_print if state.is_watching and not is_library_frame(frame) else None
 
-    with (
-        _lock,
-        patches.unfused_rnns(),
-        patches.observed_modules(watcher.is_watched, watcher.on_read, watcher.on_write),
-        patches.redirected_print(redirect),
-        patches.profile_hook(watcher.on_event),
-    ):
-        _local.active = True
+    with contextlib.ExitStack() as stack:
+        enter = stack.enter_context
+        enter(_lock)
+        watcher = _Watcher(state, enter(patches.shadowed_builtins()))
+        tensors = watcher.tensors
+        enter(patches.unfused_rnns())
+        enter(patches.observed_modules(watcher.is_watched, watcher.on_read, watcher.on_write))
+        enter(patches.observed_fakes(tensors.read_missing, tensors.write, tensors.read_grad))
+        enter(patches.redirected_print(redirect))
+        enter(patches.redirected_logging(watcher.on_log_level, watcher.on_log_record))
+        enter(patches.redirected_imports(watcher.on_import))
+        if state.symbols.env:
+            enter(patches.redirected_symbols(NUMBER_METHODS, call_as_number))
+        state.call_cached = functools.partial(call_cached, state)
+        enter(patches.profile_hook(watcher.on_event))
+        _local.active, state.thread = True, threading.get_ident()
         try:
             yield
+        except TypeError as error:
+            if Tripwire.__name__ not in str(error):
+                raise
+            cause = "forward passes native code an object whose state no guard can follow."
+            raise state.refusal(cause, "Do that outside the module.") from error
         finally:
-            _local.active = False
+            _local.active, state.thread = False, None

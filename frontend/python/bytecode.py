@@ -1,0 +1,53 @@
+"""What a function's bytecode says about the names that it will use."""
+
+import dis
+from functools import lru_cache
+from itertools import takewhile
+from types import CodeType
+from typing import NamedTuple
+
+
+class CodeInfo(NamedTuple):
+    """The globals and names that a function's bytecode uses."""
+
+    globals: tuple[str, ...]
+    names: frozenset[str]
+    # Variables, and offsets of attribute loads, whose value is only ever appended to.
+    only_appended: frozenset[str]
+    appending_offsets: frozenset[int]
+    # Globals with the attributes that are taken of them, such as ("torch", "nn", "functional", "relu").
+    chains: tuple[tuple[str, ...], ...]
+    # Each `import` as the module's name, with a dot in front for each level, and the names taken from it.
+    imports: tuple[tuple[str, tuple[str, ...]], ...]
+
+
+def _loads_attribute(step: dis.Instruction) -> bool:
+    return step.opname in ("LOAD_METHOD", "LOAD_ATTR")
+
+
+@lru_cache(maxsize=4096)
+def code_info(code: CodeType) -> CodeInfo:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    appended, read, offsets, chains, imports = set(), set(), set(), [], []
+    for index, (step, following) in enumerate(zip(steps, steps[1:])):  # noqa: RUF007
+        appends = _loads_attribute(following) and following.argval == "append"
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_FAST"):
+            (appended if appends else read).add(step.argval)
+        elif step.opname == "LOAD_ATTR" and appends:
+            offsets.update(range(step.offset, following.offset))
+        if step.opname == "LOAD_GLOBAL" and _loads_attribute(following):
+            attributes = takewhile(_loads_attribute, steps[index + 1 : index + 8])
+            chains.append((step.argval, *(attribute.argval for attribute in attributes)))
+        elif step.opname == "IMPORT_NAME":
+            imports.append(("." * steps[index - 2].argval + step.argval, steps[index - 1].argval or ()))
+    # `LOAD_NAME` is how the code that `eval` runs reads a global.
+    used = [step.argval for step in steps if step.opname.endswith("_GLOBAL") or step.opname == "LOAD_NAME"]
+    texts = [constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()]
+    return CodeInfo(
+        tuple(dict.fromkeys(used)),
+        frozenset((*code.co_names, *texts)),
+        frozenset(appended - read),
+        frozenset(offsets),
+        tuple(dict.fromkeys(chains)),
+        tuple(imports),
+    )
