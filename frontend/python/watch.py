@@ -88,7 +88,7 @@ class _Watcher:
             elif not callable(getattr(builtins, name)):
                 self.state.read_library_global(builtins, name)
         for name, *attributes in info.chains:
-            value = namespace.get(name)
+            value: Any = namespace.get(name)
             for attribute in attributes:
                 if not issubclass(type(value), ModuleType) or not is_library(value.__name__):
                     break
