@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from types import FrameType, FunctionType, ModuleType
-from typing import Any, cast
+from typing import Any
 
 from .versions import release
 
@@ -76,19 +76,19 @@ def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
 
 @contextmanager
 def shadowed_builtins() -> Iterator[Callable[[dict[str, Any], str, Any], None]]:
-    """Give a function that hides a builtin behind a global of one Python module, until the block ends."""
-    shadowed: list[tuple[dict[str, Any], str, Any]] = []
+    """Give a function that hides a builtin or a global of one Python module, until the block ends."""
+    shadowed: list[tuple[dict[str, Any], str, Any, dict[str, Any]]] = []
 
     def shadow(namespace: dict[str, Any], name: str, value: Any) -> None:
+        shadowed.append((namespace, name, value, {name: namespace[name]} if name in namespace else {}))
         namespace[name] = value
-        shadowed.append((namespace, name, value))
 
     try:
         yield shadow
     finally:
-        for namespace, name, value in shadowed:
+        for namespace, name, value, hidden in shadowed:
             if namespace.get(name) is value:
-                del namespace[name]
+                namespace.update(hidden) if hidden else namespace.pop(name)
 
 
 def redirected_logging(
@@ -181,12 +181,12 @@ def observed_modules(
 def observed_fakes(
     read_missing: Callable[[Any, str, FrameType], Any],
     write: Callable[[Any, str, Any, FrameType], bool],
-    on_grad: Callable[[Any, FrameType], None],
+    on_autograd_read: Callable[[Any, str, FrameType], None],
 ) -> AbstractContextManager[None]:
-    """Ask for the attributes that a fake lacks, offer `write` those set, and report reads of `grad`."""
+    """Ask for the attributes that a fake lacks, offer `write` those set, and report reads of autograd's."""
     from torch._subclasses.fake_tensor import FakeTensor
 
-    plain_set, plain_grad = FakeTensor.__setattr__, cast(Any, FakeTensor.grad)
+    plain_set = FakeTensor.__setattr__
 
     def get_missing(fake: FakeTensor, name: str) -> Any:
         return read_missing(fake, name, sys._getframe(1))
@@ -195,12 +195,17 @@ def observed_fakes(
         if not write(fake, name, value, sys._getframe(1)):
             plain_set(fake, name, value)
 
-    def get_grad(fake: FakeTensor) -> Any:
-        on_grad(fake, sys._getframe(1))
-        return plain_grad.__get__(fake)
+    def observed(name: str) -> property:
+        plain = getattr(FakeTensor, name)
 
-    grad = property(get_grad, plain_grad.__set__, plain_grad.__delete__)
-    return _replaced(FakeTensor, __getattr__=get_missing, __setattr__=set_attribute, grad=grad)
+        def get(fake: FakeTensor) -> Any:
+            on_autograd_read(fake, name, sys._getframe(1))
+            return plain.__get__(fake)
+
+        return property(get, plain.__set__, plain.__delete__)
+
+    properties = {name: observed(name) for name in ("grad", "grad_fn", "is_leaf", "_version")}
+    return _replaced(FakeTensor, __getattr__=get_missing, __setattr__=set_attribute, **properties)
 
 
 @contextmanager

@@ -14,10 +14,11 @@ from .. import torch_internals as internals
 from ..dialects.attributes import Origin
 from ..errors import ShardwrightError
 from .errors import UntraceableError, recording_refusals, refusal, value_dependence
-from .origins import current_origin, origin_of_error
+from .origins import current_origin, is_library, origin_of_error
 from .python.effects import Effects, EffectWriter, OutputSlot
 from .python.guards import Guard
-from .python.state import Place, PythonState
+from .python.places import Place
+from .python.state import PythonState
 from .python.watch import watching
 from .symbolic import History, Symbols
 from .trace import CAPTURE_SEED, Trace
@@ -125,6 +126,8 @@ class _Capturer:
                 f"{path!r} has no shape yet.", self._entry, "Call the module once before compiling it."
             )
         has_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # pyright: ignore
+        handler = getattr(type(tensor).__torch_function__, "__module__", "torch")
+        has_dispatch |= not is_library(handler)
         if layout is None and (has_dispatch or tensor.layout != torch.strided or tensor.is_nested):
             kind = f"{type(tensor).__name__} with layout {tensor.layout}"
             cause = f"{path!r} is a {kind}, which cannot be compiled."

@@ -28,6 +28,7 @@ def process_state() -> list[AmbientState]:
     """The global generators other than torch's, and torch's switches."""
     kept = [_switch("Python's random module", random.getstate, random.setstate)]
     kept.append(_switch("torch's default dtype", torch.get_default_dtype, torch.set_default_dtype))
+    kept.append(_switch("torch's grad mode", torch.is_grad_enabled, torch.set_grad_enabled))
     kept += [_switch(f"torch's {name} switch", *access) for name, access in internals.SWITCHES.items()]
     if numpy := sys.modules.get("numpy"):
 

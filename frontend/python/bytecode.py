@@ -1,6 +1,7 @@
 """What a function's bytecode says about the names that it will use."""
 
 import dis
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import takewhile
 from types import CodeType
@@ -19,10 +20,23 @@ class CodeInfo(NamedTuple):
     chains: tuple[tuple[str, ...], ...]
     # Each `import` as the module's name, with a dot in front for each level, and the names taken from it.
     imports: tuple[tuple[str, tuple[str, ...]], ...]
+    # The offsets at which the arguments of torch's assertions are computed.
+    assertion_offsets: frozenset[int]
 
 
 def _loads_attribute(step: dis.Instruction) -> bool:
     return step.opname in ("LOAD_METHOD", "LOAD_ATTR")
+
+
+def _assertion_offsets(steps: list[dis.Instruction]) -> Iterator[int]:
+    for index, step in enumerate(steps):
+        if step.opname.startswith("LOAD_") and step.argval in ("_assert", "_check") and step.positions:
+            # A call's text starts where that of its function does.
+            start = step.positions.lineno, step.positions.col_offset
+            for call in steps[index:] if None not in start else ():
+                if call.opname == "CALL" and call.positions and call.positions[::2] == start:
+                    yield from range(step.offset, call.offset)
+                    break
 
 
 @lru_cache(maxsize=4096)
@@ -50,4 +64,5 @@ def code_info(code: CodeType) -> CodeInfo:
         frozenset(offsets),
         tuple(dict.fromkeys(chains)),
         tuple(imports),
+        frozenset(_assertion_offsets(steps)),
     )

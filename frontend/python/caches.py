@@ -11,7 +11,8 @@ import torch
 from ... import torch_internals as internals
 from .effects import reachable
 from .numbers import SYMBOLIC, expects_unhashable, plain_number
-from .state import Place, PythonState
+from .places import Place
+from .state import PythonState
 
 _REMEDY = "Remove the cache, or keep the result in a buffer."
 

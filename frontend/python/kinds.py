@@ -62,7 +62,8 @@ def is_inert(value: object) -> bool:
         return True
     if native_base(cls) is cls and hasattr(cls, "__get__"):
         return not isinstance(value, staticmethod | classmethod | property)
-    return bool(_INERT_MODULES.fullmatch(str(cls.__module__))) and not hasattr(cls, "__next__")
+    is_changing = any(hasattr(cls, name) for name in ("__next__", "__setitem__", "set"))
+    return bool(_INERT_MODULES.fullmatch(str(cls.__module__))) and not is_changing
 
 
 def keeps_state_in_attributes(value: object) -> bool:

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from ..origins import acts_for_program
+from .bytecode import code_info
 
 PLAIN_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 SYMBOLIC = tuple(PLAIN_TYPES)
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
-_AS_PLAIN = ("__repr__", "__str__", "__format__", "__hash__")
+_AS_TEXT = ("__repr__", "__str__", "__format__")
+_AS_PLAIN = (*_AS_TEXT, "__hash__")
 NUMBER_METHODS = (*_COMPARISONS, *_AS_PLAIN, "__getattribute__", "__reduce_ex__")
 
 
@@ -28,6 +30,9 @@ def expects_unhashable(frame: FrameType) -> bool:
 def call_as_number(frame: FrameType, name: str, method: Callable[..., Any], symbol: Any, *args: Any) -> Any:
     """The answer of a symbol's special method, which `frame` has called."""
     if not acts_for_program(frame) or (name == "__hash__" and expects_unhashable(frame)):
+        return method(symbol, *args)
+    # An assertion's message is made on each call, and must not cost a program for each size.
+    if name in _AS_TEXT and frame.f_lasti in code_info(frame.f_code).assertion_offsets:
         return method(symbol, *args)
     plain_type = PLAIN_TYPES[type(symbol)]
     if name in _AS_PLAIN:

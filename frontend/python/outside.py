@@ -3,6 +3,7 @@ switches. A native function is known to be pure, or is guarded, or is refused be
 
 import datetime
 import io
+import logging
 import os
 import random
 import re
@@ -22,7 +23,7 @@ _PURE_MODULES = frozenset(
     """builtins math cmath operator itertools functools collections heapq bisect struct re sre string json
     abc typing types weakref contextvars warnings decimal datetime statistics array codecs binascii zlib
     unicodedata hashlib md5 sha1 sha2 sha256 sha512 sha3 blake2 pickle ast opcode stat sys gc thread
-    numpy torch optree""".split()
+    numpy torch optree pydantic_core regex""".split()
 )
 _IMPURE = {"builtins.input", "builtins.breakpoint", "thread.start_new_thread", "thread.start_joinable_thread"}
 _IMPURE |= {"datetime.now", "datetime.utcnow", "datetime.today"}
@@ -67,7 +68,12 @@ class OutsideCalls:
             _ENVIRONMENT.__getitem__.__code__: self._read_variable,
             _ENVIRONMENT.__iter__.__code__: self._read_all_variables,
             _ENVIRONMENT.__len__.__code__: self._read_all_variables,
+            logging.Logger.getEffectiveLevel.__code__: self._read_log_level,
         }
+
+    def _read_log_level(self, frame: FrameType) -> None:
+        if acts_for_program(frame.f_back):
+            self.state.guards.require_unchanged(frame.f_locals["self"].getEffectiveLevel)
 
     def _read_variable(self, frame: FrameType) -> None:
         name = frame.f_locals["key"]
@@ -95,6 +101,8 @@ class OutsideCalls:
         elif (module := _module_of(function)) == "torch":
             if not isinstance(owner, torch.Tensor):
                 self._on_torch(frame, function)
+            elif name == "data_ptr" and not is_library_frame(frame):
+                raise self.state.refusal("forward reads a tensor's address.", _PASS_IT_IN)
         elif not self._is_pure(frame, module, name, owner) and acts_for_program(frame):
             if module == "random":
                 cause = "forward draws from Python's random module, and that cannot be replayed."

@@ -28,7 +28,7 @@ class _NamespaceView(MutableMapping[str, Any]):
     def _watch(self, name: str) -> dict[str, Any]:
         if self._state.is_watching and type(name) is str and not name.startswith("__"):
             with self._state.working():
-                self._state.read_global(self._namespace, name, only_appended=False)
+                self._state.namespaces.read_global(self._namespace, name, only_appended=False)
         return self._namespace
 
     def __getitem__(self, name: str) -> Any:
@@ -45,6 +45,33 @@ class _NamespaceView(MutableMapping[str, Any]):
 
     def __len__(self) -> int:
         return len(list(iter(self)))
+
+
+class _ModulesView(_NamespaceView):
+    """`sys.modules`, in which each module is watched once it is looked up."""
+
+    def _watch(self, name: str) -> dict[str, Any]:
+        if self._state.is_watching and type(name) is str:
+            with self._state.working():
+                self._state.guards.require_unchanged(self._namespace.__contains__, name)
+                self._state.namespaces.read_import(name)
+        return self._namespace
+
+
+class SysShadow(Shadow):
+    """`sys`, with a view for its `modules`."""
+
+    def __init__(self, state: PythonState) -> None:
+        vars(self).update(modules=_ModulesView(state, sys.modules), _state=state, _plain=sys)
+
+    def __getattr__(self, name: str) -> Any:
+        if self._state.is_watching:
+            with self._state.working():
+                self._state.namespaces.read_library_global(sys, name)
+        return getattr(sys, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._plain, name, value)
 
 
 class _TypeShadow(Shadow):
@@ -93,6 +120,7 @@ class Reflection(Shadow):
             "isinstance": self._isinstance,
             "getattr": self._getattr,
             "hasattr": self._hasattr,
+            "id": self._id,
             "globals": self._globals,
             "vars": self._vars,
         }
@@ -119,7 +147,7 @@ class Reflection(Shadow):
         if type(name) is str and self._state.is_watching and type(owner) is not internals.FakeTensor:
             with self._state.working():
                 if not isinstance(owner, nn.Module):
-                    self._state.look_up(owner, name)
+                    self._state.namespaces.look_up(owner, name)
                 elif name == "__dict__" and id(owner) in self._state.modules:
                     self._state.read_attribute(owner, name)
 
@@ -130,6 +158,9 @@ class Reflection(Shadow):
     def _hasattr(self, owner: Any, name: str, /) -> bool:
         self._look_up(owner, name)
         return hasattr(owner, name)
+
+    def _id(self, value: object, /) -> int:
+        return self._tensors.eager_id(behind(value) if type(value) is Tripwire else value)
 
     def _globals(self) -> Any:
         frame = sys._getframe(1)
@@ -143,5 +174,7 @@ class Reflection(Shadow):
             return sys._getframe(1).f_locals
         if isinstance(owner[0], ModuleType) and self._state.is_watching and not is_library(owner[0].__name__):
             return _NamespaceView(self._state, vars(owner[0]))
+        if id(owner[0]) in self._state.real_tensors and self._state.is_watching:
+            raise self._state.refusal("forward lists a tensor's attributes.", "Ask for each with getattr.")
         self._look_up(owner[0], "__dict__")
         return vars(owner[0])

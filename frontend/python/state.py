@@ -12,12 +12,13 @@ import contextvars
 import dataclasses
 import functools
 import logging
-import sys
+import operator
+import re
 import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,8 +32,10 @@ from ..origins import is_library
 from ..symbolic import Symbols
 from . import ambient, kinds
 from .guards import BY_VALUE, UNIQUE, GuardWriter
-from .snapshots import CLASS_ATTRIBUTES, CONTEXT, ITEMS, MISSING, SLOTS, Accessor, Entries, Items, slot_names
-from .stand_ins import CacheStandIn, Tripwire, is_shadow
+from .namespaces import Namespaces
+from .places import Place
+from .snapshots import CONTEXT, ITEMS, MISSING, SLOTS, Entries, Items, slot_names
+from .stand_ins import CacheStandIn, Tripwire
 
 # A longer container of plain values is guarded by one comparison.
 _MAX_ITEM_GUARDS = 32
@@ -42,36 +45,12 @@ _RECORDS += (torch.distributions.Distribution, threading.local)
 _WALKED = (torch.Tensor, tuple, list, dict, set, collections.deque, types.MethodType, types.CellType)
 _WALKED += (functools.partial, weakref.ref, bytearray, array.array, *_RECORDS)
 _CODE = (nn.Module, type, types.ModuleType, staticmethod, classmethod, property)
-# Imports change these, and tracing replaces that.
-_UNGUARDED = {("sys", "modules"), ("sys", "path"), ("sys", "meta_path"), ("builtins", "print")}
 
 
 class Transparent:
     """A wrapper that does nothing under capture but call what it wraps, which may be in `wrapped`."""
 
     wrapped: Any = None
-
-
-class Place(NamedTuple):
-    """How the guard reaches a value, how a person would name it, and whether it came as an argument."""
-
-    source: str
-    path: str
-    is_argument: bool = False
-    # Whether it lies inside an object that is no module, container or dataclass, such as a cache.
-    is_held: bool = False
-
-    def at(self, source: str, path: str) -> "Place":
-        return self._replace(source=source, path=path.lstrip("."))
-
-
-class _Namespace(NamedTuple):
-    """A class, a Python module or an object whose attributes are watched once code mentions them."""
-
-    entries: Entries
-    contents: Any
-    source: str
-    label: str
 
 
 class PythonState:
@@ -104,10 +83,7 @@ class PythonState:
         self._replacements: dict[int, object] = {}
         self._functions: dict[types.CodeType, list[tuple[types.FunctionType, Place]]] = {}
         self._called: dict[types.CodeType, frozenset[str]] = {}
-        self._names: set[str] = set()
-        self._namespaces: dict[int, _Namespace] = {}
-        self._methods: dict[types.CodeType, list[int]] = {}
-        self._once: set[object] = set()
+        self.namespaces = Namespaces(self.guards, self.snapshots, self.visit, self._watch)
         self._ambient = ambient.process_state()
 
     @property
@@ -127,11 +103,6 @@ class PythonState:
 
     def refusal(self, cause: str, remedy: str) -> CaptureError:
         return refusal(cause, self.locate(), remedy)
-
-    def _is_first(self, *key: object) -> bool:
-        is_first = key not in self._once
-        self._once.add(key)
-        return is_first
 
     def hidden_changes(self) -> Iterator[str]:
         """What changed without leaving a write that could be replayed."""
@@ -153,6 +124,7 @@ class PythonState:
             return self._tripwire(value, place)
         if isinstance(value, UNIQUE):
             guards.require_identity(place.source, value)
+            self._visit_subclass(value, place._replace(source=guards.constant(value)))
             return value
         if type(value) is int:
             return self._visit_integer(value, place)
@@ -160,6 +132,7 @@ class PythonState:
             type(value).__module__ == "numpy" and not hasattr(value, "__len__") and not callable(value)
         ):
             guards.require_value(place.source, value)
+            self._visit_subclass(value, place)
             return value
         if id(value) in self.known and not isinstance(value, tuple | types.MethodType):
             guards.lines.append(f"if {place.source} is not {self.known[id(value)][1]}: return None")
@@ -195,9 +168,11 @@ class PythonState:
             self.guards.require(f"type({place.source}) is int")
         return replacement
 
-    def _is_opaque(self, value: object) -> bool:
+    def _is_opaque(self, value: Any) -> bool:
         if isinstance(value, _WALKED):
             return kinds.is_keyed_by_tensors(value)
+        if _is_method_of_container(value):
+            return self._is_opaque(value.__self__)
         if isinstance(value, (*_CODE, types.FunctionType, contextvars.ContextVar)) or _is_array(value):
             return False
         if type(value) is types.MappingProxyType:
@@ -227,7 +202,7 @@ class PythonState:
             return True
         if isinstance(value, types.FunctionType):
             return "<locals>" not in value.__code__.co_qualname and value.__closure__ is None
-        if isinstance(value, _WALKED) or _is_array(value):
+        if isinstance(value, _WALKED) or _is_array(value) or _is_method_of_container(value):
             return False
         return is_library(type(value).__module__) or not (hasattr(value, "__dict__") or slot_names(value))
 
@@ -235,20 +210,19 @@ class PythonState:
         if isinstance(value, nn.Module):
             self._visit_module(value, place)
         elif isinstance(value, type):
-            self._visit_class(value)
+            self.namespaces.add_class(value)
         elif isinstance(value, types.ModuleType):
             if not is_library(value.__name__):
-                self._add_attributes(value, place._replace(path=value.__name__))
+                self.namespaces.add_attributes(value, place._replace(path=value.__name__))
         elif isinstance(value, types.FunctionType):
             self._visit_function(value, place)
         elif isinstance(value, staticmethod | classmethod | property):
-            name = "fget" if isinstance(value, property) else "__func__"
-            self.visit(getattr(value, name), place.at(f"{place.source}.{name}", place.path))
+            self._visit_descriptor(value, place)
         elif isinstance(value, Transparent):
             if value.wrapped is not None:
                 self.visit(value.wrapped, place.at(f"{place.source}.wrapped", place.path))
         elif isinstance(value, logging.Logger):
-            self._visit_logger_class()
+            self.namespaces.add_logger(value, place)
         elif isinstance(value, contextvars.ContextVar):
             entries = self.snapshots[id(value)] = Entries(CONTEXT, value, place.source, whole=False)
             source = f"{self.guards.constant(CONTEXT.get)}({place.source}, None)"
@@ -257,43 +231,60 @@ class PythonState:
             self.guards.require(
                 f"list({place.source}.items()) == {self.guards.constant(list(value.items()))}"
             )
-        elif kinds.is_inert(value):
-            pass
-        elif type(value) is kinds.CACHED_FUNCTION:
-            stand_in = self._replacements[id(value)] = CacheStandIn(
-                value,
-                lambda *call: (
-                    self.call_cached(value, *call) if self.is_watching else value(*call[1], **call[2])
-                ),
-                functools.partial(self._refuse_use, value, place),
-            )
-            self.known[id(stand_in)] = stand_in, place.source
-        elif is_library(type(value).__module__):
-            self._visit_library_object(value, place)
-        else:
-            self._visit_class(type(value))
+        elif type(value) in (operator.attrgetter, operator.methodcaller):
+            self.namespaces.mention(re.findall(r"\w+", repr(value)))
+        elif not kinds.is_inert(value):
+            self._visit_stateful(value, place)
 
-    def _visit_logger_class(self) -> None:
-        """Watch the cached methods that libraries add to it, to log something once."""
-        entries = self._namespace(logging.Logger, CLASS_ATTRIBUTES)
-        for name, method in list(vars(logging.Logger).items()):
-            if type(method) is kinds.CACHED_FUNCTION:
-                self._watch(entries, name, Place(f"{entries.source}.{name}", f"Logger.{name}"))
-
-    def _visit_library_object(self, value: Any, place: Place) -> None:
-        """Watch the attributes that the program mentions, and those that the methods it runs do."""
-        if slot_names(value):
+    def _visit_stateful(self, value: Any, place: Place) -> None:
+        if type(value) is kinds.CACHED_FUNCTION:
+            self._visit_cached(value, place)
+        elif slot_names(value):
             self._visit_slots(value, place, only_appended=False)
-        if hasattr(value, "__dict__"):
-            self._add_attributes(value, place)
-            for code in kinds.method_codes(type(value)):
-                self._methods.setdefault(code, []).append(id(vars(value)))
-                if code in self._called:
-                    self._watch_names(id(vars(value)), set(code.co_names))
+        if type(value) is not kinds.CACHED_FUNCTION and hasattr(value, "__dict__"):
+            self.namespaces.add_library_object(value, place)
+        self.namespaces.add_class(type(value))
+
+    def _visit_descriptor(self, value: Any, place: Place) -> None:
+        names = ("fget", "fset", "fdel") if isinstance(value, property) else ("__func__",)
+        parts = [getattr(value, name) for name in names]
+        # A descriptor's functions are read-only, so they are constants.
+        seen = [
+            part and self.visit(part, place._replace(source=self.guards.constant(part))) for part in parts
+        ]
+        if any(old is not new for old, new in zip(parts, seen)):
+            kind: Any = next(
+                kind for kind in (property, staticmethod, classmethod) if isinstance(value, kind)
+            )
+            self._replacements[id(value)] = kind(*seen)
+
+    def _visit_cached(self, cached: Any, place: Place) -> None:
+        def call(caller: types.FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return (
+                self.call_cached(cached, caller, args, kwargs)
+                if self.is_watching
+                else cached(*args, **kwargs)
+            )
+
+        stand_in = CacheStandIn(cached, call, functools.partial(self._refuse_use, cached, place))
+        self._replacements[id(cached)], self.known[id(stand_in)] = stand_in, (stand_in, place.source)
+
+    def _visit_subclass(self, value: object, place: Place) -> None:
+        """Watch what the program's own class adds to an enum, a number, a string or a tuple."""
+        if not is_library(type(value).__module__):
+            self.namespaces.add_class(type(value))
+            if hasattr(value, "__dict__"):
+                self.namespaces.add_attributes(value, place)
+
+    def _visit_keys(self, keys: Iterable[object], place: Place) -> None:
+        for key in keys:
+            if not is_library(type(key).__module__) and not isinstance(key, _CODE):
+                self.visit(key, place.at(self.guards.constant(key), f"{place.path}.{type(key).__name__}"))
 
     def _visit_contents(self, value: Any, place: Place, only_appended: bool) -> Any:
         source, path = place.source, place.path
         if isinstance(value, tuple):
+            self._visit_subclass(value, place)
             self.guards.require(f"len({source}) == {len(value)}")
             items = [
                 self.visit(item, place.at(f"{source}[{i}]", f"{path}[{i}]")) for i, item in enumerate(value)
@@ -307,6 +298,13 @@ class PythonState:
             self._visit_function(value, place)
         elif isinstance(value, types.MethodType | functools.partial):
             return self._visit_bound(value, place)
+        elif isinstance(value, types.BuiltinMethodType):
+            self.guards.require(f"{source}.__name__ == {value.__name__!r}")
+            if (
+                owner := self.visit(value.__self__, place._replace(source=f"{source}.__self__"))
+            ) is not value.__self__:
+                self._replacements[id(value)] = method = getattr(owner, value.__name__)
+                return method
         elif isinstance(value, weakref.ref):
             if (target := self.visit(value(), place._replace(source=f"{source}()"))) is not value():
                 self._replacements[id(value)] = reference = weakref.ref(target)
@@ -356,7 +354,7 @@ class PythonState:
             source = self.guards.variable(f"{place.source}.__dict__")
             self.known[id(vars(value))] = vars(value), source
             self._visit_dict(vars(value), place._replace(source=source), "{}.{}")
-        self._visit_class(type(value))
+        self.namespaces.add_class(type(value))
 
     def _visit_slots(self, value: Any, place: Place, only_appended: bool) -> None:
         entries = self.snapshots[id(value)] = Entries(SLOTS, value, place.source, whole=False)
@@ -379,6 +377,7 @@ class PythonState:
             self.guards.require_empty(
                 source if type(value) in (dict, collections.OrderedDict) else f"len({source})"
             )
+        self._visit_keys(list(dict.keys(value)), place)
         plain = type(value) in (dict, collections.OrderedDict)
         for key in list(dict.keys(value)):
             item = f"{source}[{constant(key)}]" if plain else f"dict.__getitem__({source}, {constant(key)})"
@@ -392,6 +391,7 @@ class PythonState:
         source, original = place.source, items.original
         if isinstance(items.target, set):
             self.guards.require(f"{source} == {self.guards.constant(set(original))}")
+            self._visit_keys(original, place)
         elif len(original) > _MAX_ITEM_GUARDS and _are_plain(original):
             self.guards.require(f"list({source}) == {self.guards.constant(original)}")
         else:
@@ -428,10 +428,8 @@ class PythonState:
             source = self.guards.variable(f"{entries.source}[{name!r}]")
             self.known[id(attributes[name])] = attributes[name], source
             self._visit_dict(attributes[name], place._replace(source=source), "{}.{}")
-        self.guards.require_identity(f"type({place.source})", cls := type(module))
-        if is_library(cls.__module__) and self._is_first(cls):
-            self.guards.require_identity(f"{self.guards.constant(cls)}.forward", cls.forward)
-        self._visit_class(cls)
+        self.guards.require_identity(f"type({place.source})", type(module))
+        self.namespaces.add_module_class(type(module))
 
     def read_attribute(self, module: nn.Module, name: str, only_appended: bool = False) -> None:
         entries, place = self.modules[id(module)]
@@ -441,108 +439,12 @@ class PythonState:
             if not is_machinery and key not in entries.assigned:
                 source = f"{entries.source}[{self.guards.constant(key)}]"
                 self._watch(entries, key, place.at(source, f"{place.path}.{key}"), only_appended)
-        self.mention([name])
-
-    def _visit_class(self, cls: type) -> None:
-        for base in cls.__mro__:
-            if not is_library(base.__module__) and id(base) not in self._namespaces:
-                entries, contents = self._namespace(base, CLASS_ATTRIBUTES), vars(base)
-                self._add_namespace(
-                    _Namespace(entries, contents, self.guards.constant(contents), base.__name__)
-                )
-                self.guards.require_no_additions(contents, self._names)
-
-    def _namespace(self, target: Any, accessor: Accessor, source: str = "") -> Entries:
-        if id(target) not in self.snapshots:
-            self.snapshots[id(target)] = Entries(
-                accessor, target, source or self.guards.constant(target), False
-            )
-        entries = self.snapshots[id(target)]
-        assert isinstance(entries, Entries)
-        return entries
-
-    def _add_attributes(self, owner: Any, place: Place) -> None:
-        if id(contents := vars(owner)) not in self._namespaces:
-            is_fixed = isinstance(owner, types.ModuleType)
-            entries = self._namespace(contents, ITEMS, "" if is_fixed else f"{place.source}.__dict__")
-            self._add_namespace(_Namespace(entries, contents, entries.source, place.path))
-
-    def _add_namespace(self, namespace: _Namespace) -> None:
-        self._namespaces[id(namespace.entries.target)] = namespace
-        namespace.entries.watch_additions(namespace.contents)
-        self._watch_names(id(namespace.entries.target), self._names | {"__call__"})
-
-    def _watch_names(self, key: int, names: set[str]) -> None:
-        entries, contents, source, label = self._namespaces[key]
-        for name in sorted(names.intersection(contents)):
-            if name == "__call__" or not (name.startswith("__") or is_shadow(contents[name])):
-                self._watch(entries, name, Place(f"{source}[{name!r}]", f"{label}.{name}"))
-
-    def look_up(self, owner: Any, name: str) -> None:
-        """Watch an attribute that the program asks for by a name that it may have computed."""
-        if isinstance(owner, types.ModuleType) and is_library(owner.__name__):
-            self.read_library_global(owner, name)
-            return
-        if isinstance(owner, types.ModuleType):
-            self.read_import(owner.__name__)
-        self.mention(vars(owner) if name == "__dict__" and isinstance(owner, type) else [name])
-        if not isinstance(owner, type) and not name.startswith("__"):
-            with contextlib.suppress(AttributeError):
-                contents = object.__getattribute__(owner, "__dict__")
-                if id(contents) in self._namespaces:
-                    entries, _, source, label = self._namespaces[id(contents)]
-                    self._watch(entries, name, Place(f"{source}[{name!r}]", f"{label}.{name}"))
-
-    def read_own_attribute(self, tensor: torch.Tensor, place: Place, name: str) -> Any:
-        entries = self._namespace(vars(tensor), ITEMS, f"{place.source}.__dict__")
-        self._watch(entries, name, place.at(f"{entries.source}[{name!r}]", f"{place.path}.{name}"))
-        return vars(tensor).get(name, MISSING)
-
-    def write_own_attribute(self, tensor: torch.Tensor, place: Place, name: str, value: object) -> None:
-        self._namespace(vars(tensor), ITEMS, f"{place.source}.__dict__").assign(name, value)
-
-    def read_class_attribute(self, cls: type, name: str) -> Any:
-        self._visit_class(cls)
-        self.mention([name])
-        return next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
-
-    def read_import(self, name: str) -> None:
-        if not is_library(name) and name in sys.modules and self._is_first("import", name):
-            self.visit(sys.modules[name], Place(f"{self.guards.constant(sys.modules)}[{name!r}]", name))
-
-    def read_library_global(self, module: types.ModuleType, name: str) -> Any:
-        """Guard a library's function against being replaced, or a setting that it holds. Returns it."""
-        value = vars(module).get(name)
-        if (
-            name in vars(module)
-            and self._is_first(module, name)
-            and (module.__name__, name) not in _UNGUARDED
-        ):
-            is_users = isinstance(value, types.FunctionType) and not is_library(
-                value.__globals__.get("__name__")
-            )
-            if is_users or type(value) in (*_PLAIN, list, dict):
-                self.read_global(vars(module), name, only_appended=False)
-            elif callable(value):
-                self.guards.require_identity(f"{self.guards.constant(vars(module))}[{name!r}]", value)
-        return value
-
-    def mention(self, names: Iterable[str]) -> None:
-        """Watch these names on every class and Python module in sight, since running code mentions them."""
-        if fresh := set(names) - self._names:
-            self._names |= fresh
-            for namespace in list(self._namespaces):
-                self._watch_names(namespace, fresh)
-
-    def read_global(self, namespace: dict[str, Any], name: str, only_appended: bool) -> None:
-        entries = self._namespace(namespace, ITEMS)
-        path = f"{namespace.get('__name__', '')}.{name}"
-        self._watch(entries, name, Place(f"{entries.source}[{name!r}]", path), only_appended)
+        self.namespaces.mention([name])
 
     def _visit_function(self, function: types.FunctionType, place: Place) -> None:
         self._functions.setdefault(function.__code__, []).append((function, place))
         if not is_library(function.__globals__.get("__name__")):
-            self._add_attributes(function, place)
+            self.namespaces.add_attributes(function, place)
         if function.__code__ in self._called:
             self._visit_closure(function, place, self._called[function.__code__])
 
@@ -552,8 +454,7 @@ class PythonState:
             self._called[code] = only_appended
             for function, place in list(self._functions.get(code, ())):
                 self._visit_closure(function, place, only_appended)
-            for key in list(self._methods.get(code, ())):
-                self._watch_names(key, set(code.co_names))
+            self.namespaces.enter(code)
 
     def _visit_closure(
         self, function: types.FunctionType, place: Place, only_appended: frozenset[str]
@@ -564,6 +465,9 @@ class PythonState:
                 self.visit(cell, where, name in only_appended)
                 if name not in only_appended and isinstance(entries := self.snapshots.get(id(cell)), Entries):
                     self._watch(entries, "cell_contents", where)
+        is_fixed = self._is_compared_by_identity(function) and not is_library(function.__module__)
+        if is_fixed and function.__defaults__:
+            self.guards.require_identity(f"{place.source}.__defaults__", function.__defaults__)
         # Defaults are bound before the frame starts, so only mutable ones can be swapped in time.
         defaults = [
             (f"__defaults__[{index}]", item) for index, item in enumerate(function.__defaults__ or ())
@@ -574,7 +478,9 @@ class PythonState:
         for source, item in defaults:
             if not isinstance(item, UNIQUE) and (place.is_argument or not isinstance(item, BY_VALUE)):
                 where = place.at(f"{place.source}.{source}", f"{place.path}.{source}")
-                if type(self.visit(item, where)) is Tripwire and not is_library(function.__module__):
+                if type(self.visit(item, where)) in (Tripwire, CacheStandIn) and not is_library(
+                    function.__module__
+                ):
                     raise self._refusal_of(item, where)
 
 
@@ -589,6 +495,10 @@ def rebuilt_tuple(cls: Any, items: Iterable[Any]) -> tuple[Any, ...]:
 
 def _are_plain(values: Iterable[object]) -> bool:
     return all(type(value) in _PLAIN and value == value for value in values)
+
+
+def _is_method_of_container(value: object) -> bool:
+    return isinstance(value, types.BuiltinMethodType) and isinstance(value.__self__, _WALKED)
 
 
 def _is_array(value: object) -> bool:

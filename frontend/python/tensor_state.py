@@ -33,9 +33,9 @@ class TensorState:
         real, place = self.state.real_tensors[id(fake)]
         if name in internals.DTENSOR_ATTRIBUTES and internals.is_dtensor(real):
             return MISSING
-        value = self.state.read_own_attribute(real, place, name)
+        value = self.state.namespaces.read_own_attribute(real, place, name)
         if value is MISSING and not internals.is_dtensor(real) and hasattr(type(real), name):
-            value = self.state.read_class_attribute(type(real), name)
+            value = self.state.namespaces.read_class_attribute(type(real), name)
             return value.__get__(fake, type(real)) if hasattr(type(value), "__get__") else value
         return value
 
@@ -50,7 +50,7 @@ class TensorState:
             state.tensor_attributes.setdefault(id(fake), (fake, set()))[1].add(name)
             return False
         with state.working():
-            state.write_own_attribute(*state.real_tensors[id(fake)], name, value)
+            state.namespaces.write_own_attribute(*state.real_tensors[id(fake)], name, value)
         return True
 
     def _write_autograd_state(self, fake: torch.Tensor, name: str, value: Any, frame: FrameType) -> None:
@@ -63,17 +63,29 @@ class TensorState:
             cause = f"forward sets the gradient of {state.real_tensors[id(fake)][1].path!r}."
             raise state.refusal(cause, "Do that outside the module.")
         else:
-            self.read_grad(fake, frame)
+            self._read_grad(fake)
 
     def note_requires_grad(self, fake: torch.Tensor) -> None:
         if id(fake) in self.state.real_tensors:
             self.state.requires_grad_origins[id(fake)] = self.state.locate()
 
-    def read_grad(self, fake: torch.Tensor, frame: FrameType) -> None:
-        """Guard that an input has no gradient yet, since its fake has none."""
+    def read_autograd_state(self, fake: torch.Tensor, name: str, frame: FrameType) -> None:
         state = self.state
         if id(fake) not in state.real_tensors or not state.is_watching or is_own_frame(frame):
             return
+        real, place = state.real_tensors[id(fake)]
+        if name == "grad":
+            self._read_grad(fake)
+        elif acts_for_program(frame):
+            if name not in ("grad_fn", "is_leaf"):
+                raise state.refusal(
+                    f"forward reads the {name} of {place.path!r}.", "Read it outside the module."
+                )
+            state.guards.require(f"{place.source}.is_leaf is {real.is_leaf}")
+
+    def _read_grad(self, fake: torch.Tensor) -> None:
+        """Guard that an input has no gradient yet, since its fake has none."""
+        state = self.state
         real, place = state.real_tensors[id(fake)]
         if not real.is_leaf and not real.retains_grad:
             return
@@ -81,6 +93,14 @@ class TensorState:
             cause = f"the program reads the gradient that {place.path!r} has accumulated."
             raise state.refusal(cause, "Read it outside the module, and pass it in as an argument.")
         state.guards.require(f"{place.source}.grad is None")
+
+    def eager_id(self, value: object) -> int:
+        """The id by which a table outside the call may know a parameter or a buffer."""
+        real, place = self.state.real_tensors.get(id(value), (None, None))
+        if place is None or place.is_argument or not self.state.is_watching:
+            return id(value)
+        self.state.guards.require_identity(place.source, real)
+        return id(real)
 
     def eager_type(self, fake: torch.Tensor) -> type:
         """The class that it would have in eager, unsharded."""

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib.util
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, ModuleType
@@ -19,7 +20,7 @@ from .bytecode import CodeInfo, code_info
 from .caches import call_cached
 from .numbers import NUMBER_METHODS, call_as_number
 from .outside import OutsideCalls
-from .reflection import Reflection
+from .reflection import Reflection, SysShadow
 from .stand_ins import Tripwire, is_shadow
 from .state import PythonState
 from .tensor_state import TensorState
@@ -75,24 +76,27 @@ class _Watcher:
             self._read_globals(frame.f_globals, info)
             self._read_imports(frame, info)
             self.state.enter(frame.f_code, info.only_appended)
-            self.state.mention(info.names)
+            self.state.namespaces.mention(info.names)
 
     def _read_globals(self, namespace: dict[str, Any], info: CodeInfo) -> None:
         for name in info.globals:
-            if name in namespace and not is_shadow(namespace[name]):
-                self.state.read_global(namespace, name, name in info.only_appended)
+            if name in namespace:
+                if not is_shadow(namespace[name]):
+                    self.state.namespaces.read_global(namespace, name, name in info.only_appended)
             elif name in self._shadows:
                 self._shadow(namespace, name, self._shadows[name])
             elif not hasattr(builtins, name):
-                self.state.read_global(namespace, name, name in info.only_appended)
+                self.state.namespaces.read_global(namespace, name, name in info.only_appended)
             elif not callable(getattr(builtins, name)):
-                self.state.read_library_global(builtins, name)
+                self.state.namespaces.read_library_global(builtins, name)
         for name, *attributes in info.chains:
             value: Any = namespace.get(name)
+            if value is sys and attributes[0] == "modules":
+                self._shadow(namespace, name, SysShadow(self.state))
             for attribute in attributes:
                 if not issubclass(type(value), ModuleType) or not is_library(value.__name__):
                     break
-                value = self.state.read_library_global(value, attribute)
+                value = self.state.namespaces.read_library_global(value, attribute)
 
     def _read_imports(self, frame: FrameType, info: CodeInfo) -> None:
         """Watch the modules that the code will find loaded. `on_import` sees the others."""
@@ -101,11 +105,8 @@ class _Watcher:
             with contextlib.suppress(ImportError):
                 name = importlib.util.resolve_name(name, frame.f_globals.get("__package__"))
                 names += [name.partition(".")[0], name, *(f"{name}.{member}" for member in members)]
-        if ("sys", "modules") in (chain[:2] for chain in info.chains):
-            names += [constant for constant in frame.f_code.co_consts if isinstance(constant, str)]
-            names += [frame.f_globals["__name__"]] if "__name__" in info.globals else []
         for name in names:
-            self.state.read_import(name)
+            self.state.namespaces.read_import(name)
 
     def on_import(self, name: str, load: Callable[[], Any], frame: FrameType) -> Any:
         """Load a module for real, since it stays loaded."""
@@ -117,7 +118,7 @@ class _Watcher:
             while frame.f_back and frame.f_globals.get("__name__", "").startswith(("importlib", "_frozen")):
                 frame = frame.f_back
             if acts_for_program(frame):
-                self.state.read_import(name)
+                self.state.namespaces.read_import(name)
         return module
 
     def is_watched(self, module: nn.Module) -> bool:
@@ -192,7 +193,7 @@ def watching(state: PythonState) -> Iterator[None]:
         tensors = watcher.tensors
         enter(patches.unfused_rnns())
         enter(patches.observed_modules(watcher.is_watched, watcher.on_read, watcher.on_write))
-        enter(patches.observed_fakes(tensors.read_missing, tensors.write, tensors.read_grad))
+        enter(patches.observed_fakes(tensors.read_missing, tensors.write, tensors.read_autograd_state))
         enter(patches.redirected_print(redirect))
         enter(patches.redirected_logging(watcher.on_log_level, watcher.on_log_record))
         enter(patches.redirected_imports(watcher.on_import))

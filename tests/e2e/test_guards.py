@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import copy
 import datetime
+import enum
 import functools
 import importlib
 import itertools
@@ -125,7 +126,9 @@ def import_by_name(patch):
 
 @guarded
 def sys_modules(patch):
-    return lambda m, x: x * sys.modules["some_settings"].gain, setter(settings_module(patch), "gain")
+    return lambda m, x: x * sys.modules["_".join(["some", "settings"])].gain, setter(
+        settings_module(patch), "gain"
+    )
 
 
 @guarded
@@ -247,6 +250,39 @@ def log_level(patch):
     return lambda m, x: x * (1 + logger.isEnabledFor(logging.DEBUG)), lambda: logger.setLevel(logging.DEBUG)
 
 
+@guarded
+def closure_of_a_special_method(patch):
+    holder = Holder()
+    gains = type("Gains", (), {"__getitem__": lambda self, key: holder.gain})()
+    return lambda m, x: x * gains[0], setter(holder, "gain")
+
+
+@guarded
+def member_of_a_set(patch):
+    holders = {holder := Holder()}
+    return lambda m, x: x * sum(member.gain for member in holders), setter(holder, "gain")
+
+
+@guarded
+def attribute_of_an_enum(patch):
+    member = enum.Enum("Mode", "FAST", module=__name__).FAST
+    member.gain = 1.0
+    return lambda m, x: x * member.gain, setter(member, "gain")
+
+
+@guarded
+def bound_method_of_a_dict(patch):
+    get = (gains := {"first": 1.0}).get
+    return lambda m, x: x * get("first"), lambda: gains.update(first=2.0)
+
+
+@guarded
+def table_by_id(patch):
+    weight = nn.Parameter(X.clone())
+    gains = {id(weight): 3.0}
+    return lambda m, x: x * gains.get(id(weight), 1.0), lambda: gains.update({id(weight): 2.0})
+
+
 @pytest.mark.parametrize("name", GUARDED)
 def test_state_is_guarded(name, monkeypatch):
     forward, change = GUARDED[name](monkeypatch)
@@ -314,8 +350,12 @@ def test_a_symbol_acts_as_its_number(name):
         assert_same([of_argument(k), of_size(torch.ones(k))], [use(k)] * 2)
 
 
-def test_asking_for_a_class_fixes_no_size():
-    compiled = whole(lambda x: x * 2 if isinstance(x.size(0), int) and type(x.size(0)) is int else x)
+def test_classes_and_assertions_fix_no_size():
+    def forward(x):
+        torch._assert(x.dim() == 1, f"got {x.shape} with {x.size(0)} rows")
+        return x * 2 if isinstance(x.size(0), int) and type(x.size(0)) is int else x
+
+    compiled = whole(forward)
     for size in range(2, 7):
         assert_same(compiled(torch.ones(size)), torch.full((size,), 2.0))
     assert compiled.compiles == 2
@@ -377,8 +417,9 @@ def test_caches_hold_real_tensors():
             def table(self):
                 return torch.ones(1) * 2
 
-            @functools.cache  # noqa: B019
-            def ramp(self, size):
+            @staticmethod
+            @functools.cache
+            def ramp(size):
                 return torch.arange(size)
 
             def forward(self, x):
