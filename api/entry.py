@@ -77,7 +77,7 @@ def _prepared(
         owner.is_inferred = previous.is_inferred
     if example_inputs is not None:
         with compiling():
-            captured = example_capture(subject, settings, example_inputs)
+            captured = example_capture(subject, settings, example_inputs).capture
             choices |= owner.infer(captured, assumed_slots(captured), choices)
         owner.is_inferred = True
     return owner, choices

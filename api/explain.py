@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import ShardingError
+from ..frontend.estimate import Estimate
 from ..passes import progress
 from ..runtime.tensors.dtensors import type_with
 from ..sharding.hardware import Hardware, find_hardware
@@ -30,6 +31,7 @@ class _DryRun(NamedTuple):
     settings: Settings
     # Each of the module's parameters, as it is in use.
     parameters: dict[str, TensorType]
+    estimate: Estimate
 
 
 def _dry_run(
@@ -60,7 +62,8 @@ def _dry_run(
         for e in entries
     )
     settings = resolved(Settings(described, entries, **options), decisions)
-    captured = example_capture(module, settings, example_inputs)
+    estimate = example_capture(module, settings, example_inputs)
+    captured = estimate.capture
     progress.note("importing")
     applied = with_layouts_by_name(settings, choices, captured)
     slots = sorted(captured.trace.incoming) if all_gradients else assumed_slots(captured)
@@ -68,7 +71,8 @@ def _dry_run(
     settings = resolved(settings, decisions)
     choices |= compilation.settled_choices(settings, choices)
     named = root.named_parameters() if root is not None else ()
-    return _DryRun(compilation, settings, {name: type_with(p, choices[id(p)].layout) for name, p in named})
+    parameters = {name: type_with(p, choices[id(p)].layout) for name, p in named}
+    return _DryRun(compilation, settings, parameters, estimate)
 
 
 def dry_compilation(
@@ -79,7 +83,8 @@ def dry_compilation(
     options: Mapping[str, Any],
     all_gradients: bool = False,
 ) -> Compilation:
-    """A compilation that has planned. With no mesh, a compiled module brings its own settings."""
+    """A compilation of the whole call that has planned. With no mesh, a compiled module brings its own settings."""
+    options = {**options, "fullgraph": True}
     return _dry_run(module, mesh, plan, example_inputs, options, None, all_gradients).compilation
 
 

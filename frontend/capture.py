@@ -1,9 +1,11 @@
 """Runs a program once on fake tensors, and leaves it as it was."""
 
 import contextlib
+import contextvars
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +15,13 @@ from .. import torch_internals as internals
 from ..dialects.attributes import Origin
 from ..errors import ShardwrightError
 from .errors import UntraceableError, recording_refusals, refusal, value_dependence
-from .origins import current_origin, origin_of_error
+from .origins import current_origin, is_library, origin_of_error
 from .output_graph import OutputGraph, output_graph
 from .python.effects import Effects, EffectWriter, OutputSlot
 from .python.guards import Guard
+from .python.places import Place
 from .python.snapshots import Entries
-from .python.state import Place, PythonState
+from .python.state import PythonState
 from .python.watch import watching
 from .symbolic import History, Symbols
 from .trace import CAPTURE_SEED, Trace
@@ -58,22 +61,6 @@ class Capture:
     target: "CaptureTarget"
 
 
-class Derivative(NamedTuple):
-    """A backward pass to capture as a forward, which then returns the gradients and has no effects.
-
-    The outputs in `slots` get gradients, and those in `replaced` have their total gradient replaced, as by a
-    hook. These are further inputs, in this order, and `differentiable` says which of them are. It returns the
-    gradients of the outputs in `of_slots`, and then of the inputs named in `of_inputs`.
-    """
-
-    slots: tuple[int, ...]
-    replaced: tuple[int, ...]
-    differentiable: tuple[bool, ...]
-    of_slots: tuple[int, ...]
-    of_inputs: tuple[str, ...]
-    creates_graph: bool
-
-
 @dataclass(frozen=True)
 class CaptureTarget:
     """What to capture: `function` is a plain one or `module`'s forward, and `path` names the module.
@@ -90,13 +77,14 @@ class CaptureTarget:
     layout_of: Callable[[torch.Tensor], Hashable]
     compute_dtype: torch.dtype | None = None
     device: torch.device | None = None
-    derivative: Derivative | None = None
 
 
-class _Capturer:
+class Capturer:
+    """Makes one `Capture`."""
+
     def __init__(self, target: CaptureTarget, symbols: Symbols) -> None:
         self.target, self.symbols = target, symbols
-        self.state = PythonState(symbols, self._fake_of)
+        self.state = PythonState(symbols, self._fake_of, self._locate)
         self.tracer = Tracer(self._locate, self._lift)
         self.mode = internals.FakeTensorMode(shape_env=symbols.env, allow_non_fake_inputs=True)
         self.inputs: list[CapturedInput] = []
@@ -104,8 +92,7 @@ class _Capturer:
         self._slots: list[OutputSlot] = []
         self._wrote = False
         self._refusals: list[UntraceableError] = []
-        self._prints: list[tuple[tuple[object, ...], dict[str, Any]]] = []
-        self._frame = sys._getframe(1)
+        self._frame: FrameType | None = None
         code = getattr(target.function, "__code__", None)
         self._entry = Origin(code.co_filename, code.co_firstlineno, target.path) if code else Origin()
         self._caller = current_origin({})
@@ -144,6 +131,8 @@ class _Capturer:
                 f"{path!r} has no shape yet.", self._entry, "Call the module once before compiling it."
             )
         has_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # pyright: ignore
+        handler = getattr(type(tensor).__torch_function__, "__module__", "torch")
+        has_dispatch |= not is_library(handler)
         if layout is None and (has_dispatch or tensor.layout != torch.strided or tensor.is_nested):
             kind = f"{type(tensor).__name__} with layout {tensor.layout}"
             cause = f"{path!r} is a {kind}, which cannot be compiled."
@@ -229,7 +218,7 @@ class _Capturer:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         try:
-            with self.mode, self.tracer, watching(self.state, lambda *a, **k: self._prints.append((a, k))):
+            with self.mode, self.tracer, watching(self.state):
                 yield
         except ShardwrightError:
             raise
@@ -245,9 +234,11 @@ class _Capturer:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
         """The capture, or the first refusal, whatever the program made of that."""
+        self._frame = sys._getframe()
         with recording_refusals() as self._refusals:
             try:
-                captured = self._run(args, kwargs)
+                # In a copy of the context, so that context variables are left as they were.
+                captured = contextvars.copy_context().run(self._run, args, kwargs)
                 self._raise_first_refusal()
             except Exception:
                 self._raise_first_refusal()
@@ -274,13 +265,7 @@ class _Capturer:
             args = state.visit(args, Place("args", "args", is_argument=True))
             kwargs = dict(kwargs)
             state.visit(kwargs, Place("kwargs", "kwargs", is_argument=True))
-            with self._running():
-                result = target.function(*args, **kwargs)
-            self._raise_first_refusal()
-            self._require_replayable()
-            effects = self._effects({}, result)
-            if target.derivative is not None:
-                effects = self._differentiate(target.derivative)
+            effects = self._forward(args, kwargs)
             trace.forward_outputs = len(self._slots)
             differentiable = [grad_enabled and self._is_differentiable(slot) for slot in self._slots]
             graph = output_graph({i: slot.tensor for i, slot in enumerate(self._slots) if differentiable[i]})
@@ -295,34 +280,18 @@ class _Capturer:
             trace, self.symbols, self.inputs, outputs, guard, effects, backward_effects, error, graph, target
         )
 
-    def _differentiate(self, derivative: Derivative) -> Effects:
-        outputs, given = [slot.tensor for slot in self._slots], []
-        for slot, flag in zip((*derivative.slots, *derivative.replaced), derivative.differentiable):
-            shape = list(outputs[slot].shape)
-            example = torch.empty(
-                0, dtype=outputs[slot].dtype, device=outputs[slot].device, requires_grad=flag
-            )
-            item = CapturedInput(f"<gradient {len(given)}>", "input", example)
-            given.append(self._add_input(item, "None", shape, internals.dense_strides(shape)))
-        for slot, gradient in zip(derivative.replaced, given[len(derivative.slots) :]):
-            outputs[slot].register_hook(lambda _, gradient=gradient: gradient)
-        leaves = {item.name: leaf for item, leaf in zip(self.inputs, self._leaves)}
-        with self._running(), internals.without_autocast():
-            gradients = torch.autograd.grad(
-                [outputs[slot] for slot in derivative.slots],
-                [
-                    *(outputs[slot] for slot in derivative.of_slots),
-                    *map(leaves.__getitem__, derivative.of_inputs),
-                ],
-                given[: len(derivative.slots)],
-                create_graph=derivative.creates_graph,
-                allow_unused=True,
-            )
-            with torch.set_grad_enabled(derivative.creates_graph):
-                gradients = [None if gradient is None else gradient.clone() for gradient in gradients]
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Effects:
+        with self._running():
+            result = self.target.function(*args, **kwargs)
+        self._raise_first_refusal()
+        self._require_replayable()
+        return self._effects({}, result)
+
+    def _only_returning(self, result: object) -> Effects:
+        """Effects that return `result` and replay nothing, in place of any so far."""
         self._slots.clear()
-        writer = EffectWriter(self.state, self.tracer, self._slots, "whole", self._entry)
-        effects = writer.finish(writer.expression(gradients, "returned"), lambda index: False)
+        writer = EffectWriter(self.state, self.tracer, self._slots, self.target.outputs, self._entry)
+        effects = writer.finish(writer.expression(result, "returned"), lambda index: False)
         self.tracer.trace.outputs[:] = [self.tracer.read(slot.tensor) for slot in self._slots]
         return effects
 
@@ -332,7 +301,9 @@ class _Capturer:
     def _require_replayable(self) -> None:
         for name in self.state.hidden_changes():
             cause = f"forward changes the state of {name}, and that cannot be replayed."
-            raise refusal(cause, self._entry, "Use torch's random ops, or pass the value in as an argument.")
+            raise refusal(
+                cause, self._entry, "Do that outside the module, and pass the value in as an argument."
+            )
         for item, leaf, memory in zip(self.inputs, self._leaves, self.tracer.input_memories):
             self.tracer.alias(memory.root)
             if leaf.grad is not None:
@@ -343,9 +314,8 @@ class _Capturer:
         first = len(self._slots)
         writer = EffectWriter(self.state, self.tracer, self._slots, self.target.outputs, self._entry)
         writer.replay_writes(writes_before)
-        for values, options in self._prints:
-            writer.replay_print(values, options)
-        self._prints.clear()
+        writer.replay_calls()
+        writer.replay_freezing()
         if torch.initial_seed() != CAPTURE_SEED and not writes_before:
             writer.replay_seeding()
         text = writer.expression(result, "returned")
@@ -452,4 +422,4 @@ def capture(
     target: CaptureTarget, args: tuple[Any, ...], kwargs: dict[str, Any], history: History, reach: str
 ) -> Capture:
     """Trace one call of `target`. `reach` says which sizes are symbols: see `Symbols`."""
-    return _Capturer(target, Symbols(history, reach)).run(args, kwargs)
+    return Capturer(target, Symbols(history, reach)).run(args, kwargs)

@@ -89,6 +89,8 @@ class Tracer(internals.TorchDispatchMode):
         self._forward_origins: dict[int, Origin] = {}
         self._origin = Origin()
         self._paused = False
+        # If set, it gives the result of an op that depends on values, which is then no error.
+        self.guess: Callable[[Any, Any, Any], Any] | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -119,6 +121,10 @@ class Tracer(internals.TorchDispatchMode):
     ) -> None:
         storage = internals.storage_id(tensor)
         self._aliases[id(tensor)] = Alias(tensor, memory, views, value, memory.writes, storage)
+
+    def tensors(self) -> list[torch.Tensor]:
+        """All that it knows, oldest first."""
+        return [alias.tensor for alias in self._aliases.values()]
 
     def alias(self, tensor: torch.Tensor) -> Alias:
         if not isinstance(tensor, internals.FakeTensor):
@@ -193,11 +199,15 @@ class Tracer(internals.TorchDispatchMode):
             return (FAKE_KERNELS.get(func) or func)(*args, **kwargs)
         except ShardwrightError:
             raise
-        except internals.VALUE_DEPENDENT:
-            raise value_dependence(self._origin) from None
-        except internals.SHAPE_DEPENDENT:
-            cause = f"the shape that {func} returns depends on a tensor's values."
-            raise refusal(cause, self._origin, "Keep the shape fixed, with torch.where or a mask.") from None
+        except (*internals.VALUE_DEPENDENT, *internals.SHAPE_DEPENDENT) as error:
+            if isinstance(error, internals.VALUE_DEPENDENT):
+                refused = value_dependence(self._origin)
+            else:
+                cause = f"the shape that {func} returns depends on a tensor's values."
+                refused = refusal(cause, self._origin, "Keep the shape fixed, with torch.where or a mask.")
+            if self.guess is None:
+                raise refused from None
+            return self.guess(func, args, kwargs)
         except (*internals.NO_FAKE_KERNEL, NotImplementedError) as error:
             cause = f"{func} cannot be traced: {str(error).partition(chr(10))[0]}"
             raise refusal(cause, self._origin, "Give it a kernel with torch.library.register_fake.") from None

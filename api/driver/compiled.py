@@ -17,6 +17,7 @@ from ... import torch_internals as internals
 from ...errors import CommunicationError, RankError, ShardingError, ShardwrightError
 from ...frontend.capture import Capture, CaptureTarget, capture
 from ...frontend.errors import UntraceableError
+from ...frontend.estimate import Estimate, estimate
 from ...frontend.origins import origin_of_error
 from ...frontend.python.guards import Match
 from ...frontend.python.state import Transparent
@@ -68,12 +69,15 @@ def target_of(subject: Callable[..., Any], settings: Settings, path: str = "") -
     return CaptureTarget(function, None, *options)
 
 
-def example_capture(subject: Callable[..., Any], settings: Settings, example_inputs: Any) -> Capture:
+def example_capture(subject: Callable[..., Any], settings: Settings, example_inputs: Any) -> Estimate:
     """A capture to plan from, when the module may not yet be on the GPU that its inputs are on."""
     args, kwargs = split_inputs(example_inputs)
     devices = [tensor.device for tensor in _tensors_in([args, kwargs])]
     device = next((device for device in devices if device.type not in ("cpu", "meta")), None)
-    return capture(replace(target_of(subject, settings), device=device), args, kwargs, History(), "none")
+    target = replace(target_of(subject, settings), device=device)
+    if settings.fullgraph:
+        return Estimate(capture(target, args, kwargs, History(), "none"), [], None)
+    return estimate(target, args, kwargs)
 
 
 def _tensors_in(value: object) -> list[torch.Tensor]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 
 from ...errors import ShardwrightError
+from ...frontend.estimate import Estimate
 from ...passes import progress
 from ...passes.analysis.memory import memory_of
 from ...passes.analysis.timing import timeline_of
@@ -11,6 +12,7 @@ from ...sharding.hardware import Hardware
 from ...sharding.json_file import write_text
 from ...sharding.tensor_type import TensorType
 from ..driver.compilation import Compilation, compiling
+from ..driver.fallback import EagerModule
 from ..plan_file import write_plan
 from ..settings import Settings
 from .kernels import kernels_of
@@ -23,7 +25,8 @@ class Report:
     """A compiled step that has not run. It prints as a summary.
 
     `step_seconds` is the predicted time of forward and backward. `peak_bytes` is what the fullest rank
-    needs for them with Adam's state beside, and `memory` says what that consists of.
+    needs for them with Adam's state beside, and `memory` says what that consists of. `eager` lists the modules
+    that run eagerly. If there are any, the figures are those of one graph in which their values are guessed.
     """
 
     def __init__(
@@ -32,6 +35,7 @@ class Report:
         compilation: Compilation,
         settings: Settings,
         parameters: Mapping[str, TensorType],
+        estimate: Estimate,
         hardware: Hardware,
     ) -> None:
         progress.note("lowering")
@@ -40,13 +44,23 @@ class Report:
         self._stages = compilation.stages
         self.source, self.kernels, self.stages = program.source, kernels_of(program), tuple(self._stages)
         self.collectives, self.fallbacks = collectives_of(func), fallbacks_of(self._stages["propagate"])
-        self.mesh = settings.mesh
+        self.mesh, self.eager = settings.mesh, [*map(EagerModule.of, estimate.refusals)]
         arguments = zip(func.info.arguments, compilation.argument_types)
         self.layouts = {argument.name: tensor for argument, tensor in arguments if argument.role == "param"}
         memory, timeline = memory_of(func), timeline_of(func, hardware)
         self.peak_bytes, self.memory, self.step_seconds = memory.peak, memory.by_kind(), timeline.seconds
         self._findings = Findings(
-            title, settings, hardware, func, parameters, self.collectives, self.fallbacks, memory, timeline
+            title,
+            settings,
+            hardware,
+            func,
+            parameters,
+            self.collectives,
+            self.fallbacks,
+            memory,
+            timeline,
+            self.eager,
+            estimate.stop,
         )
 
     def ir(self, stage: str = "final") -> str:

@@ -14,6 +14,7 @@ from ...sharding.formatting import printable
 from ...sharding.hardware import Hardware
 from ...sharding.names import folded, starred
 from ...sharding.tensor_type import TensorType
+from ..driver.fallback import EagerModule
 from ..plans import OneAxis
 from ..settings import Settings
 from .traffic import CollectiveCall, Fallback
@@ -32,6 +33,9 @@ class Findings(NamedTuple):
     fallbacks: Sequence[Fallback]
     memory: MemoryProfile
     timeline: Timeline
+    eager: Sequence[EagerModule]
+    # Where tracing had to stop, if it had to.
+    stop: Origin | None
 
 
 class Table(NamedTuple):
@@ -128,8 +132,29 @@ def _fallbacks(findings: Findings) -> Table:
     )
 
 
+def _eager(findings: Findings) -> Table:
+    groups: dict[tuple[str, str], list[Origin]] = {}
+    for module, file, line, reason in findings.eager:
+        groups.setdefault((source_line(Origin(file, line)), reason), []).append(Origin(file, line, module))
+    rows = [(_module(origins) or findings.title, *key) for key, origins in groups.items()]
+    title = "Modules that run eagerly, as do their callers"
+    return Table(title, ("module", "source", "reason"), rows)
+
+
+def _omissions(findings: Findings) -> Table:
+    rows = [
+        ("The cost of running eagerly, and of compiling the children one by one.",),
+        ("Other paths and sizes than those that were guessed for the values that Python reads.",),
+    ]
+    if findings.stop is not None:
+        rows.append((f"All that follows {source_line(findings.stop)}, where tracing needed real values.",))
+    return Table("Left out of these figures", ("what",), rows if findings.eager else [])
+
+
 def tables_of(findings: Findings) -> list[Table]:
-    tables = (make(findings) for make in (_axes, _memory, _layouts, _collectives, _fallbacks))
+    tables = (
+        make(findings) for make in (_eager, _omissions, _axes, _memory, _layouts, _collectives, _fallbacks)
+    )
     return [table for table in tables if table.rows]
 
 

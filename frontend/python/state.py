@@ -5,30 +5,46 @@ walked when running code first mentions them, so state that the program never re
 """
 
 import argparse
+import array
 import collections
+import contextlib
+import contextvars
 import dataclasses
 import functools
-import pickle
-import random
-import sys
+import logging
+import operator
+import re
+import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
+from ... import patches
 from ... import torch_internals as internals
+from ...dialects.attributes import Origin
+from ...errors import CaptureError
+from ..errors import refusal
 from ..origins import is_library
 from ..symbolic import Symbols
+from . import ambient, kinds
 from .guards import BY_VALUE, UNIQUE, GuardWriter
-from .snapshots import CLASS_ATTRIBUTES, ITEMS, MISSING, SLOTS, Accessor, Entries, Items, slot_names
+from .namespaces import Namespaces
+from .places import Place
+from .snapshots import CONTEXT, ITEMS, MISSING, SLOTS, Entries, Items, slot_names
+from .stand_ins import CacheStandIn, Tripwire
 
 # A longer container of plain values is guarded by one comparison.
 _MAX_ITEM_GUARDS = 32
 _PLAIN = (type(None), bool, int, float, str)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
-_RECORDS += (torch.distributions.Distribution,)
+_RECORDS += (torch.distributions.Distribution, threading.local)
+_WALKED = (torch.Tensor, tuple, list, dict, set, collections.deque, types.MethodType, types.CellType)
+_WALKED += (functools.partial, weakref.ref, bytearray, array.array, *_RECORDS)
+_CODE = (nn.Module, type, types.ModuleType, staticmethod, classmethod, property)
 
 
 class Transparent:
@@ -37,31 +53,27 @@ class Transparent:
     wrapped: Any = None
 
 
-class Place(NamedTuple):
-    """How the guard reaches a value, how a person would name it, and whether it came as an argument."""
-
-    source: str
-    path: str
-    is_argument: bool = False
-    # Whether it lies inside an object that is no module, container or dataclass, such as a cache.
-    is_held: bool = False
-
-    def at(self, source: str, path: str) -> "Place":
-        return self._replace(source=source, path=path.lstrip("."))
-
-
-def _fingerprint(value: object) -> object:
-    try:
-        return pickle.dumps(value)
-    except Exception:  # It may fail in any way, and then there is nothing to compare.
-        return None
-
-
 class PythonState:
     """The Python objects that one capture has reached, with their guards and snapshots."""
 
-    def __init__(self, symbols: Symbols, fake_of: Callable[[torch.Tensor, Place], torch.Tensor]) -> None:
-        self.guards, self.symbols, self._fake_of = GuardWriter(), symbols, fake_of
+    def __init__(
+        self,
+        symbols: Symbols,
+        fake_of: Callable[[torch.Tensor, Place], torch.Tensor],
+        locate: Callable[[], Origin],
+    ) -> None:
+        self.guards, self.symbols, self._fake_of, self.locate = GuardWriter(), symbols, fake_of, locate
+        # The thread on which the program is running, and whether the walk has interrupted it.
+        self.thread: int | None = None
+        self.is_busy = False
+        # By the id of a fake: the tensor that it stands for, the attributes that the program gave it, and
+        # where the program set its `requires_grad`.
+        self.real_tensors: dict[int, tuple[torch.Tensor, Place]] = {}
+        self.tensor_attributes: dict[int, tuple[torch.Tensor, set[str]]] = {}
+        self.requires_grad_origins: dict[int, Origin] = {}
+        self.deferred_calls: list[tuple[Callable[..., None], tuple[Any, ...], dict[str, Any]]] = []
+        self.call_cached: Any = None
+        self.cached_results: dict[object, object] = {}
         self.snapshots: dict[int, Entries | Items] = {}
         self.modules: dict[int, tuple[Entries, Place]] = {}
         self.module_paths: dict[int, str] = {}
@@ -71,52 +83,74 @@ class PythonState:
         self._replacements: dict[int, object] = {}
         self._functions: dict[types.CodeType, list[tuple[types.FunctionType, Place]]] = {}
         self._called: dict[types.CodeType, frozenset[str]] = {}
-        self._names: set[str] = set()
-        self._namespaces: dict[int, tuple[Entries, Any, str]] = {}
-        self._fingerprints: list[tuple[str, Callable[[], object], object]] = []
-        self._keep_fingerprint("Python's random module", random.getstate)
-        if numpy := sys.modules.get("numpy"):
-            self._keep_fingerprint("numpy.random", lambda: _fingerprint(numpy.random.get_state()))
+        self.namespaces = Namespaces(self.guards, self.snapshots, self.visit, self._watch)
+        self._ambient = ambient.process_state()
 
-    def _keep_fingerprint(self, name: str, take: Callable[[], object]) -> None:
-        self._fingerprints.append((name, take, take()))
+    @property
+    def is_watching(self) -> bool:
+        """Whether the code that asks is run by the program."""
+        return not self.is_busy and self.thread == threading.get_ident()
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Stop watching, since what the walk itself reads and calls is not the program's."""
+        self.is_busy = True
+        try:
+            with patches.profile_hook(None):
+                yield
+        finally:
+            self.is_busy = False
+
+    def refusal(self, cause: str, remedy: str) -> CaptureError:
+        return refusal(cause, self.locate(), remedy)
 
     def hidden_changes(self) -> Iterator[str]:
         """What changed without leaving a write that could be replayed."""
-        return (name for name, take, before in self._fingerprints if take() != before)
+        return (kept.name for kept in self._ambient if kept.read() != kept.before)
 
     def restore(self) -> None:
         for snapshot in reversed(self.snapshots.values()):
             snapshot.restore()
+        for kept in self._ambient:
+            if kept.read() != kept.before:
+                kept.restore()
 
     def visit(self, value: Any, place: Place, only_appended: bool = False) -> Any:
         """Guard `value`, and return what the program sees in its place."""
         guards = self.guards
+        if type(value) in (Tripwire, CacheStandIn):
+            return value
+        if type(value) in weakref.ProxyTypes:
+            return self._tripwire(value, place)
         if isinstance(value, UNIQUE):
             guards.require_identity(place.source, value)
+            self._visit_subclass(value, place._replace(source=guards.constant(value)))
             return value
         if type(value) is int:
             return self._visit_integer(value, place)
         if isinstance(value, BY_VALUE) or (
-            type(value).__module__ == "numpy" and not hasattr(value, "__len__")
+            type(value).__module__ == "numpy" and not hasattr(value, "__len__") and not callable(value)
         ):
             guards.require_value(place.source, value)
+            self._visit_subclass(value, place)
             return value
         if id(value) in self.known and not isinstance(value, tuple | types.MethodType):
             guards.lines.append(f"if {place.source} is not {self.known[id(value)][1]}: return None")
             if isinstance(items := self.snapshots.get(id(value)), Items) and not only_appended:
                 self._visit_items(items, place._replace(source=items.source))
             return self._replacements.get(id(value), value)
+        if self._is_opaque(value):
+            return self._tripwire(value, place)
         if self._is_compared_by_identity(value):
             guards.require_identity(place.source, value)
             self.known[id(value)] = value, guards.constant(value)
             self._visit_fixed(value, place._replace(source=guards.constant(value)))
-            return value
+            return self._replacements.get(id(value), value)
         place = place._replace(source=guards.variable(place.source))
         self.known[id(value)] = value, place.source
         if isinstance(value, torch.Tensor):
             self._replacements[id(value)] = fake = self._fake_of(value, place)
-            self.known[id(fake)] = fake, place.source
+            self.known[id(fake)], self.real_tensors[id(fake)] = (fake, place.source), (value, place)
             return fake
         # Hooks come in many empty OrderedDicts, and `args` and `kwargs` are what they are.
         is_evident = place.source in ("args", "kwargs") or (
@@ -134,13 +168,41 @@ class PythonState:
             self.guards.require(f"type({place.source}) is int")
         return replacement
 
+    def _is_opaque(self, value: Any) -> bool:
+        if isinstance(value, _WALKED):
+            return kinds.is_keyed_by_tensors(value)
+        if _is_method_of_container(value):
+            return self._is_opaque(value.__self__)
+        if isinstance(value, (*_CODE, types.FunctionType, contextvars.ContextVar)) or _is_array(value):
+            return False
+        if type(value) is types.MappingProxyType:
+            return not _are_plain(value.values())
+        is_followed = type(value) is kinds.CACHED_FUNCTION or isinstance(value, Transparent)
+        return not (is_followed or kinds.is_inert(value) or kinds.keeps_state_in_attributes(value))
+
+    def _tripwire(self, value: object, place: Place) -> Tripwire:
+        """Guard only the class of an object whose state cannot be read, and refuse any use of it."""
+        source = self.guards.variable(place.source)
+        self.guards.require_identity(f"type({source})", type(value))
+        tripwire = Tripwire(value, functools.partial(self._refuse_use, value, place))
+        self.known[id(value)], self.known[id(tripwire)] = (value, source), (tripwire, source)
+        self._replacements[id(value)] = tripwire
+        return tripwire
+
+    def _refuse_use(self, value: object, place: Place) -> None:
+        if self.is_watching:
+            raise self._refusal_of(value, place)
+
+    def _refusal_of(self, value: object, place: Place) -> CaptureError:
+        cause = f"forward uses {place.path!r}, a {type(value).__name__} whose state no guard can follow."
+        return self.refusal(cause, "Use it outside the module, and pass the value in as an argument.")
+
     def _is_compared_by_identity(self, value: object) -> bool:
-        if isinstance(value, nn.Module | type | types.ModuleType | Transparent):
+        if isinstance(value, (*_CODE, Transparent)):
             return True
         if isinstance(value, types.FunctionType):
             return "<locals>" not in value.__code__.co_qualname and value.__closure__ is None
-        walked = (torch.Tensor, tuple, list, dict, set, collections.deque, types.MethodType, types.CellType)
-        if isinstance(value, (*walked, functools.partial, *_RECORDS)) or type(value).__name__ == "ndarray":
+        if isinstance(value, _WALKED) or _is_array(value) or _is_method_of_container(value):
             return False
         return is_library(type(value).__module__) or not (hasattr(value, "__dict__") or slot_names(value))
 
@@ -148,26 +210,81 @@ class PythonState:
         if isinstance(value, nn.Module):
             self._visit_module(value, place)
         elif isinstance(value, type):
-            self._visit_class(value)
+            self.namespaces.add_class(value)
         elif isinstance(value, types.ModuleType):
             if not is_library(value.__name__):
-                self._add_namespace(vars(value), ITEMS, value.__name__)
+                self.namespaces.add_attributes(value, place._replace(path=value.__name__))
         elif isinstance(value, types.FunctionType):
             self._visit_function(value, place)
         elif isinstance(value, staticmethod | classmethod | property):
-            name = "fget" if isinstance(value, property) else "__func__"
-            self.visit(getattr(value, name), place.at(f"{place.source}.{name}", place.path))
+            self._visit_descriptor(value, place)
         elif isinstance(value, Transparent):
             if value.wrapped is not None:
                 self.visit(value.wrapped, place.at(f"{place.source}.wrapped", place.path))
-        elif isinstance(value, types.GeneratorType):
-            self._keep_fingerprint(repr(place.path), lambda: value.gi_frame and repr(value.gi_frame.f_locals))
-        elif isinstance(value, Iterator | random.Random) or type(value).__module__.startswith("numpy.random"):
-            self._keep_fingerprint(repr(place.path), lambda: _fingerprint(value))
+        elif isinstance(value, logging.Logger):
+            self.namespaces.add_logger(value, place)
+        elif isinstance(value, contextvars.ContextVar):
+            entries = self.snapshots[id(value)] = Entries(CONTEXT, value, place.source, whole=False)
+            source = f"{self.guards.constant(CONTEXT.get)}({place.source}, None)"
+            self._watch(entries, None, place._replace(source=source))
+        elif isinstance(value, types.MappingProxyType):
+            self.guards.require(
+                f"list({place.source}.items()) == {self.guards.constant(list(value.items()))}"
+            )
+        elif type(value) in (operator.attrgetter, operator.methodcaller):
+            self.namespaces.mention(re.findall(r"\w+", repr(value)))
+        elif not kinds.is_inert(value):
+            self._visit_stateful(value, place)
+
+    def _visit_stateful(self, value: Any, place: Place) -> None:
+        if type(value) is kinds.CACHED_FUNCTION:
+            self._visit_cached(value, place)
+        elif slot_names(value):
+            self._visit_slots(value, place, only_appended=False)
+        if type(value) is not kinds.CACHED_FUNCTION and hasattr(value, "__dict__"):
+            self.namespaces.add_library_object(value, place)
+        self.namespaces.add_class(type(value))
+
+    def _visit_descriptor(self, value: Any, place: Place) -> None:
+        names = ("fget", "fset", "fdel") if isinstance(value, property) else ("__func__",)
+        parts = [getattr(value, name) for name in names]
+        # A descriptor's functions are read-only, so they are constants.
+        seen = [
+            part and self.visit(part, place._replace(source=self.guards.constant(part))) for part in parts
+        ]
+        if any(old is not new for old, new in zip(parts, seen)):
+            kind: Any = next(
+                kind for kind in (property, staticmethod, classmethod) if isinstance(value, kind)
+            )
+            self._replacements[id(value)] = kind(*seen)
+
+    def _visit_cached(self, cached: Any, place: Place) -> None:
+        def call(caller: types.FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return (
+                self.call_cached(cached, caller, args, kwargs)
+                if self.is_watching
+                else cached(*args, **kwargs)
+            )
+
+        stand_in = CacheStandIn(cached, call, functools.partial(self._refuse_use, cached, place))
+        self._replacements[id(cached)], self.known[id(stand_in)] = stand_in, (stand_in, place.source)
+
+    def _visit_subclass(self, value: object, place: Place) -> None:
+        """Watch what the program's own class adds to an enum, a number, a string or a tuple."""
+        if not is_library(type(value).__module__):
+            self.namespaces.add_class(type(value))
+            if hasattr(value, "__dict__"):
+                self.namespaces.add_attributes(value, place)
+
+    def _visit_keys(self, keys: Iterable[object], place: Place) -> None:
+        for key in keys:
+            if not is_library(type(key).__module__) and not isinstance(key, _CODE):
+                self.visit(key, place.at(self.guards.constant(key), f"{place.path}.{type(key).__name__}"))
 
     def _visit_contents(self, value: Any, place: Place, only_appended: bool) -> Any:
         source, path = place.source, place.path
         if isinstance(value, tuple):
+            self._visit_subclass(value, place)
             self.guards.require(f"len({source}) == {len(value)}")
             items = [
                 self.visit(item, place.at(f"{source}[{i}]", f"{path}[{i}]")) for i, item in enumerate(value)
@@ -181,10 +298,22 @@ class PythonState:
             self._visit_function(value, place)
         elif isinstance(value, types.MethodType | functools.partial):
             return self._visit_bound(value, place)
-        elif type(value).__name__ == "ndarray":
-            describe = self.guards.constant(_array_contents)
-            self.guards.require(f"{describe}({source}) == {self.guards.constant(_array_contents(value))}")
-            self._keep_fingerprint(repr(path), lambda: _array_contents(value))
+        elif isinstance(value, types.BuiltinMethodType):
+            self.guards.require(f"{source}.__name__ == {value.__name__!r}")
+            if (
+                owner := self.visit(value.__self__, place._replace(source=f"{source}.__self__"))
+            ) is not value.__self__:
+                self._replacements[id(value)] = method = getattr(owner, value.__name__)
+                return method
+        elif isinstance(value, weakref.ref):
+            if (target := self.visit(value(), place._replace(source=f"{source}()"))) is not value():
+                self._replacements[id(value)] = reference = weakref.ref(target)
+                self.known[id(reference)] = reference, source
+                return reference
+        elif _is_array(value):
+            self._ambient.append(kept := ambient.array_state(repr(path), value))
+            describe = self.guards.constant(ambient.contents)
+            self.guards.require(f"{describe}({source}) == {self.guards.constant(kept.before)}")
         else:
             self._visit_mutable(value, place, only_appended)
         return value
@@ -198,6 +327,8 @@ class PythonState:
         ]
         if all(part is getattr(value, name) for part, name in zip(parts, names)):
             return value
+        if isinstance(value, types.MethodType) and type(parts[1]) is Tripwire:
+            return self._tripwire(value, place)
         bound = (
             functools.partial(parts[0], *parts[1], **parts[2])
             if len(parts) == 3
@@ -217,19 +348,22 @@ class PythonState:
             items = self.snapshots[id(value)] = Items(value, place.source)
             if not only_appended:
                 self._visit_items(items, place)
-        elif names := slot_names(value):
-            entries = self.snapshots[id(value)] = Entries(SLOTS, value, place.source, whole=False)
-            for name in names:
-                source = f"{self.guards.constant(SLOTS.get)}({place.source}, {name!r})"
-                if isinstance(value, types.CellType) and SLOTS.get(value, name) is not MISSING:
-                    self._watch(entries, name, place.at(f"{place.source}.{name}", place.path), only_appended)
-                else:
-                    self._watch(entries, name, place.at(source, f"{place.path}.{name}"))
+        elif slot_names(value):
+            self._visit_slots(value, place, only_appended)
         if type(value) is not collections.OrderedDict and isinstance(getattr(value, "__dict__", None), dict):
             source = self.guards.variable(f"{place.source}.__dict__")
             self.known[id(vars(value))] = vars(value), source
             self._visit_dict(vars(value), place._replace(source=source), "{}.{}")
-        self._visit_class(type(value))
+        self.namespaces.add_class(type(value))
+
+    def _visit_slots(self, value: Any, place: Place, only_appended: bool) -> None:
+        entries = self.snapshots[id(value)] = Entries(SLOTS, value, place.source, whole=False)
+        for name in slot_names(value):
+            source = f"{self.guards.constant(SLOTS.get)}({place.source}, {name!r})"
+            if isinstance(value, types.CellType) and SLOTS.get(value, name) is not MISSING:
+                self._watch(entries, name, place.at(f"{place.source}.{name}", place.path), only_appended)
+            else:
+                self._watch(entries, name, place.at(source, f"{place.path}.{name}"))
 
     def _visit_dict(self, value: dict[Any, Any], place: Place, path_format: str) -> None:
         source, constant = place.source, self.guards.constant
@@ -243,6 +377,7 @@ class PythonState:
             self.guards.require_empty(
                 source if type(value) in (dict, collections.OrderedDict) else f"len({source})"
             )
+        self._visit_keys(list(dict.keys(value)), place)
         plain = type(value) in (dict, collections.OrderedDict)
         for key in list(dict.keys(value)):
             item = f"{source}[{constant(key)}]" if plain else f"dict.__getitem__({source}, {constant(key)})"
@@ -256,6 +391,7 @@ class PythonState:
         source, original = place.source, items.original
         if isinstance(items.target, set):
             self.guards.require(f"{source} == {self.guards.constant(set(original))}")
+            self._visit_keys(original, place)
         elif len(original) > _MAX_ITEM_GUARDS and _are_plain(original):
             self.guards.require(f"list({source}) == {self.guards.constant(original)}")
         else:
@@ -292,7 +428,8 @@ class PythonState:
             source = self.guards.variable(f"{entries.source}[{name!r}]")
             self.known[id(attributes[name])] = attributes[name], source
             self._visit_dict(attributes[name], place._replace(source=source), "{}.{}")
-        self._visit_class(type(module))
+        self.guards.require_identity(f"type({place.source})", type(module))
+        self.namespaces.add_module_class(type(module))
 
     def read_attribute(self, module: nn.Module, name: str, only_appended: bool = False) -> None:
         entries, place = self.modules[id(module)]
@@ -302,47 +439,12 @@ class PythonState:
             if not is_machinery and key not in entries.assigned:
                 source = f"{entries.source}[{self.guards.constant(key)}]"
                 self._watch(entries, key, place.at(source, f"{place.path}.{key}"), only_appended)
-        self.mention([name])
-
-    def _visit_class(self, cls: type) -> None:
-        for base in cls.__mro__:
-            if not is_library(base.__module__):
-                self._add_namespace(base, CLASS_ATTRIBUTES, base.__name__)
-
-    def _namespace(self, target: Any, accessor: Accessor) -> Entries:
-        entries = self.snapshots.setdefault(
-            id(target), Entries(accessor, target, self.guards.constant(target), False)
-        )
-        assert isinstance(entries, Entries)
-        return entries
-
-    def _add_namespace(self, target: Any, accessor: Accessor, label: str) -> None:
-        if id(target) not in self._namespaces:
-            contents = target if accessor is ITEMS else vars(target)
-            self._namespaces[id(target)] = self._namespace(target, accessor), contents, label
-            self._watch_names(id(target), self._names | {"__call__"})
-
-    def _watch_names(self, namespace: int, names: set[str]) -> None:
-        entries, contents, label = self._namespaces[namespace]
-        for name in sorted(names.intersection(contents)):
-            if not name.startswith("__") or name == "__call__":
-                source = f"{self.guards.constant(contents)}[{name!r}]"
-                self._watch(entries, name, Place(source, f"{label}.{name}"))
-
-    def mention(self, names: Iterable[str]) -> None:
-        """Watch these names on every class and Python module in sight, since running code mentions them."""
-        if fresh := set(names) - self._names:
-            self._names |= fresh
-            for namespace in list(self._namespaces):
-                self._watch_names(namespace, fresh)
-
-    def read_global(self, namespace: dict[str, Any], name: str, only_appended: bool) -> None:
-        entries = self._namespace(namespace, ITEMS)
-        path = f"{namespace.get('__name__', '')}.{name}"
-        self._watch(entries, name, Place(f"{entries.source}[{name!r}]", path), only_appended)
+        self.namespaces.mention([name])
 
     def _visit_function(self, function: types.FunctionType, place: Place) -> None:
         self._functions.setdefault(function.__code__, []).append((function, place))
+        if not is_library(function.__globals__.get("__name__")):
+            self.namespaces.add_attributes(function, place)
         if function.__code__ in self._called:
             self._visit_closure(function, place, self._called[function.__code__])
 
@@ -352,6 +454,7 @@ class PythonState:
             self._called[code] = only_appended
             for function, place in list(self._functions.get(code, ())):
                 self._visit_closure(function, place, only_appended)
+            self.namespaces.enter(code)
 
     def _visit_closure(
         self, function: types.FunctionType, place: Place, only_appended: frozenset[str]
@@ -362,6 +465,9 @@ class PythonState:
                 self.visit(cell, where, name in only_appended)
                 if name not in only_appended and isinstance(entries := self.snapshots.get(id(cell)), Entries):
                     self._watch(entries, "cell_contents", where)
+        is_fixed = self._is_compared_by_identity(function) and not is_library(function.__module__)
+        if is_fixed and function.__defaults__:
+            self.guards.require_identity(f"{place.source}.__defaults__", function.__defaults__)
         # Defaults are bound before the frame starts, so only mutable ones can be swapped in time.
         defaults = [
             (f"__defaults__[{index}]", item) for index, item in enumerate(function.__defaults__ or ())
@@ -371,7 +477,11 @@ class PythonState:
         ]
         for source, item in defaults:
             if not isinstance(item, UNIQUE) and (place.is_argument or not isinstance(item, BY_VALUE)):
-                self.visit(item, place.at(f"{place.source}.{source}", f"{place.path}.{source}"))
+                where = place.at(f"{place.source}.{source}", f"{place.path}.{source}")
+                if type(self.visit(item, where)) in (Tripwire, CacheStandIn) and not is_library(
+                    function.__module__
+                ):
+                    raise self._refusal_of(item, where)
 
 
 def is_plain_container(value: object) -> bool:
@@ -387,5 +497,9 @@ def _are_plain(values: Iterable[object]) -> bool:
     return all(type(value) in _PLAIN and value == value for value in values)
 
 
-def _array_contents(array: Any) -> tuple[object, ...]:
-    return array.shape, array.dtype, array.tobytes()
+def _is_method_of_container(value: object) -> bool:
+    return isinstance(value, types.BuiltinMethodType) and isinstance(value.__self__, _WALKED)
+
+
+def _is_array(value: object) -> bool:
+    return type(value).__name__ == "ndarray" or type(value) in (bytearray, array.array)
