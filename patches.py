@@ -180,6 +180,14 @@ def override_dtensor_op(op: Any, handler: Any) -> None:
     DTensor._op_dispatcher._custom_op_handlers[op] = handler
 
 
+def override_swap(handler: Callable[[Any, Any, Any], None]) -> None:
+    """Make `torch.utils.swap_tensors` call `handler(first, second, swap)`, where `swap` is torch's own."""
+    import torch
+
+    swap = torch.utils.swap_tensors
+    torch.utils.swap_tensors = lambda t1, t2: handler(t1, t2, swap)
+
+
 def _every_operator() -> list[Any]:
     import torch
 

@@ -27,7 +27,10 @@ MOVED_MODULES = {
 # made here, so it must keep an old name itself.
 RENAMED = {
     "passes.plan.auto_recipe.AxisPass": "passes.plan.choice.AxisChoice",
-    "runtime.subclasses.Excerpt": "runtime.tensors.dispatch.ViewCopyDTensor",
+    "runtime.piecewise.PiecewiseDTensor": "runtime.tensors.whole.WholeDTensor",
+    "runtime.subclasses.Excerpt": "runtime.tensors.held.HeldDTensor",
+    "runtime.subclasses.HeldDTensor": "runtime.tensors.held.HeldDTensor",
+    "runtime.subclasses.PiecewiseDTensor": "runtime.tensors.whole.WholeDTensor",
 }
 
 _PREFIX = f"{__package__}."

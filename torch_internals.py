@@ -3,7 +3,8 @@
 Those that it replaces or adds to are in `patches`.
 """
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
@@ -159,9 +160,13 @@ def spec_of(tensor: DTensor) -> DTensorSpec:
 
 
 def new_spec(
-    mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...], dtype: torch.dtype
+    mesh: Any,
+    placements: tuple[Any, ...],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    strides: tuple[int, ...] = (),
 ) -> DTensorSpec:
-    strides = torch.empty(shape, device="meta").stride()
+    strides = strides or torch.empty(shape, device="meta").stride()
     return DTensorSpec(mesh, placements, tensor_meta=TensorMeta(torch.Size(shape), strides, dtype))
 
 
@@ -172,8 +177,57 @@ def new_dtensor(cls: Any, local: torch.Tensor, spec: DTensorSpec) -> Any:
 def become(tensor: DTensor, other: DTensor) -> None:
     """Give `tensor` the shard and layout of `other`, and keep its identity, hooks and place in autograd."""
     tensor.__class__ = type(other)
-    tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
-    vars(tensor).update(vars(other))
+    tensor._spec = other._spec
+    if not isinstance(getattr(type(other), "_local_tensor", None), property):
+        tensor._local_tensor = other._local_tensor
+    vars(tensor).update({name: value for name, value in vars(other).items() if name == "contents"})
+
+
+def dtensor_slots(local: torch.Tensor, spec: DTensorSpec) -> dict[str, Any]:
+    """A DTensor's part of a pickled tensor's state."""
+    return {"_local_tensor": local, "_spec": spec}
+
+
+def set_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give a subclass's instance the shape and element type of `other`, past its own `data` property."""
+    _C.TensorBase.data.__set__(tensor, other)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether an op has no kernel but the one that calls other ops."""
+    has, name = _C._dispatch_has_kernel_for_dispatch_key, op.name()
+    is_known = _C._dispatch_has_kernel(name)
+    return is_known and has(name, "CompositeImplicitAutograd") and not has(name, "CPU")
+
+
+def decomposed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+# The key of our own hook on a parameter's gradient. Torch's handles count up from zero.
+_FIRST_HOOK = -1
+
+
+def set_first_hook(tensor: Any, hook: Any) -> None:
+    """Make `hook` see a leaf's gradient before any other does, even if it needs none yet."""
+    hooks = tensor._backward_hooks
+    if hooks is None:
+        tensor._backward_hooks = OrderedDict({_FIRST_HOOK: hook})
+    else:
+        # The users' handles refer to this very dict.
+        others = {key: value for key, value in hooks.items() if key != _FIRST_HOOK}
+        hooks.clear()
+        hooks.update({_FIRST_HOOK: hook} | others)
+
+
+def keeping_hooks(tensor: Any, change: Callable[[], object]) -> None:
+    """Swap a tensor's insides with `change`, and attach its hooks to the new ones."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    change()
+    if before is not None:
+        tensor._backward_hooks = before
+    if after is not None:
+        tensor._post_accumulate_grad_hooks = after
 
 
 def tensor_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
@@ -189,13 +243,9 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
 
 def move_into(tensor: Any, other: torch.Tensor) -> None:
     """Give `tensor` the memory of `other`, on whatever device, and keep its attributes and hooks."""
-    attributes, before, after = dict(vars(tensor)), tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    torch.utils.swap_tensors(tensor, other)
+    attributes = {name: value for name, value in vars(tensor).items() if name != "contents"}
+    keeping_hooks(tensor, lambda: torch.utils.swap_tensors(tensor, other))
     vars(tensor).update(attributes)
-    if before:
-        tensor._backward_hooks = before
-    if after:
-        tensor._post_accumulate_grad_hooks = after
 
 
 def restore_attributes(tensor: torch.Tensor, state: Any) -> None:

@@ -13,6 +13,7 @@ from ...frontend.capture import Capture
 from ...runtime.comm.communicator import Communicator
 from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors.dtensors import layout_of, type_with
+from ...runtime.tensors.forms import ParameterRule
 from ...runtime.tensors.parameters import ParameterTracker, distribute_parameters, relayout, share_buffers
 from ...sharding.tensor_type import Layout
 from ..ranks.decisions import Decisions
@@ -42,6 +43,12 @@ class Owner:
     def planned(self) -> Settings:
         """The settings with the planner's answer in place of `Auto`, once there is one."""
         return resolved(self.settings, self.decisions)
+
+    @property
+    def rule(self) -> ParameterRule:
+        """How eager code uses the parameters, and averages their gradients."""
+        dtypes = map(self.settings.fsdp_dtype, ("param_dtype", "reduce_dtype"))
+        return ParameterRule(self.settings.info.local_axes, *dtypes)
 
     @property
     def rank_group(self) -> RankGroup:
@@ -89,7 +96,7 @@ class Owner:
         }
         if not self._chosen:
             share_buffers(self.root, self.communicator())
-        distribute_parameters(self.root, layouts, self.device_mesh, self.communicator())
+        distribute_parameters(self.root, layouts, self.device_mesh, self.communicator(), self.rule)
         self._chosen = {
             id(parameter): (parameter, named[name] if name in named else self._chosen[id(parameter)][1])
             for name, parameter in self.root.named_parameters()
@@ -150,6 +157,6 @@ class Owner:
         for key, choice in (inferred if self.planned == before else self.choices | inferred).items():
             parameter = self._chosen[key][0]
             if isinstance(parameter, DTensor) and self.device_mesh is not None:
-                relayout(parameter, self._at_rest(parameter, choice), self.device_mesh)
+                relayout(parameter, self._at_rest(parameter, choice), self.device_mesh, self.rule)
             self._chosen[key] = parameter, choice
         return compilation

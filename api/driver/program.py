@@ -16,8 +16,9 @@ from ...frontend.python.guards import Match
 from ...runtime.step.autograd import Executable, Sizes, apply_step
 from ...runtime.step.loading import load_source
 from ...runtime.tensors.dtensors import layout_of, own_part
+from ...runtime.tensors.held import HeldDTensor
 from ...runtime.tensors.parameters import ParameterTracker
-from ...runtime.tensors.subclasses import HeldDTensor, in_layout, like, wrapper
+from ...runtime.tensors.subclasses import in_layout, like, rule_of, wrapper
 from ...sharding.ownership import with_sizes
 from ...sharding.sizes import Expr
 from ...sharding.tensor_type import TensorType
@@ -107,7 +108,9 @@ class Program:
                 tensor = compilation.argument_types[index].without(
                     set(self._local_axes) - set(dict(layout_of(example) or ()))
                 )
-                wrap_gradient[index] = self._wrapping(tensor, example.device_mesh, host.symbols)
+                wrap_gradient[index] = self._wrapping(
+                    tensor, example.device_mesh, host.symbols, rule_of(example)
+                )
             elif example is not None and example.device != rt.device:
                 wrap_gradient[index] = _moving(example.device)
         phases, graph, is_variant = {}, compilation.graph, bool(self._executables)
@@ -151,7 +154,7 @@ class Program:
         return with_sizes(tensor, values).canonical(rt.mesh)
 
     def _wrapping(
-        self, tensor: TensorType, mesh: DeviceMesh, symbols: tuple[str, ...], usual: type[DTensor] = DTensor
+        self, tensor: TensorType, mesh: DeviceMesh, symbols: tuple[str, ...], usual: Any
     ) -> Convert:
         if not any(isinstance(size, Expr) for size in tensor.shape):
             wrap = wrapper(tensor, mesh, usual)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ... import torch_internals as internals
 from ...errors import BackwardError
 from ..comm.communicator import Communicator
+from ..tensors.dtensors import whole_of
 from .accumulation import drop_cleared, watch_held
 from .phase import Phase
 
@@ -117,11 +118,12 @@ class _StepFunction(torch.autograd.Function):
         if step.rt.watches:
             drop_cleared(step.rt)
         grads, sizes = [incoming[slot] for slot in slots], ctx.sizes
-        if step.unwrap_incoming:
-            grads = [
-                step.unwrap_incoming[s](g, sizes) if s in step.unwrap_incoming else g
-                for s, g in zip(slots, grads)
-            ]
+        for index, slot in enumerate(slots):
+            if slot in step.unwrap_incoming:
+                grads[index] = step.unwrap_incoming[slot](grads[index], sizes)
+            elif type(grads[index]) is not Tensor:
+                # As from a loss that was added into a weight penalty.
+                grads[index] = whole_of(grads[index])
         assert step.backward is not None
         try:
             if internals.any_autocast_enabled():

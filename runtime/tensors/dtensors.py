@@ -14,7 +14,7 @@ from ...errors import ShardingError
 from ...sharding.dtypes import DTYPES
 from ...sharding.mesh import Mesh
 from ...sharding.ownership import owned_runs, with_sizes
-from ...sharding.placement import split
+from ...sharding.placement import Placement, split
 from ...sharding.sizes import divide
 from ...sharding.tensor_type import Layout, TensorType
 from ..comm.communicator import Communicator, mesh_of
@@ -103,18 +103,18 @@ def shard_of(whole: Tensor, layout: Layout, mesh: Mesh, coordinate: tuple[int, .
     return local
 
 
+def cut_of(tensor: TensorType, axis: str, placement: Placement, rt: Communicator) -> Any:
+    """How `placement` along `axis` cuts what this rank holds of `tensor`, as collectives take it."""
+    cut = with_sizes(tensor.local(rt.mesh).placed(axis, placement), rt.mesh.rank_values(rt.coordinate))
+    return (placement.dim, *itertools.chain(*cut.placement(axis).parts_of(cut.shape[placement.dim])))
+
+
 def gather(local: Tensor, tensor: TensorType, rt: Communicator) -> Tensor:
     """The whole tensor, from each rank's shard."""
     for axis, placement in reversed(tensor.layout):
         if placement.is_split:
             tensor = tensor.without([axis])
-            cut = with_sizes(
-                tensor.local(rt.mesh).placed(axis, placement), rt.mesh.rank_values(rt.coordinate)
-            )
-            parts = cut.placement(axis).parts_of(cut.shape[placement.dim])
-            (local,) = rt.all_gather(
-                axis, [local], [cast(Any, (placement.dim, *itertools.chain(*parts)))], 0
-            ).wait()
+            (local,) = rt.all_gather(axis, [local], [cut_of(tensor, axis, placement, rt)], 0).wait()
     return local
 
 
@@ -129,6 +129,8 @@ def whole_of(tensor: Tensor) -> Tensor:
         return tensor.detach()
     if tensor.is_meta:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    if hasattr(type(tensor), "pieces"):
+        return cast(Any, tensor).contents.whole().detach()
     if any(placement.is_partial() for placement in tensor.placements):
         return cast(DTensor, tensor.detach()).full_tensor()
     local = internals.local_of(tensor).detach()

@@ -19,7 +19,9 @@ from ...sharding.tensor_type import Layout
 from ..comm.communicator import Communicator
 from ..step.accumulation import drop_cleared
 from .dtensors import layout_of, whole_of
+from .forms import ParameterRule
 from .subclasses import distribute, in_layout, like
+from .whole import WholeDTensor, as_parameter
 
 
 class ParameterTracker:
@@ -90,12 +92,12 @@ def _from_first_rank(tensor: Tensor, rt: Communicator) -> Tensor:
 
 
 def _replacement(
-    old: nn.Parameter, layout: Layout, device_mesh: DeviceMesh, rt: Communicator
+    old: nn.Parameter, layout: Layout, device_mesh: DeviceMesh, rt: Communicator, rule: ParameterRule
 ) -> nn.Parameter:
-    new = nn.Parameter(distribute(_from_first_rank(old, rt), layout, device_mesh), old.requires_grad)
+    new = nn.Parameter(distribute(_from_first_rank(old, rt), layout, device_mesh, rule), old.requires_grad)
     vars(new).update(vars(old))
     if old.grad is not None:
-        new.grad = distribute(_from_first_rank(old.grad, rt), layout, device_mesh)
+        new.grad = distribute(_from_first_rank(old.grad, rt), layout, device_mesh, rule)
     before, after = internals.tensor_hooks(old)
     for register, hooks in ((new.register_hook, before), (new.register_post_accumulate_grad_hook, after)):
         for hook in hooks:
@@ -104,27 +106,32 @@ def _replacement(
     return new
 
 
-def relayout(parameter: DTensor, layout: Layout, device_mesh: DeviceMesh) -> None:
+def relayout(parameter: DTensor, layout: Layout, device_mesh: DeviceMesh, rule: ParameterRule) -> None:
     """Change a parameter's layout in place, so that all who hold the parameter keep holding it."""
-    if parameter.device_mesh != device_mesh or layout_of(parameter) != layout:
+    if (changed := in_layout(parameter, layout, device_mesh, rule)) is not parameter:
         gradient, parameter.grad = parameter.grad, None
-        internals.become(parameter, in_layout(parameter, layout, device_mesh))
-        parameter.grad = None if gradient is None else in_layout(gradient, layout, device_mesh)
+        internals.become(parameter, changed)
+        as_parameter(parameter)
+        parameter.grad = None if gradient is None else like(gradient, parameter)
         ParameterTracker.note_change()
 
 
 def distribute_parameters(
-    module: nn.Module, layouts: Mapping[int, Layout], device_mesh: DeviceMesh, rt: Communicator
+    module: nn.Module,
+    layouts: Mapping[int, Layout],
+    device_mesh: DeviceMesh,
+    rt: Communicator,
+    rule: ParameterRule,
 ) -> None:
     """Make DTensors of the parameters whose ids are the keys of `layouts`. Ties are kept."""
     replaced: dict[int, nn.Parameter] = {}
     for owner in module.modules():
         for name, old in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
             if id(old) in layouts and isinstance(old, DTensor):
-                relayout(old, layouts[id(old)], device_mesh)
+                relayout(old, layouts[id(old)], device_mesh, rule)
             elif id(old) in layouts:
                 if id(old) not in replaced:
-                    replaced[id(old)] = _replacement(old, layouts[id(old)], device_mesh, rt)
+                    replaced[id(old)] = _replacement(old, layouts[id(old)], device_mesh, rt, rule)
                 setattr(owner, name, replaced[id(old)])
                 if not getattr(owner, "_loads_whole_tensors", False):
                     owner.register_load_state_dict_pre_hook(_accept_whole_tensors)
@@ -138,6 +145,8 @@ def install(module: nn.Module, values: Mapping[int, Tensor]) -> None:
     for parameter in module.parameters():
         if id(parameter) in values:
             internals.move_into(parameter, nn.Parameter(values[id(parameter)], parameter.requires_grad))
+            if isinstance(parameter, WholeDTensor):
+                as_parameter(parameter)
     for owner in module.modules():
         for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
             if id(buffer) in values:

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import shardwright as sw
-from shardwright.runtime.tensors.subclasses import PiecewiseDTensor
+from shardwright.runtime.tensors.whole import WholeDTensor
 
 MESHES = [{"tp": 2}, {"dp": 2, "tp": 2}]
 AWKWARD = {"gpt2": "c_attn.weight", "nine heads": "q_proj.weight", "nine fused heads": "c_attn.weight"}
@@ -33,7 +33,7 @@ def sharded(mesh, name):
     eager = copy.deepcopy(model)
     sw.compile(model, mesh, plan_for(mesh), batch="global", example_inputs=batch)
     awkward = [p for key, p in model.named_parameters() if key.endswith(AWKWARD[name])]
-    assert awkward and all(isinstance(p, PiecewiseDTensor) for p in awkward)
+    assert awkward and all(isinstance(p, WholeDTensor) for p in awkward)
     assert all(p.to_local().numel() < p.numel() for p in awkward)
     return model, eager, batch
 

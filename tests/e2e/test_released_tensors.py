@@ -15,8 +15,9 @@ from torch.distributed.tensor import DTensor
 import shardwright as sw
 from shardwright import released_names
 from shardwright.runtime.step.loading import load_source
-from shardwright.runtime.tensors.dispatch import ViewCopyDTensor, as_class
-from shardwright.runtime.tensors.subclasses import HeldDTensor, PiecewiseDTensor
+from shardwright.runtime.tensors.dispatch import as_class
+from shardwright.runtime.tensors.held import HeldDTensor
+from shardwright.runtime.tensors.whole import WholeDTensor
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "ae0cb87"
 
@@ -46,7 +47,7 @@ def test_a_state_dict_loads_without_trust():
     def work(mesh):
         expected = trained_eager()[0].state_dict()
         state = torch.load(SAMPLES / f"state_dict-{dist.get_rank()}.pt")
-        assert type(state["qkv.weight"]) is PiecewiseDTensor
+        assert type(state["qkv.weight"]) is WholeDTensor
         model = sw.compile(Decoder(), mesh, plan())
         model.load_state_dict(state)
         torch.testing.assert_close(whole(model.state_dict()), expected)
@@ -60,7 +61,7 @@ def test_a_held_tensor_loads_without_trust(tmp_path):
 
     def work(mesh):
         old = importlib.import_module("shardwright.runtime.subclasses")
-        assert old.Excerpt is ViewCopyDTensor
+        assert old.Excerpt is HeldDTensor
         own = HeldDTensor.__module__
         HeldDTensor.__module__ = old.__name__
         torch.save(as_class(HeldDTensor, DTensor.from_local(torch.arange(3.0), mesh)), tmp_path / "held.pt")
@@ -76,7 +77,7 @@ FRESH = """
 import sys, torch
 {setup}
 weight = torch.load(sys.argv[1])["qkv.weight"]
-assert type(weight).__name__ == "PiecewiseDTensor" and weight.pieces and weight.shape == (144, 48)
+assert type(weight).__name__ == "WholeDTensor" and weight.pieces and weight.shape == (144, 48)
 assert type(weight) in sys.modules["torch.optim.optimizer"]._foreach_supported_types
 assert "triton" not in sys.modules
 """

@@ -1,0 +1,194 @@
+"""What stands behind a `WholeDTensor`: its shard, how that lies in the whole, and the way between the two."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from ... import torch_internals as internals
+from ...sharding.tensor_type import Layout, TensorType
+from ..comm.communicator import Communicator
+from .dtensors import boxes, cut_of, gather, local_shape, placements_of
+
+
+class ParameterRule(NamedTuple):
+    """What the plan says of a parameter's use in eager code. Along `local_axes` ranks have their own batches."""
+
+    local_axes: tuple[str, ...] = ()
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+
+
+@lru_cache(maxsize=64)
+def _communicator(device_mesh: DeviceMesh, identity: int) -> Communicator:
+    return Communicator.on(device_mesh)
+
+
+class ShardForm:
+    """A shape and its layout on a mesh. Tensors of one form combine shard by shard.
+
+    Only what comes from parameters has a `rule`. An output of a compiled call has none.
+    """
+
+    # `whole.py` sets them, since the classes' ops need this file.
+    tensor_class: ClassVar[Any] = None
+    view_class: ClassVar[Any] = None
+
+    def __init__(
+        self, shape: tuple[int, ...], layout: Layout, device_mesh: DeviceMesh, rule: ParameterRule | None
+    ) -> None:
+        self.shape, self.layout, self.device_mesh, self.rule = shape, layout, device_mesh, rule
+        self.type = TensorType("f32", shape, layout)
+        self.split_axes = tuple(axis for axis, placement in layout if placement.is_split)
+        self.local_axes = rule.local_axes if rule else ()
+        self._specs: dict[torch.dtype, Any] = {}
+
+    @cached_property
+    def rt(self) -> Communicator:
+        return _communicator(self.device_mesh, id(self.device_mesh))
+
+    @cached_property
+    def scalar(self) -> "ShardForm":
+        return self.unsplit(())
+
+    @cached_property
+    def _boxes(self) -> list[tuple[tuple[slice, ...], ...]]:
+        return list(boxes(self.type, self.rt.mesh, self.rt.coordinate))
+
+    def unsplit(self, shape: Sequence[int]) -> "ShardForm":
+        return form_of(tuple(shape), (), self.device_mesh, self.rule)
+
+    def spec(self, dtype: torch.dtype) -> Any:
+        if dtype not in self._specs:
+            placements, _ = placements_of(self.type, self.rt.mesh)
+            self._specs[dtype] = internals.new_spec(self.device_mesh, placements, self.shape, dtype)
+        return self._specs[dtype]
+
+    def wrap(self, local: Tensor) -> Any:
+        """The tensor of which this rank holds `local`."""
+        spec = self._specs.get(local.dtype) or self.spec(local.dtype)
+        tensor = internals.new_dtensor(self.tensor_class, local, spec)
+        tensor.contents = Contents(local, self)
+        return tensor
+
+    def gather(self, local: Tensor) -> Tensor:
+        """The whole tensor, which is `local` itself if nothing is split."""
+        if self.split_axes and local.is_meta:
+            return local.new_empty(self.shape)
+        if self.split_axes and local.device != self.rt.device:
+            return gather(local.to(self.rt.device), self.type, self.rt).to(local.device)
+        return gather(local, self.type, self.rt)
+
+    def take(self, whole: Tensor) -> Tensor:
+        """A copy of this rank's shard of `whole`."""
+        local = whole.new_empty(local_shape(self.type, self.rt.mesh, self.rt.coordinate))
+        self.put(whole, local)
+        return local
+
+    def put(self, whole: Tensor, local: Tensor) -> None:
+        for place, local_place in self._boxes:
+            local[local_place] = whole[place]
+
+    def averaged(self, own: Tensor) -> Tensor:
+        """This rank's shard of the mean, over the ranks with their own batches, of a whole gradient."""
+        rt, dtype = self.rt, own.dtype
+        if own.is_meta or not self.local_axes:
+            return self.take(own)
+        own = own.to(self._reduce_dtype(dtype)).contiguous()
+        tensor = self.type.whole
+        for axis, placement in self.layout:
+            cut = cut_of(tensor, axis, placement, rt)
+            if axis in self.local_axes:
+                (own,) = rt.reduce_scatter(axis, [own], [("avg", cut)], 0).wait()
+            else:
+                own = rt.shard(axis, own, cut)  # pyright: ignore[reportAssignmentType]
+            tensor = tensor.placed(axis, placement)
+        return self.averaged_replicas(own).to(dtype)
+
+    def averaged_replicas(self, local: Tensor) -> Tensor:
+        """The mean of a shard's gradient over the ranks that hold that shard and have their own batches."""
+        dtype = local.dtype
+        for axis in self.local_axes:
+            if axis not in self.split_axes:
+                wide = local.to(self._reduce_dtype(dtype)).contiguous()
+                (local,) = self.rt.all_reduce(axis, [wide], ["avg"], 0).wait()
+        return local.to(dtype).contiguous()
+
+    def _reduce_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        asked = self.rule.reduce_dtype if self.rule and dtype.is_floating_point else None
+        return asked or torch.promote_types(dtype, torch.float32)
+
+
+@lru_cache(maxsize=4096)
+def _form(
+    shape: tuple[int, ...], layout: Layout, device_mesh: DeviceMesh, rule: ParameterRule | None, identity: int
+) -> ShardForm:
+    return ShardForm(shape, layout, device_mesh, rule)
+
+
+def form_of(
+    shape: tuple[int, ...], layout: Layout, device_mesh: DeviceMesh, rule: ParameterRule | None
+) -> ShardForm:
+    # Equal meshes may have different process groups.
+    return _form(shape, layout, device_mesh, rule, id(device_mesh))
+
+
+class Contents:
+    """The memory of a `WholeDTensor`, which its `.data`, its detached forms and its views share.
+
+    `form` is None unless `local` is a shard of a value that all ranks agree on. That leaves views, and
+    tensors into which the ranks have written values of their own. Those are whole, and `home` is their form.
+    """
+
+    __slots__ = ("form", "home", "is_parameter", "local")
+
+    def __init__(self, local: Tensor, form: ShardForm) -> None:
+        self.local, self.home, self.is_parameter = local, form, False
+        self.form: ShardForm | None = form
+
+    @property
+    def root(self) -> "Contents":
+        return self
+
+    def seen_in(self, whole: Tensor) -> Tensor:
+        """This tensor, given the whole of its `root`."""
+        return whole
+
+    def whole(self, dtype: torch.dtype | None = None) -> Tensor:
+        return self.home.gather(self.local if dtype is None else self.local.to(dtype))
+
+    def make_own(self, whole: Tensor) -> None:
+        self.local, self.home, self.form = whole, self.home.unsplit(whole.shape), None
+
+
+class ViewContents(Contents):
+    """A view, which `steps` make of the whole of its root. `local` has only its shape and strides."""
+
+    __slots__ = ("_root", "steps")
+
+    def __init__(self, source: Contents, step: Callable[[Tensor], Tensor], outline: Tensor) -> None:
+        super().__init__(outline, source.home.unsplit(outline.shape))
+        self.form, self._root = None, source.root
+        self.steps: tuple[Callable[[Tensor], Tensor], ...] = (*getattr(source, "steps", ()), step)
+
+    @property
+    def root(self) -> Contents:
+        return self._root
+
+    def seen_in(self, whole: Tensor) -> Tensor:
+        whole = whole.contiguous()
+        for step in self.steps:
+            whole = step(whole)
+        return whole
+
+    def whole(self, dtype: torch.dtype | None = None) -> Tensor:
+        if self.local.dtype == self._root.local.dtype:
+            return self.seen_in(self._root.whole(dtype))
+        return self.seen_in(self._root.whole()).to(dtype or self.local.dtype)
+
+
+def contents_of(value: Any) -> Contents | None:
+    return value.contents if isinstance(value, ShardForm.tensor_class) else None

@@ -1,0 +1,108 @@
+"""Norms, sums and extremes of whole tensors from their shards. Each rank has the result once it is computed.
+
+Each function gives NotImplemented for a call that needs the whole tensor.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .forms import ShardForm
+
+aten: Any = torch.ops.aten
+
+_NARROW = (torch.float16, torch.bfloat16)
+# How the ranks' results combine, along dimension 0.
+_COMBINED: dict[Any, Callable[[Tensor], Tensor]] = {
+    aten.sum.default: lambda parts: parts.sum(0),
+    aten.mean.default: lambda parts: parts.sum(0),
+    aten.max.default: lambda parts: parts.amax(0),
+    aten.min.default: lambda parts: parts.amin(0),
+    aten.any.default: lambda parts: parts.any(0),
+    aten.all.default: lambda parts: parts.all(0),
+}
+
+
+def _over_ranks(own: Tensor, forms: Sequence[ShardForm], combine: Callable[[Tensor], Tensor]) -> Tensor:
+    """Combine each item of `own` along the axes that split its form."""
+    rt, splits = forms[0].rt, [form.split_axes for form in forms]
+    kinds, device = set(splits), own.device
+    for axis in rt.mesh.axes:
+        if any(axis in kind for kind in kinds):
+            cut: Any = (0, 1, rt.mesh.size(axis), 1)
+            (parts,) = rt.all_gather(axis, [own[None].to(rt.device)], [cut], 0).wait()
+            combined = combine(parts).to(device)
+            if not all(axis in kind for kind in kinds):
+                is_split = torch.tensor([axis in kind for kind in splits]).to(device, non_blocking=True)
+                combined = torch.where(is_split, combined, own)
+            own = combined
+    return own
+
+
+def _norms(tensors: Sequence[Any], order: Any = 2, dtype: torch.dtype | None = None) -> Any:
+    try:
+        forms = [tensor.contents.form for tensor in tensors]
+    except AttributeError:
+        return NotImplemented
+    if None in forms or not order > 0 or len({form.rt for form in set(forms)}) > 1:
+        return NotImplemented
+    shards = [tensor.contents.local for tensor in tensors]
+    kind = shards[0].dtype
+    if shards[0].is_meta or not kind.is_floating_point or len({shard.dtype for shard in shards}) > 1:
+        return NotImplemented
+    if order == math.inf:
+        shards = [shard if shard.numel() else shard.new_zeros(1) for shard in shards]
+    kind = dtype or kind
+    own = aten._foreach_norm.Scalar(shards, order, torch.float32 if kind in _NARROW else dtype)
+    norms = _over_ranks(torch.stack(own), forms, lambda parts: torch.linalg.vector_norm(parts, order, 0))
+    return [form.scalar.wrap(norm) for form, norm in zip(forms, norms.to(kind).unbind())]
+
+
+def foreach_norm(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return _norms(*args, **kwargs)
+
+
+def vector_norm(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if len(args) > 2:
+        return NotImplemented
+    norms = _norms([args[0]], *args[1:], **kwargs)
+    return norms if norms is NotImplemented else norms[0]
+
+
+def over_all_elements(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    form, local = args[0].contents.form, args[0].contents.local
+    is_extreme = func in (aten.max.default, aten.min.default)
+    if form is None or not form.split_axes or local.is_meta or any(kwargs.values()) or 0 in form.shape:
+        return NotImplemented
+    if not local.is_floating_point() and (is_extreme or func is aten.mean.default):
+        return NotImplemented
+    if func in (aten.sum.default, aten.mean.default) and local.is_floating_point():
+        own = local.sum(dtype=torch.promote_types(local.dtype, torch.float32))
+        total = _over_ranks(own[None], [form], _COMBINED[func])[0]
+        total = total / math.prod(form.shape) if func is aten.mean.default else total
+        return form.scalar.wrap(total.to(local.dtype))
+    if is_extreme and not local.numel():
+        local = local.new_full((1,), -math.inf if func is aten.max.default else math.inf)
+    return form.scalar.wrap(_over_ranks(func(local)[None], [form], _COMBINED[func])[0])
+
+
+def stack(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A stack of numbers, as clipping makes of all norms."""
+    try:
+        contents = [tensor.contents for tensor in args[0]]
+    except AttributeError:
+        return NotImplemented
+    form, *others = {item.form for item in contents}
+    if others or form is None or form.shape:
+        return NotImplemented
+    return form.unsplit([len(contents)]).wrap(func([item.local for item in contents], *args[1:]))
+
+
+REDUCTIONS = dict.fromkeys(_COMBINED, over_all_elements) | {
+    aten._foreach_norm.Scalar: foreach_norm,
+    aten.linalg_vector_norm.default: vector_norm,
+    aten.stack.default: stack,
+}
