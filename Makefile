@@ -63,6 +63,7 @@ test-fuzz: .venv/installed
 bench: .venv/installed
 	$(BIN)/python bench/step.py
 	$(BIN)/python bench/host.py
+	$(BIN)/python bench/update.py
 	$(BIN)/python bench/planning.py
 	$(BIN)/python bench/predictions.py
 	$(BIN)/python bench/traffic.py

@@ -220,6 +220,32 @@ def set_first_hook(tensor: Any, hook: Any) -> None:
         hooks.update({_FIRST_HOOK: hook} | others)
 
 
+def move_hooks(old: Any, new: Any) -> None:
+    """Give `new` the very dicts of hooks that `old` has, so that their handles still remove them."""
+    before, after = old._backward_hooks, old._post_accumulate_grad_hooks
+    if before is not None:
+        first = (new._backward_hooks or {}).get(_FIRST_HOOK)
+        new._backward_hooks, old._backward_hooks = before, None
+        if first is not None:
+            set_first_hook(new, first)
+    if after is not None:
+        new._post_accumulate_grad_hooks = after
+
+
+def will_accumulate(node: Any) -> bool:
+    """Whether the running backward adds to the `.grad` of the leaf whose node this is."""
+    try:
+        return hasattr(node, "variable") and _C._will_engine_execute_node(node)
+    except RuntimeError:
+        # `autograd.grad` returns this leaf's gradient.
+        return False
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it once the running backward has finished."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def keeping_hooks(tensor: Any, change: Callable[[], object]) -> None:
     """Swap a tensor's insides with `change`, and attach its hooks to the new ones."""
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
@@ -230,10 +256,10 @@ def keeping_hooks(tensor: Any, change: Callable[[], object]) -> None:
         tensor._post_accumulate_grad_hooks = after
 
 
-def tensor_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
-    """The hooks on its gradient, and those that run once that has accumulated."""
-    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return list((before or {}).values()), list((after or {}).values())
+def tensor_hooks(tensor: torch.Tensor) -> list[Any]:
+    """The hooks on its gradient apart from our first, and those that run once that has accumulated."""
+    before, after = tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+    return [*(hook for key, hook in before.items() if key != _FIRST_HOOK), *after.values()]
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

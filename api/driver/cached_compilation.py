@@ -14,6 +14,7 @@ from ...dialects.ops import types_of
 from ...runtime.comm.communicator import mesh_of
 from ...runtime.tensors.dtensors import layout_of
 from ...runtime.tensors.parameters import ParameterTracker
+from ...runtime.tensors.whole import is_derived
 from ..ranks.facts import graph_facts
 from . import cache
 from .compilation import Compilation
@@ -42,7 +43,12 @@ class CachedCompilation(Compilation):
     def _imported_key(self, choices: Mapping[int, Choice]) -> str:
         graph = self.func.info, types_of(self.func.block.args), self.graph, self.origins
         arguments = [
-            (choices.get(id(tensor)), str(tensor.dtype), tensor in ParameterTracker.replacements)
+            (
+                choices.get(id(tensor)),
+                str(tensor.dtype),
+                tensor in ParameterTracker.replacements,
+                is_derived(tensor),
+            )
             + ((layout_of(tensor), mesh_of(tensor.device_mesh)) if isinstance(tensor, DTensor) else ())
             for tensor in self.examples
             if tensor is not None

@@ -23,6 +23,7 @@ from ...passes.propagate.relayout import underlying
 from ...runtime.comm.communicator import mesh_of
 from ...runtime.tensors.dtensors import layout_of, type_with
 from ...runtime.tensors.parameters import ParameterTracker
+from ...runtime.tensors.whole import is_derived
 from ...sharding.placement import VARYING
 from ...sharding.tensor_type import TensorType
 from ..ranks.decisions import Decisions
@@ -121,7 +122,7 @@ class Compilation:
             given = Given(
                 held._replace(layout=choice.layout), tuple(pin for _, pin in sorted(choice.pins.items()))
             )
-        elif isinstance(example, DTensor):
+        elif isinstance(example, DTensor) and not is_derived(example):
             fixed = self.settings.info.layout_axes if argument.role == "param" else ()
             given = Given(self._type_of_distributed(held, example, argument), tuple(map(Pin, fixed)))
         elif argument.role == "param" and example in ParameterTracker.replacements:

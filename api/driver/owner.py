@@ -15,6 +15,8 @@ from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors.dtensors import layout_of, type_with
 from ...runtime.tensors.forms import ParameterRule
 from ...runtime.tensors.parameters import ParameterTracker, distribute_parameters, relayout, share_buffers
+from ...runtime.tensors.references import require_untied
+from ...runtime.tensors.subclasses import rule_of
 from ...sharding.tensor_type import Layout
 from ..ranks.decisions import Decisions
 from ..settings import Settings
@@ -79,7 +81,7 @@ class Owner:
                 if self.device_mesh is None
                 else Communicator.on(self.device_mesh)
             )
-            self._communicators[key] = rt
+            self._communicators[key], rt.local_axes = rt, self.settings.info.local_axes
             ParameterTracker.communicators.add(rt)
         return self._communicators[key]
 
@@ -90,6 +92,7 @@ class Owner:
         """Lay the root's parameters out as `choices`, which is keyed by their ids, says."""
         if self.root is None or self.device_mesh is None:
             return
+        require_untied(dict(self.root.named_parameters()) | dict(self.root.named_buffers()))
         named = {name: choices[id(p)] for name, p in self.root.named_parameters() if id(p) in choices}
         layouts = {
             id(p): self._at_rest(p, choices[id(p)]) for p in self.root.parameters() if id(p) in choices
@@ -102,12 +105,22 @@ class Owner:
             for name, parameter in self.root.named_parameters()
         }
 
+    def _lies_as_chosen(self, parameter: nn.Parameter) -> bool:
+        """False for a new one, and for one that was resized or that another module has laid out since."""
+        if id(parameter) not in self._chosen:
+            return False
+        return layout_of(parameter) == self._at_rest(parameter, self._chosen[id(parameter)][1])
+
     def adopt_new_parameters(self) -> None:
         """Shard the parameters that were assigned or added since the last time. Each compile starts here."""
         self.decisions.forget_failures()
         if self.root is None or self.device_mesh is None:
             return
-        new = [parameter for parameter in self.root.parameters() if id(parameter) not in self._chosen]
+        new = [parameter for parameter in self.root.parameters() if not self._lies_as_chosen(parameter)]
+        for parameter, _ in self._chosen.values():
+            # As in a module that an earlier release pickled.
+            if isinstance(parameter, DTensor) and rule_of(parameter) is None:
+                relayout(parameter, layout_of(parameter) or (), self.device_mesh, self.rule)
         if new:
             choices = initial_choices(self.root, self.settings.mesh, self.planned.plan, strict=False)
             for parameter in new:

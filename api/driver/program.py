@@ -19,6 +19,7 @@ from ...runtime.tensors.dtensors import layout_of, own_part
 from ...runtime.tensors.held import HeldDTensor
 from ...runtime.tensors.parameters import ParameterTracker
 from ...runtime.tensors.subclasses import in_layout, like, rule_of, wrapper
+from ...runtime.tensors.whole import is_derived
 from ...sharding.ownership import with_sizes
 from ...sharding.sizes import Expr
 from ...sharding.tensor_type import TensorType
@@ -49,6 +50,7 @@ class Program:
         self._wrappers: dict[object, Callable[[Sizes], Callable[[Tensor], Tensor]]] = {}
         self._assumed = assumed_slots(capture)
         self._inputs: list[int] = []
+        self._derived: list[int] = []
         self._takes_seed = False
         self._local_axes = owner.settings.info.local_axes
         self._writes = [
@@ -67,7 +69,7 @@ class Program:
 
     def _parameter_layouts(self) -> list[object]:
         examples = (self.capture.inputs[index] for index in self._inputs)
-        return [layout_of(item.example) for item in examples if item.role == "param"]
+        return [(layout_of(item.example), item.example.shape) for item in examples if item.role == "param"]
 
     def still_fits_parameters(self) -> bool:
         self.changes_seen = ParameterTracker.version
@@ -93,6 +95,8 @@ class Program:
         self._inputs = [index for index in compilation.inputs if index is not None]
         self._takes_seed = None in compilation.inputs
         trace, examples = self.capture.trace, compilation.examples
+        self._derived = [index for index, example in enumerate(examples) if is_derived(example)]
+        examples = [x.new_empty(0) if x is not None and is_derived(x) else x for x in examples]
         wrap_output, unwrap_incoming, wrap_gradient = {}, {}, {}
         for slot in host.forward_slots:
             tensor = compilation.output_types[slot].without(self._local_axes)
@@ -180,6 +184,8 @@ class Program:
             written = {index for _, index in self._writes} if self._is_differentiable else ()
             given = [tensor.clone() if index in written else tensor for index, tensor in enumerate(tensors)]
         arguments = [given[index] for index in self._inputs]
+        for index in self._derived:
+            arguments[index] = arguments[index].full_tensor()
         if self._takes_seed:
             step.forward.prepare()
             arguments.append(step.rt.seed(self._local_axes))

@@ -1,6 +1,6 @@
 """One rank's view of the mesh. Generated code knows it as `rt`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -90,6 +90,9 @@ class Communicator:
         self.syncing = True
         self.held: dict[str, Tensor] = {}
         self.watches: dict[str, Any] = {}
+        # The axes over which they are averaged, and the gradients that the running backward sends at once.
+        self.local_axes: tuple[str, ...] = ()
+        self.direct: Collection[str] = ()
         # By axis, what the running program mixes into its messages' tags.
         self.salts: Mapping[str, int] = {}
 
@@ -143,6 +146,8 @@ class Communicator:
 
     def accumulated(self, parameter: str, gradient: Tensor) -> Tensor | None:
         """The rank's gradient so far, or None if it is not to be sent yet."""
+        if parameter in self.direct:
+            return gradient
         if (held := self.held.pop(parameter, None)) is not None:
             gradient = held.add_(gradient)
         if self.syncing:

@@ -11,7 +11,7 @@ from ... import torch_internals as internals
 from ...errors import BackwardError
 from ..comm.communicator import Communicator
 from ..tensors.dtensors import whole_of
-from .accumulation import drop_cleared, watch_held
+from .accumulation import prepare_backward, watch_held
 from .phase import Phase
 
 Sizes: TypeAlias = tuple[int, ...]
@@ -115,8 +115,8 @@ class _StepFunction(torch.autograd.Function):
             return tuple(gradients)
         arguments = ctx.arguments if ctx.step.rt.watches or not ctx.step.rt.syncing else None
         step, saved = _saved_for(ctx, slots)
-        if step.rt.watches:
-            drop_cleared(step.rt)
+        if arguments is not None:
+            prepare_backward(step.rt, step.names, arguments, [node for node, _ in ctx.next_functions])
         grads, sizes = [incoming[slot] for slot in slots], ctx.sizes
         for index, slot in enumerate(slots):
             if slot in step.unwrap_incoming:

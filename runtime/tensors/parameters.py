@@ -18,8 +18,9 @@ from ...errors import UnsupportedError
 from ...sharding.tensor_type import Layout
 from ..comm.communicator import Communicator
 from ..step.accumulation import drop_cleared
-from .dtensors import layout_of, whole_of
+from .dtensors import whole_of
 from .forms import ParameterRule
+from .references import current, pass_on
 from .subclasses import distribute, in_layout, like
 from .whole import WholeDTensor, as_parameter
 
@@ -57,8 +58,11 @@ class ParameterTracker:
                 raise UnsupportedError(
                     f"the gradient of {name!r} was accumulated under no_sync and never sent, so it is "
                     "dropped.\n"
-                    "  Run the last backward of each step outside no_sync, through the same parameters."
+                    "  Run the last backward of each step outside no_sync."
                 )
+
+
+WholeDTensor.on_resize = ParameterTracker.note_change
 
 
 def rebind(optimizer: Optimizer) -> None:
@@ -98,10 +102,7 @@ def _replacement(
     vars(new).update(vars(old))
     if old.grad is not None:
         new.grad = distribute(_from_first_rank(old.grad, rt), layout, device_mesh, rule)
-    before, after = internals.tensor_hooks(old)
-    for register, hooks in ((new.register_hook, before), (new.register_post_accumulate_grad_hook, after)):
-        for hook in hooks:
-            register(hook)
+    pass_on(old, new)
     ParameterTracker.replacements[old] = new
     return new
 
@@ -124,18 +125,23 @@ def distribute_parameters(
     rule: ParameterRule,
 ) -> None:
     """Make DTensors of the parameters whose ids are the keys of `layouts`. Ties are kept."""
-    replaced: dict[int, nn.Parameter] = {}
+    # Holding them keeps their ids their own.
+    replaced: list[nn.Parameter] = []
     for owner in module.modules():
         for name, old in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
-            if id(old) in layouts and isinstance(old, DTensor):
-                relayout(old, layouts[id(old)], device_mesh, rule)
-            elif id(old) in layouts:
-                if id(old) not in replaced:
-                    replaced[id(old)] = _replacement(old, layouts[id(old)], device_mesh, rt, rule)
-                setattr(owner, name, replaced[id(old)])
-                if not getattr(owner, "_loads_whole_tensors", False):
-                    owner.register_load_state_dict_pre_hook(_accept_whole_tensors)
-                    vars(owner)["_loads_whole_tensors"] = True
+            if id(old) not in layouts:
+                continue
+            # Another module that shares the parameter may have had it replaced.
+            if isinstance(new := current(old), DTensor):
+                relayout(new, layouts[id(old)], device_mesh, rule)
+            else:
+                new = _replacement(old, layouts[id(old)], device_mesh, rt, rule)
+            if new is not old:
+                replaced.append(old)
+                setattr(owner, name, new)
+            if not getattr(owner, "_loads_whole_tensors", False):
+                owner.register_load_state_dict_pre_hook(_accept_whole_tensors)
+                vars(owner)["_loads_whole_tensors"] = True
     if replaced:
         ParameterTracker.note_change(_live_optimizers())
 

@@ -37,7 +37,8 @@ def _either(first: Route, second: Route) -> Route:
 def _whole_copy(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The op behind `full_tensor`. Autograd takes it for the identity."""
     contents = args[0].contents
-    return contents.whole() if contents.home.split_axes else contents.whole().clone()
+    whole = contents.root.whole()
+    return contents.seen_in(whole if contents.root.home.split_axes else whole.clone())
 
 
 def _on_own_shard(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

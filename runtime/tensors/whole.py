@@ -7,7 +7,7 @@ gives a plain tensor, and a plain gradient is averaged when it reaches a paramet
 import copy
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from .dtensors import blocks_of, type_with, whole_of
 from .forms import Contents, ParameterRule, ShardForm, ViewContents, contents_of, form_of
 from .gathered import from_first_rank
 from .held import HeldDTensor
+from .references import current
 from .routing import route_of
 from .scaler import UNSCALE, unscale
 
@@ -36,6 +37,8 @@ class WholeDTensor(DTensor):
 
     __slots__ = ()
     contents: Contents
+    # Called when a parameter gets another shape, which no program's guard looks at.
+    on_resize: ClassVar[Callable[[], None]] = lambda: None
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,13 +55,15 @@ class WholeDTensor(DTensor):
     @data.setter
     def data(self, value: Tensor) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
         is_parameter, form = self.contents.is_parameter, self.contents.home
-        theirs = contents_of(value)
+        theirs = contents_of(value := current(value))
         if theirs is None or theirs.form is not form:
             whole = whole_of(value)
             if is_parameter and (theirs is None or theirs.root.form is None):
                 whole = from_first_rank(whole.clone(memory_format=torch.contiguous_format), form)
             form = form if whole.shape == form.shape else _resized(form, tuple(whole.shape))
             value = form.wrap(form.take(whole))
+        if is_parameter and value.contents.home is not self.contents.home:  # pyright: ignore
+            WholeDTensor.on_resize()
         internals.set_data(self, value)
         internals.become(self, value)
         self.contents.is_parameter |= is_parameter
@@ -68,10 +73,6 @@ class WholeDTensor(DTensor):
         if self.is_leaf:
             as_parameter(self)
         return self
-
-    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
-        # Autograd calls hooks also for a gradient that `no_sync` has held back.
-        return super().register_hook(lambda gradient: None if gradient is None else hook(gradient))
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         if grad_placements is not None and torch.is_grad_enabled() and self.requires_grad:
@@ -207,6 +208,12 @@ def _resized(form: ShardForm, shape: tuple[int, ...]) -> ShardForm:
     return form_of(shape, form.layout if keeps else (), form.device_mesh, form.rule)
 
 
+def is_derived(tensor: Tensor | None) -> bool:
+    """Whether eager code has made this of parameters. A compiled call takes it as a plain tensor."""
+    is_whole = isinstance(tensor, WholeDTensor) and not isinstance(tensor, torch.nn.Parameter)
+    return is_whole and tensor.contents.home.rule is not None  # pyright: ignore
+
+
 class _GradientHook:
     """A parameter's first hook. It makes a gradient of any kind the mean, laid out like the parameter."""
 
@@ -279,6 +286,7 @@ class _AsDTensor(torch.autograd.Function):
 
 def _swap(first: Tensor, second: Tensor, swap: Callable[[Tensor, Tensor], None]) -> None:
     """Swap two tensors for `Module.to`, which leaves a plain parameter its hooks and attributes."""
+    first = current(first)
     if not isinstance(first, WholeDTensor) or not isinstance(second, WholeDTensor):
         swap(first, second)
     elif first.device == second.device:

@@ -175,8 +175,7 @@ def check_tensor_methods(mesh):
     assert_close(ours.grad, theirs.grad)
     for weight in (ours, theirs):
         weight.data.mul_(0.5).clamp_(-0.01, 0.02)
-    with pytest.raises(sw.ShardwrightError, match="through a view"):
-        ours.data[2][5:9].zero_()
+        weight.data[2][5:9].zero_()
     assert_close(ours, theirs)
 
 
