@@ -188,6 +188,27 @@ def override_swap(handler: Callable[[Any, Any, Any], None]) -> None:
     torch.utils.swap_tensors = lambda t1, t2: handler(t1, t2, swap)
 
 
+def shorten_updates(*handlers: Callable[..., Any]) -> None:
+    """Make clipping's two halves and Adam call these, with torch's own function before its arguments."""
+    from torch.nn.utils import clip_grad
+
+    modules = clip_grad, clip_grad, sys.modules["torch.optim.adam"]
+    for module, name, handler in zip(
+        modules, ("_get_total_norm", "_clip_grads_with_norm_", "adam"), handlers
+    ):
+        if (usual := getattr(module, name, None)) is not None:
+            setattr(module, name, _handled_by(handler, usual))
+
+
+def _handled_by(handler: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+    from torch.compiler import is_compiling
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return usual(*args, **kwargs) if is_compiling() else handler(usual, *args, **kwargs)
+
+    return call
+
+
 def _every_operator() -> list[Any]:
     import torch
 

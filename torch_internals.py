@@ -38,6 +38,7 @@ UNIQUE = torch.ops.aten._unique.default
 any_autocast_enabled = _C._is_any_autocast_enabled
 without_autocast = _C._DisableAutocast
 is_profiling = _C._autograd._profiler_enabled
+foreach_norm = torch._foreach_norm
 scaled_mm = torch._scaled_mm
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 
@@ -76,6 +77,10 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
         return [tensor._version for tensor in tensors]
     except RuntimeError:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def have_one_device_and_dtype(tensors: list[torch.Tensor]) -> bool:
+    return len(_C._group_tensors_by_device_and_dtype([tensors], False)) == 1
 
 
 def has_dispatch_mode() -> bool:
@@ -172,6 +177,15 @@ def new_spec(
 
 def new_dtensor(cls: Any, local: torch.Tensor, spec: DTensorSpec) -> Any:
     return cls.__new__(cls, local, spec, requires_grad=False)
+
+
+def new_view(cls: Any, spec: DTensorSpec, outline: torch.Tensor, device: torch.device) -> Any:
+    """A DTensor without a shard, which has the storage offset of `outline`, as `as_strided` needs."""
+    tensor = torch.Tensor._make_wrapper_subclass(
+        cls, outline.shape, outline.stride(), outline.storage_offset(), dtype=outline.dtype, device=device
+    )
+    tensor._spec = spec  # pyright: ignore[reportAttributeAccessIssue]
+    return tensor
 
 
 def become(tensor: DTensor, other: DTensor) -> None:

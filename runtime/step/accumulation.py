@@ -86,7 +86,7 @@ def _is_hooked(parameter: Tensor) -> bool:
 def prepare_backward(
     rt: Communicator, names: Sequence[str], arguments: Sequence[Tensor], nodes: Sequence[Any]
 ) -> None:
-    """Say which gradients of a compiled backward pass by what is held. `nodes` are the arguments' in autograd.
+    """Say which gradients of a compiled backward skip what is held. `nodes` are autograd's for them.
 
     Only one that is headed for `.grad` unseen may join it: not what `autograd.grad` returns or a hook reads.
     """

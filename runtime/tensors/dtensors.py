@@ -120,6 +120,8 @@ def gather(local: Tensor, tensor: TensorType, rt: Communicator) -> Tensor:
 
 def own_part(tensor: Tensor) -> Tensor:
     """What this rank holds of any tensor."""
+    if hasattr(type(tensor), "pieces") and (contents := cast(Any, tensor).contents).root is contents:
+        return contents.local
     return internals.local_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 

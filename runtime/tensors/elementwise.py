@@ -65,10 +65,10 @@ def on_lists_of_shards(func: Any, args: Sequence[Any], kwargs: dict[str, Any], w
             return value.contents.whole()
         if not isinstance(value, list) or not value or not isinstance(value[0], Tensor):
             return value
-        if forms is not None and type(value[0]) is Tensor and writes:
+        may_be_counts = writes and forms is not None and type(value[0]) is Tensor
+        if may_be_counts and set(map(type, value)) == {Tensor} and not any(map(Tensor.dim, value)):
             # An optimizer's step counts.
-            if set(map(type, value)) == {Tensor} and not any(map(Tensor.dim, value)):
-                return value
+            return value
         contents = [tensor.contents for tensor in value]
         own = [item.form for item in contents]
         if forms is None and None not in own:

@@ -15,7 +15,7 @@ from .dtensors import boxes, cut_of, gather, local_shape, placements_of
 
 
 class ParameterRule(NamedTuple):
-    """What the plan says of a parameter's use in eager code. Along `local_axes` ranks have their own batches."""
+    """What the plan says of a parameter in eager code. Along `local_axes` ranks have their own batches."""
 
     local_axes: tuple[str, ...] = ()
     param_dtype: torch.dtype | None = None

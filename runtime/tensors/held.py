@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from ... import torch_internals as internals
 from .dispatch import as_class, mapped, plain
 from .dtensors import whole_of
-from .forms import contents_of
+from .forms import ShardForm, contents_of
 
 aten: Any = torch.ops.aten
 
@@ -35,7 +35,7 @@ class HeldDTensor(DTensor):
         kwargs, found = kwargs or {}, []
         mapped(found.append, (args, kwargs))
         if any(map(contents_of, found)):
-            return NotImplemented
+            return ShardForm.tensor_class.__torch_dispatch__(func, types, args, kwargs)
         selects = func is aten.index_select.default and type(args[0]) is cls and args[0].dim()
         if selects and (selected := _selected_rows(cls, *args)) is not None:
             return selected

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import torch_internals as internals
 from .forms import ShardForm
 
 aten: Any = torch.ops.aten
@@ -42,23 +43,32 @@ def _over_ranks(own: Tensor, forms: Sequence[ShardForm], combine: Callable[[Tens
     return own
 
 
-def _norms(tensors: Sequence[Any], order: Any = 2, dtype: torch.dtype | None = None) -> Any:
+def norms_of(tensors: Sequence[Any], order: Any = 2, dtype: torch.dtype | None = None) -> Tensor | None:
+    """The whole tensors' norms in one plain vector, if they follow from those of the shards."""
     try:
-        forms = [tensor.contents.form for tensor in tensors]
+        contents = [tensor.contents for tensor in tensors]
     except AttributeError:
-        return NotImplemented
+        return None
+    forms, shards = [item.form for item in contents], [item.local for item in contents]
     if None in forms or not order > 0 or len({form.rt for form in set(forms)}) > 1:
-        return NotImplemented
-    shards = [tensor.contents.local for tensor in tensors]
-    kind = shards[0].dtype
-    if shards[0].is_meta or not kind.is_floating_point or len({shard.dtype for shard in shards}) > 1:
-        return NotImplemented
+        return None
+    kind, device = shards[0].dtype, shards[0].device
+    if device.type == "meta" or not kind.is_floating_point:
+        return None
+    if not internals.have_one_device_and_dtype(shards):
+        return None
     if order == math.inf:
         shards = [shard if shard.numel() else shard.new_zeros(1) for shard in shards]
     kind = dtype or kind
-    own = aten._foreach_norm.Scalar(shards, order, torch.float32 if kind in _NARROW else dtype)
+    own = internals.foreach_norm(shards, order, dtype=torch.float32 if kind in _NARROW else dtype)
     norms = _over_ranks(torch.stack(own), forms, lambda parts: torch.linalg.vector_norm(parts, order, 0))
-    return [form.scalar.wrap(norm) for form, norm in zip(forms, norms.to(kind).unbind())]
+    return norms.to(kind)
+
+
+def _norms(tensors: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    if (norms := norms_of(tensors, *args, **kwargs)) is None:
+        return NotImplemented
+    return [tensor.contents.form.scalar.wrap(norm) for tensor, norm in zip(tensors, norms.unbind())]
 
 
 def foreach_norm(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

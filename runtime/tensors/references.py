@@ -58,6 +58,11 @@ def pass_on(old: Any, new: nn.Parameter) -> None:
     old.__class__, old.replacement = ReplacedParameter, new
 
 
+def _has_own_memory(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and not tensor.is_meta and tensor.numel() > 0
+
+
 def _span(tensor: Tensor) -> tuple[int, int]:
     extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) + 1
     return tensor.data_ptr(), tensor.data_ptr() + extent * tensor.element_size()
@@ -94,9 +99,8 @@ def require_untied(tensors: Mapping[str, Tensor]) -> None:
             other, first = roots.setdefault(contents.root, (name, contents))
             if other != name and (isinstance(contents, ViewContents) != isinstance(first, ViewContents)):
                 refuse(other, name)
-        elif type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta:
-            if tensor.numel():
-                spans.append((*_span(tensor), name))
+        elif _has_own_memory(tensor):
+            spans.append((*_span(tensor), name))
     open_spans: list[tuple[int, str]] = []
     for start, stop, name in sorted(spans):
         open_spans = [span for span in open_spans if span[0] > start]

@@ -23,7 +23,7 @@ from .whole import WholeDTensor, patch_dtensor
 class ShardWrapper:
     """Makes DTensors of one type from their shards.
 
-    They are `WholeDTensor`s if `usual` is a rule or placements cannot express the type, and else of that class.
+    Their class is `usual`, or `WholeDTensor` if that is a rule or placements cannot express the type.
     """
 
     def __init__(self, tensor: TensorType, device_mesh: DeviceMesh, usual: Any) -> None:

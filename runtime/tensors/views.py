@@ -19,9 +19,7 @@ def tensor_with(contents: Contents) -> Any:
     if isinstance(contents, ViewContents):
         placements = form.spec(local.dtype).placements
         spec = internals.new_spec(form.device_mesh, placements, form.shape, local.dtype, local.stride())
-        tensor = internals.new_dtensor(
-            ShardForm.view_class, contents.root.local.new_empty(0, dtype=local.dtype), spec
-        )
+        tensor = internals.new_view(ShardForm.view_class, spec, local, contents.root.local.device)
     else:
         tensor = internals.new_dtensor(ShardForm.tensor_class, local, form.spec(local.dtype))
     tensor.contents = contents

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from ... import patches
 from ... import torch_internals as internals
 from ...sharding.tensor_type import Layout
+from . import updates
 from .dispatch import plain
 from .dtensors import blocks_of, type_with, whole_of
 from .forms import Contents, ParameterRule, ShardForm, ViewContents, contents_of, form_of
@@ -26,6 +27,7 @@ from .routing import route_of
 from .scaler import UNSCALE, unscale
 
 _DATA: Any = Tensor.data
+_REQUIRES_GRAD: Any = Tensor.requires_grad
 
 
 class WholeDTensor(DTensor):
@@ -74,6 +76,8 @@ class WholeDTensor(DTensor):
             as_parameter(self)
         return self
 
+    requires_grad: Any = property(_REQUIRES_GRAD.__get__, lambda self, mode: _set_requires_grad(self, mode))
+
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         if grad_placements is not None and torch.is_grad_enabled() and self.requires_grad:
             return _AsDTensor.apply(self).full_tensor(grad_placements=grad_placements)  # pyright: ignore
@@ -94,6 +98,19 @@ class WholeDTensor(DTensor):
 
     def tolist(self) -> Any:
         return self.contents.whole().tolist()
+
+    # `torch.tensor([norm, ...])` calls these with dispatch turned off.
+    def __float__(self) -> float:
+        return float(self.contents.whole())
+
+    def __int__(self) -> int:
+        return int(self.contents.whole())
+
+    def __index__(self) -> int:
+        return self.contents.whole().__index__()
+
+    def __bool__(self) -> bool:
+        return bool(self.contents.whole())
 
     def numpy(self, *, force: bool = False) -> Any:
         whole = self.contents.whole().detach().requires_grad_(self.requires_grad)
@@ -156,7 +173,9 @@ class WholeDTensor(DTensor):
     ) -> Any:
         context, layout, rule = flatten_spec
         usual = DTensor.__tensor_unflatten__(inner_tensors, context, outer_size, outer_stride)
-        tensor = form_of(tuple(outer_size), layout, usual.device_mesh, rule).wrap(internals.local_of(usual))
+        tensor = form_of(tuple(map(int, outer_size)), layout, usual.device_mesh, rule).wrap(
+            internals.local_of(usual)
+        )
         return Tensor.requires_grad_(tensor, usual.requires_grad)
 
     def _blocks(self) -> Iterator[tuple[torch.Size, Tensor]]:
@@ -206,6 +225,12 @@ def _resized(form: ShardForm, shape: tuple[int, ...]) -> ShardForm:
     """A form for another shape, split as before where that does not depend on the sizes."""
     keeps = len(shape) == len(form.shape) and not any(placement.parts for _, placement in form.layout)
     return form_of(shape, form.layout if keeps else (), form.device_mesh, form.rule)
+
+
+def _set_requires_grad(tensor: WholeDTensor, mode: bool) -> None:
+    _REQUIRES_GRAD.__set__(tensor, mode)
+    if mode and tensor.is_leaf:
+        as_parameter(tensor)
 
 
 def is_derived(tensor: Tensor | None) -> bool:
@@ -307,3 +332,4 @@ def patch_dtensor() -> None:
     patches.allow_foreach(WholeDTensor)
     patches.dispatch_to_subclasses(WholeDTensor, ViewDTensor, HeldDTensor)
     patches.override_swap(_swap)
+    patches.shorten_updates(updates.total_norm, updates.scale, updates.adam)

@@ -75,7 +75,7 @@ def check_accumulation(model, eager, mesh):
             m.zero_grad()
             if hooked:
                 handles.append(
-                    m.qkv.weight.register_hook(lambda g, m=m: seen[m].append(g) or g.clamp(-0.05, 0.05))
+                    m.qkv.weight.register_hook(lambda g, log=seen[m]: log.append(g) or g.clamp(-0.05, 0.05))
                 )
         for step, loss in enumerate([whole_model, whole_model, last]):
             with sw.no_sync(model) if step < 2 else contextlib.nullcontext():

@@ -124,6 +124,7 @@ def check_writes(model, eager):
         nn.init.trunc_normal_(m.norm.weight)
         weight.data[1].zero_()
         bias.data[4:].fill_(1.0)
+        weight.data[2:].fill_diagonal_(4)
         weight.data.t()[2, 5:9] *= 3
         with torch.no_grad():
             weight[torch.tensor([0, 17])] = torch.ones(4)
@@ -159,6 +160,7 @@ def check_logged_numbers(model, eager):
     if dist.get_rank() == 0:
         assert [x.item() for x in ours] == pytest.approx([x.item() for x in theirs], rel=1e-4)
         assert f"{ours[0]:.2f}" == f"{theirs[0]:.2f}" and ours[0].tolist() == float(ours[0].numpy())
+        assert_close(torch.tensor(ours[:3]), torch.tensor(theirs[:3]))
         assert ours[-2].full_tensor() == ours[-2] and repr(model.qkv.weight) and repr(model.qkv.weight[0])
 
 
