@@ -201,10 +201,15 @@ def shorten_updates(*handlers: Callable[..., Any]) -> None:
 
 
 def _handled_by(handler: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
-    from torch.compiler import is_compiling
+    from torch.compiler import disable, is_dynamo_compiling
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return usual(*args, **kwargs) if is_compiling() else handler(usual, *args, **kwargs)
+        if not is_dynamo_compiling():
+            return handler(usual, *args, **kwargs)
+        # `torch.compile` traces torch's own function on other tensors, and leaves ours to run eagerly.
+        first = args[0][0] if args and isinstance(args[0], list) and args[0] else None
+        is_ours = hasattr(type(first), "pieces")
+        return disable(handler)(usual, *args, **kwargs) if is_ours else usual(*args, **kwargs)
 
     return call
 

@@ -38,7 +38,7 @@ UNIQUE = torch.ops.aten._unique.default
 any_autocast_enabled = _C._is_any_autocast_enabled
 without_autocast = _C._DisableAutocast
 is_profiling = _C._autograd._profiler_enabled
-foreach_norm = torch._foreach_norm
+foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 scaled_mm = torch._scaled_mm
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 

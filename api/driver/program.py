@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -185,7 +185,7 @@ class Program:
             given = [tensor.clone() if index in written else tensor for index, tensor in enumerate(tensors)]
         arguments = [given[index] for index in self._inputs]
         for index in self._derived:
-            arguments[index] = arguments[index].full_tensor()
+            arguments[index] = cast(DTensor, arguments[index]).full_tensor()
         if self._takes_seed:
             step.forward.prepare()
             arguments.append(step.rt.seed(self._local_axes))

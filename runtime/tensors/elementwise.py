@@ -15,8 +15,9 @@ from .forms import ShardForm
 
 def on_shards(func: Any, args: Sequence[Any], kwargs: dict[str, Any], writes: bool) -> Any:
     """Run an op whose tensors all hold values that the ranks agree on."""
-    cls, tensors = ShardForm.tensor_class, [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    target = kwargs.get("out", args[0]) if writes else max(tensors, key=_weight)
+    cls = ShardForm.tensor_class
+    tensors: list[Any] = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    target: Any = kwargs.get("out", args[0]) if writes else max(tensors, key=_weight)
     if not isinstance(target, cls) or (form := target.contents.form) is None:
         return NotImplemented
     for tensor in tensors:

@@ -48,7 +48,8 @@ class ParameterTracker:
     @classmethod
     def _before_step(cls, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
-            torch.compiler.disable(cls._before_step)(optimizer, args, kwargs)
+            untraced: Any = torch.compiler.disable(cls._before_step)
+            untraced(optimizer, args, kwargs)
             return
         if cls._seen_by.get(optimizer) != (state := (cls.version, len(optimizer.param_groups))):
             cls._seen_by[optimizer] = state

@@ -50,7 +50,7 @@ def norms_of(tensors: Sequence[Any], order: Any = 2, dtype: torch.dtype | None =
     except AttributeError:
         return None
     forms, shards = [item.form for item in contents], [item.local for item in contents]
-    if None in forms or not order > 0 or len({form.rt for form in set(forms)}) > 1:
+    if None in (kinds := set(forms)) or not order > 0 or len({form.rt for form in kinds}) > 1:
         return None
     kind, device = shards[0].dtype, shards[0].device
     if device.type == "meta" or not kind.is_floating_point:

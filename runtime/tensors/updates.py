@@ -4,12 +4,14 @@ Each of their foreach ops is right on `WholeDTensor`s, but pays for every tensor
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from ... import torch_internals as internals
 from .forms import ShardForm, contents_of
 from .reductions import norms_of
 
@@ -26,15 +28,6 @@ def total_norm(usual: Callable[..., Any], tensors: Any, *args: Any, **kwargs: An
         return tensors[0].contents.form.scalar.wrap(usual([norms], *args, **kwargs))
 
 
-class _GradientHolder:
-    """What clipping reads of a parameter."""
-
-    __slots__ = ("grad",)
-
-    def __init__(self, grad: Tensor) -> None:
-        self.grad = grad
-
-
 def scale(usual: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands in for the function with which `clip_grad_norm_` scales the gradients."""
     norm = contents_of(args[1]) if type(parameters) is list and len(args) > 1 else None
@@ -45,24 +38,33 @@ def scale(usual: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any)
         shards = [item.local for gradient in gradients if (item := gradient.contents).form is not None]
     except AttributeError:
         shards = []
-    if len(shards) != len(gradients):
+    if len(shards) != len(gradients) or not shards or not internals.have_one_device_and_dtype(shards):
         return usual(parameters, *args, **kwargs)
+    # What torch makes of a gradient of one is the factor.
+    factor = torch.ones_like(norm.local, device=shards[0].device)
+    usual([SimpleNamespace(grad=factor)], args[0], norm.local, *args[2:], **kwargs)
     increment_version(gradients)
-    return usual([*map(_GradientHolder, shards)], args[0], norm.local, *args[2:], **kwargs)
+    with torch.no_grad():
+        internals.foreach_mul_(shards, factor)
+    return None
 
 
 def adam(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stands in for the function with which Adam and AdamW update a group of parameters."""
-    cls = ShardForm.tensor_class
-    if len(args) <= _ADAM_LISTS or not args[0] or type(args[0][0]) is not cls or kwargs.get("differentiable"):
+    lists: Any = args[:_ADAM_LISTS]
+    is_ours = len(lists) == _ADAM_LISTS and lists[0] and type(lists[0][0]) is ShardForm.tensor_class
+    has_odd_options = any(type(x) is not Tensor for x in kwargs.values() if isinstance(x, Tensor))
+    if not is_ours or has_odd_options or kwargs.get("differentiable"):
         return usual(*args, **kwargs)
     try:
-        lists = [[tensor.contents for tensor in tensors] for tensors in args[:_ADAM_LISTS]]
+        forms = [tensor.contents.form for tensor in lists[0]]
+        shards = [
+            [item.local for tensor, form in zip(tensors, forms) if (item := tensor.contents).form is form]
+            for tensors in lists
+        ]
     except AttributeError:
         return usual(*args, **kwargs)
-    forms, *others = [[item.form for item in contents] for contents in lists if contents]
-    has_tensor_options = any(type(x) is not Tensor for x in kwargs.values() if isinstance(x, Tensor))
-    if None in forms or any(other != forms for other in others) or has_tensor_options:
+    if not all(forms) or [*map(len, shards)] != [*map(len, lists)]:
         return usual(*args, **kwargs)
-    increment_version(args[0])
-    return usual(*([item.local for item in contents] for contents in lists), *args[_ADAM_LISTS:], **kwargs)
+    increment_version(lists[0])
+    return usual(*shards, *args[_ADAM_LISTS:], **kwargs)

@@ -30,6 +30,13 @@ _DATA: Any = Tensor.data
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 
 
+class _FlatContext(tuple[Any, ...]):
+    """What a flattened DTensor keeps beside its shard. `torch.compile` insists on that very tuple."""
+
+    layout: Layout
+    rule: ParameterRule | None
+
+
 class WholeDTensor(DTensor):
     """A DTensor in any layout, on which each op gives what it would on the whole tensor.
 
@@ -40,7 +47,7 @@ class WholeDTensor(DTensor):
     __slots__ = ()
     contents: Contents
     # Called when a parameter gets another shape, which no program's guard looks at.
-    on_resize: ClassVar[Callable[[], None]] = lambda: None
+    on_resize: ClassVar[Any] = None
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -55,7 +62,7 @@ class WholeDTensor(DTensor):
         return _DATA.__get__(self)
 
     @data.setter
-    def data(self, value: Tensor) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def data(self, value: Any) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
         is_parameter, form = self.contents.is_parameter, self.contents.home
         theirs = contents_of(value := current(value))
         if theirs is None or theirs.form is not form:
@@ -64,7 +71,7 @@ class WholeDTensor(DTensor):
                 whole = from_first_rank(whole.clone(memory_format=torch.contiguous_format), form)
             form = form if whole.shape == form.shape else _resized(form, tuple(whole.shape))
             value = form.wrap(form.take(whole))
-        if is_parameter and value.contents.home is not self.contents.home:  # pyright: ignore
+        if is_parameter and form is not self.contents.home and WholeDTensor.on_resize:
             WholeDTensor.on_resize()
         internals.set_data(self, value)
         internals.become(self, value)
@@ -165,13 +172,15 @@ class WholeDTensor(DTensor):
 
     def __tensor_flatten__(self) -> Any:
         inner, context = super().__tensor_flatten__()
-        return inner, (context, self.pieces, self.contents.home.rule)
+        context = _FlatContext(context)
+        context.layout, context.rule = self.pieces, self.contents.home.rule
+        return inner, context
 
     @staticmethod
     def __tensor_unflatten__(
         inner_tensors: Any, flatten_spec: Any, outer_size: Any, outer_stride: Any
     ) -> Any:
-        context, layout, rule = flatten_spec
+        context, layout, rule = tuple(flatten_spec), flatten_spec.layout, flatten_spec.rule
         usual = DTensor.__tensor_unflatten__(inner_tensors, context, outer_size, outer_stride)
         tensor = form_of(tuple(map(int, outer_size)), layout, usual.device_mesh, rule).wrap(
             internals.local_of(usual)
@@ -180,13 +189,13 @@ class WholeDTensor(DTensor):
 
     def _blocks(self) -> Iterator[tuple[torch.Size, Tensor]]:
         """What the checkpointer reads and writes: each block's offsets, and a view of it."""
-        local = self.detach().to_local()
+        local = self.contents.local if self.contents.form else self.contents.whole()
         if not local.numel():
             # The checkpointer knows a tensor only by its blocks, and so needs one for an empty tensor too.
             yield from () if self.numel() else [(torch.Size([0] * self.dim()), local)]
             return
         for place, local_place in blocks_of(self):
-            yield torch.Size(run.start for run in place), local[local_place]
+            yield torch.Size(run.start for run in place), local.detach()[local_place]
 
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
