@@ -23,7 +23,7 @@ ROUNDS, STEPS = 21, 5
 
 
 def update_of(parameters: Sequence[Tensor], kind: str) -> Callable[[], None]:
-    optimizer = torch.optim.AdamW(parameters, **{kind: True})
+    optimizer = torch.optim.AdamW(parameters, foreach=kind == "foreach", fused=kind == "fused")
 
     def update() -> None:
         nn.utils.clip_grad_norm_(parameters, 1.0)

@@ -5,6 +5,7 @@ Each function gives NotImplemented for a call that needs the whole tensor.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -27,19 +28,24 @@ _COMBINED: dict[Any, Callable[[Tensor], Tensor]] = {
 }
 
 
+@lru_cache(maxsize=256)
+def _splits(forms: tuple[ShardForm, ...], device: torch.device) -> list[tuple[str, Tensor | None]]:
+    """The axes that split any of these forms, each with a mask of which, unless it splits all."""
+    found = []
+    for axis in forms[0].rt.mesh.axes:
+        if any(marks := [axis in form.split_axes for form in forms]):
+            found.append((axis, None if all(marks) else torch.tensor(marks, device=device)))
+    return found
+
+
 def _over_ranks(own: Tensor, forms: Sequence[ShardForm], combine: Callable[[Tensor], Tensor]) -> Tensor:
     """Combine each item of `own` along the axes that split its form."""
-    rt, splits = forms[0].rt, [form.split_axes for form in forms]
-    kinds, device = set(splits), own.device
-    for axis in rt.mesh.axes:
-        if any(axis in kind for kind in kinds):
-            cut: Any = (0, 1, rt.mesh.size(axis), 1)
-            (parts,) = rt.all_gather(axis, [own[None].to(rt.device)], [cut], 0).wait()
-            combined = combine(parts).to(device)
-            if not all(axis in kind for kind in kinds):
-                is_split = torch.tensor([axis in kind for kind in splits]).to(device, non_blocking=True)
-                combined = torch.where(is_split, combined, own)
-            own = combined
+    rt, device = forms[0].rt, own.device
+    for axis, is_split in _splits(tuple(forms), device):
+        cut: Any = (0, 1, rt.mesh.size(axis), 1)
+        (parts,) = rt.all_gather(axis, [own[None].to(rt.device)], [cut], 0).wait()
+        combined = combine(parts).to(device)
+        own = combined if is_split is None else torch.where(is_split, combined, own)
     return own
 
 

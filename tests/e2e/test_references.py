@@ -102,7 +102,7 @@ def check_to_empty(mesh):
     assert_same_gradients(model, eager)
 
 
-@pytest.mark.parametrize("axes", [{"dp": 2}, {"tp": 2}], ids=str)
+@pytest.mark.parametrize("axes", [{"dp": 2}, pytest.param({"tp": 2}, marks=pytest.mark.slow)], ids=str)
 def test_references_and_changes(axes):
     def work(mesh):
         for check in (check_lists_and_handles, check_ties, check_changes, check_to_empty):

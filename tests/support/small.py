@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from reference import plan_for
 from torch import nn
@@ -9,7 +10,8 @@ from torch.nn import functional as F
 
 import shardwright as sw
 
-LAYOUTS = [{"dp": 2}, {"ddp": 2}, {"tp": 2}, {"dp": 2, "tp": 2}, {"ddp": 2, "dp": 2}]
+_OTHERS = [{"dp": 2}, {"tp": 2}, {"ddp": 2, "dp": 2}]
+LAYOUTS = [{"ddp": 2}, {"dp": 2, "tp": 2}, *(pytest.param(axes, marks=pytest.mark.slow) for axes in _OTHERS)]
 
 
 class Attention(nn.Module):
