@@ -320,6 +320,40 @@ def override_dtensor_op(op: Any, handler: Any) -> None:
     DTensor._op_dispatcher._custom_op_handlers[op] = handler
 
 
+def override_swap(handler: Callable[[Any, Any, Any], None]) -> None:
+    """Make `torch.utils.swap_tensors` call `handler(first, second, swap)`, where `swap` is torch's own."""
+    import torch
+
+    swap = torch.utils.swap_tensors
+    torch.utils.swap_tensors = lambda t1, t2: handler(t1, t2, swap)
+
+
+def shorten_updates(*handlers: Callable[..., Any]) -> None:
+    """Make clipping's two halves and Adam call these, with torch's own function before its arguments."""
+    from torch.nn.utils import clip_grad
+
+    modules = clip_grad, clip_grad, sys.modules["torch.optim.adam"]
+    for module, name, handler in zip(
+        modules, ("_get_total_norm", "_clip_grads_with_norm_", "adam"), handlers
+    ):
+        if (usual := getattr(module, name, None)) is not None:
+            setattr(module, name, _handled_by(handler, usual))
+
+
+def _handled_by(handler: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+    from torch.compiler import disable, is_dynamo_compiling
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling():
+            return handler(usual, *args, **kwargs)
+        # `torch.compile` traces torch's own function on other tensors, and leaves ours to run eagerly.
+        first = args[0][0] if args and isinstance(args[0], list) and args[0] else None
+        is_ours = hasattr(type(first), "pieces")
+        return disable(handler)(usual, *args, **kwargs) if is_ours else usual(*args, **kwargs)
+
+    return call
+
+
 def _every_operator() -> list[Any]:
     import torch
 

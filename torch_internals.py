@@ -5,7 +5,8 @@ Those that it replaces or adds to are in `patches`.
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
@@ -48,6 +49,7 @@ UNIQUE = torch.ops.aten._unique.default
 any_autocast_enabled = _C._is_any_autocast_enabled
 without_autocast = _C._DisableAutocast
 is_profiling = _C._autograd._profiler_enabled
+foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 scaled_mm = torch._scaled_mm
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 has_function_mode = _C._is_torch_function_mode_enabled
@@ -175,6 +177,10 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
+def have_one_device_and_dtype(tensors: list[torch.Tensor]) -> bool:
+    return len(_C._group_tensors_by_device_and_dtype([tensors], False)) == 1
+
+
 def has_dispatch_mode() -> bool:
     return _C._len_torch_dispatch_stack() > 0
 
@@ -257,9 +263,13 @@ def spec_of(tensor: DTensor) -> DTensorSpec:
 
 
 def new_spec(
-    mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...], dtype: torch.dtype
+    mesh: Any,
+    placements: tuple[Any, ...],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    strides: tuple[int, ...] = (),
 ) -> DTensorSpec:
-    strides = torch.empty(shape, device="meta").stride()
+    strides = strides or torch.empty(shape, device="meta").stride()
     return DTensorSpec(mesh, placements, tensor_meta=TensorMeta(torch.Size(shape), strides, dtype))
 
 
@@ -267,17 +277,101 @@ def new_dtensor(cls: Any, local: torch.Tensor, spec: DTensorSpec) -> Any:
     return cls.__new__(cls, local, spec, requires_grad=False)
 
 
+def new_view(cls: Any, spec: DTensorSpec, outline: torch.Tensor, device: torch.device) -> Any:
+    """A DTensor without a shard, which has the storage offset of `outline`, as `as_strided` needs."""
+    tensor = torch.Tensor._make_wrapper_subclass(
+        cls, outline.shape, outline.stride(), outline.storage_offset(), dtype=outline.dtype, device=device
+    )
+    tensor._spec = spec  # pyright: ignore[reportAttributeAccessIssue]
+    return tensor
+
+
 def become(tensor: DTensor, other: DTensor) -> None:
     """Give `tensor` the shard and layout of `other`, and keep its identity, hooks and place in autograd."""
     tensor.__class__ = type(other)
-    tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
-    vars(tensor).update(vars(other))
+    tensor._spec = other._spec
+    if not isinstance(getattr(type(other), "_local_tensor", None), property):
+        tensor._local_tensor = other._local_tensor
+    vars(tensor).update({name: value for name, value in vars(other).items() if name == "contents"})
 
 
-def tensor_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
-    """The hooks on its gradient, and those that run once that has accumulated."""
+def dtensor_slots(local: torch.Tensor, spec: DTensorSpec) -> dict[str, Any]:
+    """A DTensor's part of a pickled tensor's state."""
+    return {"_local_tensor": local, "_spec": spec}
+
+
+def set_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give a subclass's instance the shape and element type of `other`, past its own `data` property."""
+    _C.TensorBase.data.__set__(tensor, other)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether an op has no kernel but the one that calls other ops."""
+    has, name = _C._dispatch_has_kernel_for_dispatch_key, op.name()
+    is_known = _C._dispatch_has_kernel(name)
+    return is_known and has(name, "CompositeImplicitAutograd") and not has(name, "CPU")
+
+
+def decomposed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+# The key of our own hook on a parameter's gradient. Torch's handles count up from zero.
+_FIRST_HOOK = -1
+
+
+def set_first_hook(tensor: Any, hook: Any) -> None:
+    """Make `hook` see a leaf's gradient before any other does, even if it needs none yet."""
+    hooks = tensor._backward_hooks
+    if hooks is None:
+        tensor._backward_hooks = OrderedDict({_FIRST_HOOK: hook})
+    else:
+        # The users' handles refer to this very dict.
+        others = {key: value for key, value in hooks.items() if key != _FIRST_HOOK}
+        hooks.clear()
+        hooks.update({_FIRST_HOOK: hook} | others)
+
+
+def move_hooks(old: Any, new: Any) -> None:
+    """Give `new` the very dicts of hooks that `old` has, so that their handles still remove them."""
+    before, after = old._backward_hooks, old._post_accumulate_grad_hooks
+    if before is not None:
+        first = (new._backward_hooks or {}).get(_FIRST_HOOK)
+        new._backward_hooks, old._backward_hooks = before, None
+        if first is not None:
+            set_first_hook(new, first)
+    if after is not None:
+        new._post_accumulate_grad_hooks = after
+
+
+def will_accumulate(node: Any) -> bool:
+    """Whether the running backward adds to the `.grad` of the leaf whose node this is."""
+    try:
+        return hasattr(node, "variable") and _C._will_engine_execute_node(node)
+    except RuntimeError:
+        # `autograd.grad` returns this leaf's gradient.
+        return False
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it once the running backward has finished."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def keeping_hooks(tensor: Any, change: Callable[[], object]) -> None:
+    """Swap a tensor's insides with `change`, and attach its hooks to the new ones."""
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return list((before or {}).values()), list((after or {}).values())
+    change()
+    if before is not None:
+        tensor._backward_hooks = before
+    if after is not None:
+        tensor._post_accumulate_grad_hooks = after
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[Any]:
+    """The hooks on its gradient apart from our first, and those that run once that has accumulated."""
+    before, after = tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+    return [*(hook for key, hook in before.items() if key != _FIRST_HOOK), *after.values()]
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -287,13 +381,9 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
 
 def move_into(tensor: Any, other: torch.Tensor) -> None:
     """Give `tensor` the memory of `other`, on whatever device, and keep its attributes and hooks."""
-    attributes, before, after = dict(vars(tensor)), tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    torch.utils.swap_tensors(tensor, other)
+    attributes = {name: value for name, value in vars(tensor).items() if name != "contents"}
+    keeping_hooks(tensor, lambda: torch.utils.swap_tensors(tensor, other))
     vars(tensor).update(attributes)
-    if before:
-        tensor._backward_hooks = before
-    if after:
-        tensor._post_accumulate_grad_hooks = after
 
 
 def restore_attributes(tensor: torch.Tensor, state: Any) -> None:

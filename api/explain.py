@@ -83,7 +83,7 @@ def dry_compilation(
     options: Mapping[str, Any],
     all_gradients: bool = False,
 ) -> Compilation:
-    """A compilation of the whole call that has planned. With no mesh, a compiled module brings its own settings."""
+    """A whole call that has been planned. With no mesh, a compiled module brings its own settings."""
     options = {**options, "fullgraph": True}
     return _dry_run(module, mesh, plan, example_inputs, options, None, all_gradients).compilation
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,8 +17,10 @@ from ...runtime.step.autograd import Executable, Sizes, apply_step
 from ...runtime.step.loading import load_source
 from ...runtime.step.observers import watch_gradient_requests
 from ...runtime.tensors.dtensors import layout_of, own_part
+from ...runtime.tensors.held import HeldDTensor
 from ...runtime.tensors.parameters import ParameterTracker
-from ...runtime.tensors.subclasses import HeldDTensor, in_layout, like, wrapper
+from ...runtime.tensors.subclasses import in_layout, like, rule_of, wrapper
+from ...runtime.tensors.whole import is_derived
 from ...sharding.ownership import with_sizes
 from ...sharding.sizes import Expr
 from ...sharding.tensor_type import TensorType
@@ -51,6 +53,7 @@ class Program:
         self._wrappers: dict[object, Callable[[Sizes], Callable[[Tensor], Tensor]]] = {}
         self._assumed = assumed_slots(capture)
         self._inputs: list[int] = []
+        self._derived: list[int] = []
         self._takes_seed = False
         self._local_axes = owner.settings.info.local_axes
         self._writes = [
@@ -76,7 +79,7 @@ class Program:
 
     def _parameter_layouts(self) -> list[object]:
         examples = (self.capture.inputs[index] for index in self._inputs)
-        return [layout_of(item.example) for item in examples if item.role == "param"]
+        return [(layout_of(item.example), item.example.shape) for item in examples if item.role == "param"]
 
     def still_fits_parameters(self) -> bool:
         self.changes_seen = ParameterTracker.version
@@ -106,6 +109,8 @@ class Program:
         self._inputs = [index for index in compilation.inputs if index is not None]
         self._takes_seed = None in compilation.inputs
         trace, examples = self.capture.trace, compilation.examples
+        self._derived = [index for index, example in enumerate(examples) if is_derived(example)]
+        examples = [x.new_empty(0) if x is not None and is_derived(x) else x for x in examples]
         wrap_output, unwrap_incoming, wrap_gradient = {}, {}, {}
         for slot in host.forward_slots:
             tensor = compilation.output_types[slot].without(self._local_axes)
@@ -121,7 +126,9 @@ class Program:
                 tensor = compilation.argument_types[index].without(
                     set(self._local_axes) - set(dict(layout_of(example) or ()))
                 )
-                wrap_gradient[index] = self._wrapping(tensor, example.device_mesh, host.symbols)
+                wrap_gradient[index] = self._wrapping(
+                    tensor, example.device_mesh, host.symbols, rule_of(example)
+                )
             elif example is not None and example.device != rt.device:
                 wrap_gradient[index] = _moving(example.device)
         phases, graph, is_variant = {}, compilation.graph, bool(self._executables)
@@ -175,7 +182,7 @@ class Program:
         return with_sizes(tensor, values).canonical(rt.mesh)
 
     def _wrapping(
-        self, tensor: TensorType, mesh: DeviceMesh, symbols: tuple[str, ...], usual: type[DTensor] = DTensor
+        self, tensor: TensorType, mesh: DeviceMesh, symbols: tuple[str, ...], usual: Any
     ) -> Convert:
         if not any(isinstance(size, Expr) for size in tensor.shape):
             wrap = wrapper(tensor, mesh, usual)
@@ -202,6 +209,8 @@ class Program:
         if self._copied:
             given = [x.clone() if index in self._copied else x for index, x in enumerate(tensors)]
         arguments = [given[index] for index in self._inputs]
+        for index in self._derived:
+            arguments[index] = cast(DTensor, arguments[index]).full_tensor()
         if self._takes_seed:
             step.forward.prepare()
             arguments.append(seed := step.rt.seed(self._local_axes) if seed is None else seed)

@@ -25,8 +25,10 @@ class Report:
     """A compiled step that has not run. It prints as a summary.
 
     `step_seconds` is the predicted time of forward and backward. `peak_bytes` is what the fullest rank
-    needs for them with Adam's state beside, and `memory` says what that consists of. `eager` lists the modules
-    that run eagerly. If there are any, the figures are those of one graph in which their values are guessed.
+    needs for them with Adam's state beside, and `memory` says what that consists of.
+
+    `eager` lists the modules that run eagerly. If there are any, the figures are those of one graph in which
+    the values that Python reads are guessed.
     """
 
     def __init__(

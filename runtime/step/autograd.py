@@ -10,7 +10,8 @@ from torch import Tensor
 from ... import torch_internals as internals
 from ...errors import BackwardError
 from ..comm.communicator import Communicator
-from .accumulation import drop_cleared, watch_held
+from ..tensors.dtensors import whole_of
+from .accumulation import prepare_backward, watch_held
 from .observers import StepCall, observe
 from .phase import Phase
 
@@ -126,14 +127,15 @@ class _StepFunction(torch.autograd.Function):
                 return tuple(gradients)
         arguments = ctx.arguments if ctx.step.rt.watches or not ctx.step.rt.syncing else None
         step, saved = _saved_for(ctx, slots)
-        if step.rt.watches:
-            drop_cleared(step.rt)
+        if arguments is not None:
+            prepare_backward(step.rt, step.names, arguments, [node for node, _ in ctx.next_functions])
         grads, sizes = [incoming[slot] for slot in slots], ctx.sizes
-        if step.unwrap_incoming:
-            grads = [
-                step.unwrap_incoming[s](g, sizes) if s in step.unwrap_incoming else g
-                for s, g in zip(slots, grads)
-            ]
+        for index, slot in enumerate(slots):
+            if slot in step.unwrap_incoming:
+                grads[index] = step.unwrap_incoming[slot](grads[index], sizes)
+            elif type(grads[index]) is not Tensor:
+                # As from a loss that was added into a weight penalty.
+                grads[index] = whole_of(grads[index])
         assert step.backward is not None
         try:
             if internals.any_autocast_enabled():

@@ -18,8 +18,11 @@ from ...errors import UnsupportedError
 from ...sharding.tensor_type import Layout
 from ..comm.communicator import Communicator
 from ..step.accumulation import drop_cleared
-from .dtensors import layout_of, whole_of
+from .dtensors import whole_of
+from .forms import ParameterRule
+from .references import current, pass_on
 from .subclasses import distribute, in_layout, like
+from .whole import WholeDTensor, as_parameter
 
 
 class ParameterTracker:
@@ -44,6 +47,10 @@ class ParameterTracker:
 
     @classmethod
     def _before_step(cls, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            untraced: Any = torch.compiler.disable(cls._before_step)
+            untraced(optimizer, args, kwargs)
+            return
         if cls._seen_by.get(optimizer) != (state := (cls.version, len(optimizer.param_groups))):
             cls._seen_by[optimizer] = state
             rebind(optimizer)
@@ -55,8 +62,11 @@ class ParameterTracker:
                 raise UnsupportedError(
                     f"the gradient of {name!r} was accumulated under no_sync and never sent, so it is "
                     "dropped.\n"
-                    "  Run the last backward of each step outside no_sync, through the same parameters."
+                    "  Run the last backward of each step outside no_sync."
                 )
+
+
+WholeDTensor.on_resize = ParameterTracker.note_change
 
 
 def rebind(optimizer: Optimizer) -> None:
@@ -90,45 +100,52 @@ def _from_first_rank(tensor: Tensor, rt: Communicator) -> Tensor:
 
 
 def _replacement(
-    old: nn.Parameter, layout: Layout, device_mesh: DeviceMesh, rt: Communicator
+    old: nn.Parameter, layout: Layout, device_mesh: DeviceMesh, rt: Communicator, rule: ParameterRule
 ) -> nn.Parameter:
-    new = nn.Parameter(distribute(_from_first_rank(old, rt), layout, device_mesh), old.requires_grad)
+    new = nn.Parameter(distribute(_from_first_rank(old, rt), layout, device_mesh, rule), old.requires_grad)
     vars(new).update(vars(old))
     if old.grad is not None:
-        new.grad = distribute(_from_first_rank(old.grad, rt), layout, device_mesh)
-    before, after = internals.tensor_hooks(old)
-    for register, hooks in ((new.register_hook, before), (new.register_post_accumulate_grad_hook, after)):
-        for hook in hooks:
-            register(hook)
+        new.grad = distribute(_from_first_rank(old.grad, rt), layout, device_mesh, rule)
+    pass_on(old, new)
     ParameterTracker.replacements[old] = new
     return new
 
 
-def relayout(parameter: DTensor, layout: Layout, device_mesh: DeviceMesh) -> None:
+def relayout(parameter: DTensor, layout: Layout, device_mesh: DeviceMesh, rule: ParameterRule) -> None:
     """Change a parameter's layout in place, so that all who hold the parameter keep holding it."""
-    if parameter.device_mesh != device_mesh or layout_of(parameter) != layout:
+    if (changed := in_layout(parameter, layout, device_mesh, rule)) is not parameter:
         gradient, parameter.grad = parameter.grad, None
-        internals.become(parameter, in_layout(parameter, layout, device_mesh))
-        parameter.grad = None if gradient is None else in_layout(gradient, layout, device_mesh)
+        internals.become(parameter, changed)
+        as_parameter(parameter)
+        parameter.grad = None if gradient is None else like(gradient, parameter)
         ParameterTracker.note_change()
 
 
 def distribute_parameters(
-    module: nn.Module, layouts: Mapping[int, Layout], device_mesh: DeviceMesh, rt: Communicator
+    module: nn.Module,
+    layouts: Mapping[int, Layout],
+    device_mesh: DeviceMesh,
+    rt: Communicator,
+    rule: ParameterRule,
 ) -> None:
     """Make DTensors of the parameters whose ids are the keys of `layouts`. Ties are kept."""
-    replaced: dict[int, nn.Parameter] = {}
+    # Holding them keeps their ids their own.
+    replaced: list[nn.Parameter] = []
     for owner in module.modules():
         for name, old in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
-            if id(old) in layouts and isinstance(old, DTensor):
-                relayout(old, layouts[id(old)], device_mesh)
-            elif id(old) in layouts:
-                if id(old) not in replaced:
-                    replaced[id(old)] = _replacement(old, layouts[id(old)], device_mesh, rt)
-                setattr(owner, name, replaced[id(old)])
-                if not getattr(owner, "_loads_whole_tensors", False):
-                    owner.register_load_state_dict_pre_hook(_accept_whole_tensors)
-                    vars(owner)["_loads_whole_tensors"] = True
+            if id(old) not in layouts:
+                continue
+            # Another module that shares the parameter may have had it replaced.
+            if isinstance(new := current(old), DTensor):
+                relayout(new, layouts[id(old)], device_mesh, rule)
+            else:
+                new = _replacement(old, layouts[id(old)], device_mesh, rt, rule)
+            if new is not old:
+                replaced.append(old)
+                setattr(owner, name, new)
+            if not getattr(owner, "_loads_whole_tensors", False):
+                owner.register_load_state_dict_pre_hook(_accept_whole_tensors)
+                vars(owner)["_loads_whole_tensors"] = True
     if replaced:
         ParameterTracker.note_change(_live_optimizers())
 
@@ -138,6 +155,8 @@ def install(module: nn.Module, values: Mapping[int, Tensor]) -> None:
     for parameter in module.parameters():
         if id(parameter) in values:
             internals.move_into(parameter, nn.Parameter(values[id(parameter)], parameter.requires_grad))
+            if isinstance(parameter, WholeDTensor):
+                as_parameter(parameter)
     for owner in module.modules():
         for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
             if id(buffer) in values:
