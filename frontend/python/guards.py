@@ -45,6 +45,7 @@ class GuardWriter(FunctionWriter):
         self.tensors: list[str] = []
         self.objects: list[str] = []
         self._late: list[str] = []
+        self._attributes: list[tuple[Any, str]] = []
         self._classes: list[tuple[Mapping[str, object], set[str]]] = []
         self._unchanged: dict[tuple[Callable[..., object], tuple[object, ...]], None] = {}
         # Which lines compare numbers or shapes.
@@ -61,11 +62,18 @@ class GuardWriter(FunctionWriter):
         """Require that `read(*args)` gives what it does after the capture, when all is as it was before."""
         self._unchanged[read, args] = None
 
+    def require_unreplaced(self, owner: Any, name: str) -> None:
+        """Require a library's attribute to stay what it is after the capture, which may have filled it in."""
+        self._attributes.append((owner, name))
+
     def require_no_additions(self, contents: Mapping[str, object], names: set[str]) -> None:
         """Require that a class gains none of `names`, which may grow until the capture ends."""
         self._classes.append((contents, names))
 
     def _write_unchanged(self) -> None:
+        for owner, name in self._attributes:
+            if (value := getattr(owner, name, None)) is not None and value is getattr(owner, name):
+                self.require_identity(f"{self.constant(owner)}.{name}", value)
         for contents, names in self._classes:
             absent = frozenset(name for name in names.difference(contents) if not name.startswith("__"))
             source = self.constant(contents)

@@ -4,6 +4,8 @@ These hold far more than a program reads, so an attribute is watched once runnin
 """
 
 import contextlib
+import inspect
+import keyword
 import logging
 import sys
 from collections.abc import Callable, Iterable
@@ -96,7 +98,7 @@ class Namespaces:
             self._watch_once_run(code, namespace, names)
 
     def add_class(self, cls: type) -> None:
-        for base in (*cls.__mro__, *type(cls).__mro__):
+        for base in (*cls.__mro__, *inspect.getmro(type(cls))):
             if not is_library(base.__module__) and id(base) not in self._namespaces:
                 entries, contents = self._entries(base, CLASS_ATTRIBUTES), vars(base)
                 namespace = self._add(
@@ -113,7 +115,7 @@ class Namespaces:
 
     def add_module_class(self, cls: Any) -> None:
         if is_library(cls.__module__) and self._is_first(cls):
-            self._guards.require_identity(f"{self._guards.constant(cls)}.forward", cls.forward)
+            self._guards.require_unreplaced(cls, "forward")
         self.add_class(cls)
 
     def add_attributes(self, owner: Any, place: Place) -> _Namespace:
@@ -129,9 +131,9 @@ class Namespaces:
         for code in kinds.method_codes(type(owner)):
             self._watch_once_run(code, namespace, code.co_names)
 
-    def add_logger(self, logger: logging.Logger, place: Place) -> None:
+    def add_logger(self, logger: logging.Logger) -> None:
         """Watch its level, and the cached methods that libraries add to its class to log something once."""
-        self._guards.require(f"{place.source}.level == {logger.level}")
+        self._guards.require_unchanged(getattr, logger, "level")
         entries = self._entries(logging.Logger, CLASS_ATTRIBUTES)
         for name, method in list(vars(logging.Logger).items()):
             if type(method) is kinds.CACHED_FUNCTION:
@@ -169,8 +171,8 @@ class Namespaces:
             is_users = type(value) is FunctionType and not is_library(value.__globals__.get("__name__"))
             if is_users or type(value) in _SETTINGS:
                 self.read_global(vars(module), name)
-            elif callable(value):
-                self._guards.require_identity(f"{self._guards.constant(vars(module))}[{name!r}]", value)
+            elif callable(value) and name.isidentifier() and not keyword.iskeyword(name):
+                self._guards.require_unreplaced(module, name)
         return value
 
     def read_own_attribute(self, owner: object, place: Place, name: str) -> Any:

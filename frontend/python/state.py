@@ -152,11 +152,12 @@ class PythonState:
             self._replacements[id(value)] = fake = self._fake_of(value, place)
             self.known[id(fake)], self.real_tensors[id(fake)] = (fake, place.source), (value, place)
             return fake
-        # Hooks come in many empty OrderedDicts, and `args` and `kwargs` are what they are.
+        # Hooks come in many empty OrderedDicts, and `args`, `kwargs` and cells are what they are.
         is_evident = place.source in ("args", "kwargs") or (
             place.path.endswith("_hooks") and not place.is_argument
         )
-        if not is_evident or type(value) not in (tuple, dict, collections.OrderedDict):
+        is_evident &= type(value) in (tuple, dict, collections.OrderedDict)
+        if not is_evident and type(value) is not types.CellType:
             guards.require_identity(f"type({place.source})", type(value))
         return self._visit_contents(value, place, only_appended)
 
@@ -222,7 +223,7 @@ class PythonState:
             if value.wrapped is not None:
                 self.visit(value.wrapped, place.at(f"{place.source}.wrapped", place.path))
         elif isinstance(value, logging.Logger):
-            self.namespaces.add_logger(value, place)
+            self.namespaces.add_logger(value)
         elif isinstance(value, contextvars.ContextVar):
             entries = self.snapshots[id(value)] = Entries(CONTEXT, value, place.source, whole=False)
             source = f"{self.guards.constant(CONTEXT.get)}({place.source}, None)"
