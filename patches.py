@@ -186,13 +186,15 @@ def observed_fakes(
     """Ask for the attributes that a fake lacks, offer `write` those set, and report reads of autograd's."""
     from torch._subclasses.fake_tensor import FakeTensor
 
-    plain_set = FakeTensor.__setattr__
+    plain_set, own_globals = FakeTensor.__setattr__, vars(sys.modules[FakeTensor.__module__])
 
     def get_missing(fake: FakeTensor, name: str) -> Any:
         return read_missing(fake, name, sys._getframe(1))
 
     def set_attribute(fake: FakeTensor, name: str, value: Any) -> None:
-        if not write(fake, name, value, sys._getframe(1)):
+        frame = sys._getframe(1)
+        # Each new fake sets several of its own.
+        if frame.f_globals is own_globals or not write(fake, name, value, frame):
             plain_set(fake, name, value)
 
     def observed(name: str) -> property:

@@ -41,6 +41,10 @@ def _role(module_name: object) -> str:
     return "helper" if package in _HELPERS else "library"
 
 
+def may_act_for_program(frame: FrameType) -> bool:
+    return _role(frame.f_globals.get("__name__")) in ("program", "helper")
+
+
 def acts_for_program(frame: FrameType | None) -> bool:
     """Whether `frame` is the user's, or a general helper's that the user's code has called."""
     while frame is not None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ... import torch_internals as internals
-from ..origins import acts_for_program, is_library, is_library_frame
+from ..origins import acts_for_program, is_library, is_library_frame, may_act_for_program
 from .kinds import native_base
 from .state import PythonState
 
@@ -42,6 +42,11 @@ _ENVIRONMENT: Any = type(os.environ)
 _GLOBAL_RANDOM = getattr(random.random, "__self__", None)
 _PASS_IT_IN = "Do that outside the module, and pass the value in as an argument."
 _DRAW_WITH_TORCH = "Use torch's random ops, or pass the value in as an argument."
+
+
+def is_trusted(frame: FrameType) -> bool:
+    """Whether the native calls of this frame are a library's own business."""
+    return not may_act_for_program(frame) and not _SWITCH_MODULES.fullmatch(frame.f_globals["__name__"])
 
 
 def _module_of(function: Any) -> str:

@@ -19,7 +19,7 @@ from ..origins import acts_for_program, is_library, is_library_frame, is_own_fra
 from .bytecode import CodeInfo, code_info
 from .caches import call_cached
 from .numbers import NUMBER_METHODS, call_as_number
-from .outside import OutsideCalls
+from .outside import OutsideCalls, is_trusted
 from .reflection import Reflection, SysShadow
 from .stand_ins import Tripwire, is_shadow
 from .state import PythonState
@@ -41,21 +41,33 @@ class _Watcher:
         self.state, self._shadow = state, shadow
         self.tensors, self._outside = TensorState(state), OutsideCalls(state)
         self._shadows = Reflection(state, self.tensors).shadows
-        self._entered: set[tuple[CodeType, int]] = set()
+        # Code by its id, which is quicker than its hash. `_codes` keeps the ids from being used again.
+        self._entered: dict[int, dict[str, Any]] = {}
+        self._trusted: set[int] = set()
+        self._codes: list[CodeType] = []
         self._read: set[tuple[int, str, bool]] = set()
 
     def on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        # This runs some hundred thousand times in a capture, mostly for code that it has seen.
         if event == "call":
-            code = frame.f_code
-            if (key := (code, id(frame.f_globals))) not in self._entered and not self.state.is_busy:
-                if code not in self._outside.handlers:
-                    self._entered.add(key)
+            if self._entered.get(id(frame.f_code)) is not frame.f_globals and not self.state.is_busy:
+                if frame.f_code not in self._outside.handlers:
+                    self._note_code(frame)
                 self._handle(self._on_call, frame)
-        elif event == "c_call" and not self.state.is_busy and not is_own_frame(frame):
+        elif event == "c_call" and id(frame.f_code) not in self._trusted and not self.state.is_busy:
+            if is_own_frame(frame):
+                return
             if argument.__name__ == "requires_grad_":
                 self.tensors.note_requires_grad(argument.__self__)
             elif argument.__module__ != "builtins" or argument.__name__ in ("input", "breakpoint"):
                 self._handle(self._outside.on_native_call, frame, argument)
+
+    def _note_code(self, frame: FrameType) -> None:
+        code = frame.f_code
+        self._entered[id(code)] = frame.f_globals
+        self._codes.append(code)
+        if is_trusted(frame) and "requires_grad_" not in code.co_names:
+            self._trusted.add(id(code))
 
     def _handle(self, handler: Callable[..., None], *args: Any) -> None:
         self.state.is_busy = True
@@ -104,7 +116,8 @@ class _Watcher:
         for name, members in info.imports:
             with contextlib.suppress(ImportError):
                 name = importlib.util.resolve_name(name, frame.f_globals.get("__package__"))
-                names += [name.partition(".")[0], name, *(f"{name}.{member}" for member in members)]
+                names += [name, *(f"{name}.{member}" for member in members)]
+                names += [] if members else [name.partition(".")[0]]
         for name in names:
             self.state.namespaces.read_import(name)
 
@@ -137,7 +150,7 @@ class _Watcher:
             entries.assigned[name] = None
 
     def on_log_level(self, logger: logging.Logger, level: int, frame: FrameType) -> None:
-        if self.state.is_watching and _logs_for_program(frame):
+        if not logger.name.startswith("torch.") and self.state.is_watching and _logs_for_program(frame):
             self.state.guards.require_unchanged(_is_enabled, logger, level)
 
     def on_log_record(self, logger: logging.Logger, record: logging.LogRecord, frame: FrameType) -> bool:
