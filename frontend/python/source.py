@@ -1,6 +1,8 @@
 """Python functions written at run time. Users' objects enter them as constants, never as text."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +44,19 @@ class FunctionWriter:
         text = f"def {name}({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
         exec(compile(text, f"<shardwright {name}>", "exec"), self._namespace)
         return self._namespace[name]
+
+
+def inlined(lines: list[str]) -> list[str]:
+    """The lines without the variables that only the condition after them reads, as most of a guard's are."""
+    uses = Counter(re.findall(r"\bv\d+\b", "\n".join(lines)))
+    kept: list[str] = []
+    for line in lines:
+        name, _, value = kept[-1].partition(" = ") if kept else ("", "", "")
+        if uses[name] == 2 and line.startswith((f"if {name}:", f"if {name}.", f"if {name} is ")):
+            kept[-1] = f"if ({value}){line.removeprefix(f'if {name}')}"
+        else:
+            kept.append(line)
+    return kept
 
 
 def tuple_text(items: list[str]) -> str:
