@@ -140,7 +140,10 @@ class Reflection(Shadow):
         if isinstance(value, classes):
             return True
         cls = self.eager_type(value)
-        return cls is not type(value) and issubclass(cls, classes)
+        try:
+            return cls is not type(value) and issubclass(cls, classes)
+        except TypeError:  # A protocol with attributes can be asked only about instances.
+            return False
 
     def _look_up(self, owner: Any, name: str) -> None:
         # A module reports its own attributes, and so does a tensor.
