@@ -187,6 +187,16 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers
 
 
+def has_own_loading(module: torch.nn.Module) -> bool:
+    """Whether code other than torch's default and ours sees a state dict before it is copied in."""
+    base, hooks = torch.nn.Module, module._load_state_dict_pre_hooks.values()
+    return (
+        type(module)._load_from_state_dict is not base._load_from_state_dict
+        or type(module).load_state_dict is not base.load_state_dict
+        or any(not getattr(hook, "__module__", "").startswith(f"{__package__}.") for hook in hooks)
+    )
+
+
 def move_into(tensor: Any, other: torch.Tensor) -> None:
     """Give `tensor` the memory of `other`, on whatever device, and keep its attributes and hooks."""
     attributes, before, after = dict(vars(tensor)), tensor._backward_hooks, tensor._post_accumulate_grad_hooks

@@ -20,6 +20,8 @@ from .plan_file import checked_plan
 from .plans import PlanItem
 from .ranks.facts import require_same, setup_facts
 from .settings import OPTIONS, Settings, live_mesh
+from .state.foreign_shards import refuse_foreign_shards
+from .state.pretrained import gather_for_save_pretrained
 
 _Subject = TypeVar("_Subject", bound=Callable[..., Any])
 _SAME_SETUP = "Build the same module on all ranks, and pass the same mesh, plan and options."
@@ -93,6 +95,9 @@ def _attach(
     with RankGroup.on(device_mesh).sharing_errors("shard the module"):
         settings = Settings(mesh, checked_plan(plan, mesh), **options)
         owner, choices = _prepared(subject, device_mesh, settings, example_inputs)
+    if owner.root is not None and device_mesh is not None:
+        refuse_foreign_shards(owner.root)
+        gather_for_save_pretrained(owner.root)
     owner.distribute(choices)
     if owner.root is None:
         return cast(_Subject, Compiled(owner, None, target_of(subject, settings).function, ""))

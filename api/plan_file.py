@@ -1,7 +1,6 @@
 """Plans as JSON: each axis's role and each parameter's layout. Activations follow from those."""
 
 import dataclasses
-import itertools
 import math
 import os
 import sys
@@ -17,7 +16,8 @@ from ..sharding.hardware import PROFILES, Hardware, hardware_from
 from ..sharding.json_file import read_json, write_json
 from ..sharding.limits import MAX_PLAN_PARAMETERS
 from ..sharding.mesh import Mesh
-from ..sharding.names import folded, folded_count, unfolded
+from ..sharding.names import folded, folded_count
+from ..sharding.paths import local_path
 from ..sharding.roles import ROLES, Role
 from ..sharding.syntax import parse_type
 from ..sharding.tensor_type import TensorType
@@ -97,12 +97,12 @@ class _PlanReader:
         return value
 
     def require_mesh(self, axes: dict[str, Any]) -> None:
-        written = [
-            (axis, self.table(record, f"the axis {axis!r}").get("size")) for axis, record in axes.items()
-        ]
-        for index, pair in enumerate(itertools.zip_longest(written, zip(self.mesh.axes, self.mesh.sizes))):
-            if pair[0] != pair[1]:
-                theirs, ours = (f"{item[0]}={item[1]!r}" if item else "missing" for item in pair)
+        """Axes are matched by name, since the keys of a JSON object have no order."""
+        written = {axis: self.table(entry, f"the axis {axis!r}").get("size") for axis, entry in axes.items()}
+        actual = dict(zip(self.mesh.axes, self.mesh.sizes))
+        for index, axis in enumerate(actual | written):
+            if axis not in written or axis not in actual or written[axis] != actual[axis]:
+                theirs, ours = (f"{axis}={s[axis]!r}" if axis in s else "missing" for s in (written, actual))
                 raise ShardingError(
                     f"{self.path} is a plan for another mesh: axis {index} is {theirs} there, "
                     f"and {ours} here.\n  Use its mesh, or write a new one with explain(...).save_plan(path)."
@@ -176,26 +176,17 @@ class _PlanReader:
         return tensor.without(axis for axis in axes if self.mesh.size(axis) == 1).canonical(self.mesh)
 
     def parameters(self, axes: Collection[str]) -> dict[str, TensorType]:
-        """Each parameter's type. A name that is written out wins over a range that covers it."""
+        """Each parameter's type, by sorted names whose ranges stay folded."""
         table = self.table(self.record.get("parameters"), "parameters")
-        found: dict[str, TensorType] = {}
-        for pattern, text in table.items():
-            tensor, count = self.tensor(pattern, text, axes), folded_count(pattern)
-            if len(found) + (count or 1) > MAX_PLAN_PARAMETERS:
-                self.fail(f"it names more than {MAX_PLAN_PARAMETERS} parameters", "Shorten its ranges")
-            for name in unfolded(pattern):
-                if count is not None and name in table:
-                    continue
-                if name in found:
-                    self.fail(f"two ranges cover {name!r}", "Shorten one of them")
-                found[name] = tensor
-        return found
+        if sum(folded_count(pattern) or 1 for pattern in table) > MAX_PLAN_PARAMETERS:
+            self.fail(f"it names more than {MAX_PLAN_PARAMETERS} parameters", "Shorten its ranges")
+        return {pattern: self.tensor(pattern, table[pattern], axes) for pattern in sorted(table)}
 
     def plan(self) -> Plan:
         self.table(self.record, "the plan", ["axes", "hardware", "keep_bytes", "bucket_bytes", "parameters"])
         axes = self.table(self.record.get("axes"), "axes")
         self.require_mesh(axes)
-        entries = [entry for axis, record in axes.items() if (entry := self.entry(axis, record))]
+        entries = [entry for axis in self.mesh.axes if (entry := self.entry(axis, axes[axis]))]
         parameters = self.parameters([entry.axis for entry in entries if entry.role.splits_parameters])
         solved = Solved(
             self.count("keep_bytes"), self.count("bucket_bytes"), self.path, tuple(parameters.items())
@@ -209,6 +200,6 @@ def checked_plan(plan: PlanItem | Iterable[PlanItem] | None, mesh: Mesh) -> Plan
         given = tuple(plan)
     else:
         given = () if plan is None else (plan,)
-    if len(given) == 1 and isinstance(given[0], str | os.PathLike) and os.path.exists(given[0]):
+    if len(given) == 1 and isinstance(given[0], str | os.PathLike) and os.path.exists(local_path(given[0])):
         return _PlanReader(given[0], mesh).plan()
     return checked_entries(given, mesh)

@@ -185,7 +185,10 @@ class PlannedAxis(OneAxis):
 
 @dataclass(frozen=True)
 class Solved:
-    """What the planner or a plan file says besides the roles. A `file` gives each parameter's type in use."""
+    """What the planner or a plan file says besides the roles.
+
+    A `file` gives each parameter's type in use, by names whose ranges are still folded.
+    """
 
     keep_bytes: int | None = None
     bucket_bytes: int | None = None

@@ -109,6 +109,12 @@ def live_mesh(mesh: Any) -> Mesh:
         raise ShardingError(f"{mesh!r} is not a DeviceMesh, so it has no process groups.\n  {_START}")
     if mesh is not None and mesh.get_coordinate() is None:
         raise ShardingError("this rank is not in the mesh.\n  Compile only on the ranks that are.")
+    if mesh is not None and any((mesh.mesh.diff(dim=dim) < 0).any() for dim in range(mesh.ndim)):
+        # A process group sorts its ranks, so shards would be joined in another order than they were cut.
+        raise ShardingError(
+            f"the mesh's ranks {mesh.mesh.tolist()} are not in ascending order along each axis.\n"
+            "  Sort them, or use init_device_mesh."
+        )
     return described_mesh(mesh)
 
 

@@ -36,6 +36,8 @@ class MalformedText(IRError, ParseError):
 
 
 class _Lexer(MLIRLexer):
+    # xDSL's own pattern keeps hundreds of bytes for each comment, in case it must go back.
+    _whitespace_regex = re.compile(r"(?://[^\n]*+|\s++)*+", re.ASCII)
     # xDSL's own pattern takes exponential time to refuse a string that is never closed.
     _unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"')
 

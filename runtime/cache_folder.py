@@ -6,6 +6,9 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from ..errors import ShardingError
+from ..sharding.paths import local_path
+
 logger = logging.getLogger("shardwright")
 
 
@@ -22,11 +25,11 @@ def private_folder(kind: str) -> Path | None:
     if (chosen := os.environ.get("SHARDWRIGHT_CACHE")) == "off" or not hasattr(os, "getuid"):
         return None
     try:
-        base = Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwright"))
-        folder = base / f"{kind}-{os.getuid()}"
+        base = chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwright")
+        folder = local_path(base) / f"{kind}-{os.getuid()}"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.lstat()
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ShardingError) as error:
         _warn_once(str(error))
         return None
     if status.st_uid != os.getuid() or status.st_mode & 0o077:

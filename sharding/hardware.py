@@ -8,6 +8,7 @@ from typing import Any
 from ..errors import ShardingError
 from .costs import Link, Network
 from .json_file import read_json, write_json
+from .paths import local_path
 
 FORMAT = "shardwright hardware"
 VERSION = 1
@@ -114,7 +115,7 @@ def find_hardware(name: object) -> Hardware:
         if not calibration_path().is_file():
             raise ShardingError("this machine has not been measured.\n  Run shardwright calibrate first.")
         return _read(calibration_path())
-    if isinstance(name, str | os.PathLike) and os.path.isfile(name):
+    if isinstance(name, str | os.PathLike) and os.path.isfile(local_path(name)):
         return _read(Path(name))
     raise ShardingError(
         f"there is no hardware {name!r}.\n  Use {', '.join(map(repr, PROFILES))}, {CALIBRATED!r} after "

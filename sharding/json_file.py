@@ -3,11 +3,11 @@
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ..errors import ShardingError
 from .limits import MAX_JSON_BYTES
+from .paths import local_path
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def version_refusal(file: object, found: object, version: int) -> str:
 def read_json(path: str | os.PathLike[str], kind: str, version: int) -> dict[str, Any]:
     """The file's other fields. It may be in any Unicode encoding, with or without a byte order mark."""
     try:
-        with open(path, "rb") as file:
+        with local_path(path).open("rb") as file:
             content = file.read(MAX_JSON_BYTES + 1)
         if len(content) > MAX_JSON_BYTES:
             raise ValueError(f"it is larger than {MAX_JSON_BYTES >> 20} MiB")
@@ -68,6 +68,6 @@ def write_json(path: str | os.PathLike[str], kind: str, version: int, fields: Ma
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     try:
-        Path(path).write_bytes(text.encode("utf-8", "backslashreplace"))
+        local_path(path).write_bytes(text.encode("utf-8", "backslashreplace"))
     except OSError as error:
         raise ShardingError(f"cannot write {path}: {error.strerror}.\n  Pass another path.") from None

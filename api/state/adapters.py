@@ -1,5 +1,6 @@
 """The conventions of `peft`, for filling and exporting a model that it has wrapped."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from ...errors import ShardwrightError
 from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors.dtensors import whole_of
+from .staging import staged
 
 
 def is_wrapper(module: object) -> bool:
@@ -45,6 +47,10 @@ def export(module: Any, folder: Path, group: RankGroup, dtype: torch.dtype | Non
         for name, tensor in module.state_dict(keep_vars=True).items()
         if tensor.requires_grad or not set(name.split(".")).isdisjoint(module.peft_config)
     }
-    with group.sharing_io_errors(f"export to {folder}"):
+    what = f"export to {folder}"
+    with staged(folder, group, what) as unfinished, group.sharing_io_errors(what):
         if not group.rank:
-            module.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+            # `peft` updates a model card that it finds.
+            if (folder / "README.md").is_file():
+                shutil.copy(folder / "README.md", unfinished)
+            module.save_pretrained(str(unfinished), state_dict=state, save_embedding_layers=False)

@@ -1,6 +1,5 @@
 """`export`: writes a sharded module as a folder that plain PyTorch and Hugging Face open."""
 
-import contextlib
 import copy
 import os
 from pathlib import Path
@@ -12,8 +11,10 @@ from torch import Tensor, nn
 from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors import weights
 from ...runtime.tensors.dtensors import whole_of
+from ...sharding.paths import local_path
 from . import adapters
 from .materialize import persistent_tensors, require_values
+from .staging import staged
 
 
 def _write_weights(
@@ -25,25 +26,16 @@ def _write_weights(
     # The widest first, so that every tensor is aligned.
     tensors = dict(sorted(tensors.items(), key=lambda item: -stored(item[1]).itemsize))
     shapes = {name: torch.empty(t.shape, dtype=stored(t), device="meta") for name, t in tensors.items()}
-    unfinished, file = folder / f"{weights.WEIGHTS}.unfinished", None
-    with contextlib.ExitStack() as stack:
-        with group.sharing_io_errors(f"export to {folder}"):
+    what, path = f"export to {folder.parent}", folder / weights.WEIGHTS
+    with group.sharing_io_errors(what):
+        if not group.rank:
+            path.write_bytes(weights.header(shapes))
+    for tensor in tensors.values():
+        whole = whole_of(tensor)
+        with group.sharing_io_errors(what):
             if not group.rank:
-                folder.mkdir(parents=True, exist_ok=True)
-                stack.callback(unfinished.unlink, missing_ok=True)
-                file = stack.enter_context(unfinished.open("wb"))
-                file.write(weights.header(shapes))
-        for tensor in tensors.values():
-            whole = whole_of(tensor)
-            with group.sharing_io_errors(f"export to {folder}"):
-                if file is not None:
+                with path.open("ab") as file:
                     file.writelines(weights.contents(whole.to(stored(tensor))))
-        with group.sharing_io_errors(f"export to {folder}"):
-            if file is not None:
-                file.flush()
-                os.fsync(file.fileno())
-                unfinished.replace(folder / weights.WEIGHTS)
-                (folder / weights.INDEX).unlink(missing_ok=True)
 
 
 def _write_configuration(module: Any, folder: Path, dtype: torch.dtype | None) -> None:
@@ -62,8 +54,10 @@ def export(module: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dt
     One tensor is gathered at a time, and the first rank writes it, as `dtype` if that is given.
     Of a `peft` model, the adapters are written.
     """
-    group, folder = RankGroup.of(module), Path(folder)
-    require_values(module, "export")
+    group, what = RankGroup.of(module), f"export to {folder}"
+    with group.sharing_io_errors(what):
+        folder = local_path(folder)
+        require_values(module, "export")
     if adapters.is_wrapper(module):
         adapters.export(module, folder, group, dtype)
         return
@@ -75,7 +69,8 @@ def export(module: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dt
         for name in names
         if tied.get(name) not in names
     }
-    _write_weights(tensors, folder, group, dtype)
-    with group.sharing_io_errors(f"export to {folder}"):
-        if not group.rank:
-            _write_configuration(module, folder, dtype)
+    with staged(folder, group, what, outdated=[weights.INDEX]) as unfinished:
+        _write_weights(tensors, unfinished, group, dtype)
+        with group.sharing_io_errors(what):
+            if not group.rank:
+                _write_configuration(module, unfinished, dtype)

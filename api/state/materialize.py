@@ -15,6 +15,7 @@ from ...runtime.tensors.initializers import initial_values
 from ...runtime.tensors.parameters import install
 from ...runtime.tensors.subclasses import empty_on
 from ...runtime.tensors.weights import StoredTensor, stored_tensors
+from ...sharding.paths import local_path
 from ..entry import owner_of
 from . import adapters
 
@@ -35,6 +36,11 @@ def persistent_tensors(module: nn.Module) -> list[PersistentTensor]:
         if isinstance(tensor, Tensor):
             found.setdefault(id(tensor), PersistentTensor(tensor, [])).names.append(name)
     return list(found.values())
+
+
+def own_tensors(module: nn.Module) -> set[int]:
+    """The ids of its parameters and buffers. Hooks and `get_extra_state` put others in a state dict."""
+    return {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
 
 
 def require_values(module: nn.Module, action: str) -> None:
@@ -102,7 +108,7 @@ def computed_values(
     return values
 
 
-def _sources(module: nn.Module, path: Path, strict: bool) -> list[tuple[Tensor, StoredTensor]]:
+def _sources(module: nn.Module, path: Path, strict: bool) -> list[tuple[str, Tensor, StoredTensor]]:
     stored = stored_tensors(path)
     shapes = {key: entry.shape for key, entry in stored.items()}
     # Hugging Face saves a model with or without the head that wraps it.
@@ -116,7 +122,7 @@ def _sources(module: nn.Module, path: Path, strict: bool) -> list[tuple[Tensor, 
         if key is not None or (strict and known):
             problems += mismatch(names[0], tensor.shape, key, shapes)
         if key is not None:
-            found.append((tensor, stored[key]))
+            found.append((names[0], tensor, stored[key]))
     refuse(path, problems, "Pass this model's weights, or strict=False to initialize what they lack.")
     return found
 
@@ -139,13 +145,16 @@ def materialize(
     require_settled_layouts(module)
     if source is not None and not callable(source):
         with group.sharing_io_errors(f"read {source}"):
-            sources = _sources(module, Path(source), strict)
-    given = {id(tensor) for tensor, _ in sources}
+            sources = _sources(module, local_path(source), strict)
+    given, own = {id(tensor) for _, tensor, _ in sources}, own_tensors(module)
     values = computed_values(module, given, group, source if callable(source) else None)
     with group.sharing_io_errors(f"read {source}"), torch.no_grad():
-        for tensor, stored in sources:
-            if tensor.is_meta:
-                values[id(tensor)] = empty_on(tensor, group.device)
+        for _, tensor, stored in sources:
+            if tensor.is_meta or id(tensor) not in own:
+                values[id(tensor)] = empty_on(tensor, group.device if tensor.is_meta else tensor.device)
             stored.read_into(values.get(id(tensor), tensor))
     install(module, values)
+    if derived := {name: values[id(tensor)] for name, tensor, _ in sources if id(tensor) not in own}:
+        with group.sharing_io_errors(f"read {source}"):
+            module.load_state_dict(derived, strict=False)
     return module

@@ -16,11 +16,10 @@ from torch.optim import Optimizer
 from ...errors import ShardwrightError
 from ...runtime.tensors.parameters import rebind
 from ...runtime.tensors.subclasses import distribute, empty_on
+from .key_paths import KeyPath, put
 from .materialize import mismatch
 
 logger = logging.getLogger("shardwright")
-
-KeyPath = tuple[Any, ...]
 
 
 def _named_groups(module: nn.Module, optimizer: Optimizer) -> list[dict[str, Tensor]]:
@@ -37,26 +36,17 @@ def _named_groups(module: nn.Module, optimizer: Optimizer) -> list[dict[str, Ten
 
 
 def named_state(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """Its `state_dict`, with names for the numbers of parameters."""
     groups, packed = _named_groups(module, optimizer), optimizer.state_dict()
     names = {
         i: name for g, named in zip(packed["param_groups"], groups) for i, name in zip(g["params"], named)
     }
-    return {
+    return packed | {
         "state": {names[index]: state for index, state in packed["state"].items()},
         "param_groups": [
             group | {"params": [*named]} for group, named in zip(packed["param_groups"], groups)
         ],
     }
-
-
-def _put(tree: Any, path: KeyPath, value: object) -> None:
-    """Store `value` at `path` in nested containers. In a path, an integer is a place in a list."""
-    key, rest = path[0], path[1:]
-    if isinstance(tree, list):
-        tree.extend([None] * (key + 1 - len(tree)))
-    if rest and (tree[key] if isinstance(tree, list) else tree.get(key)) is None:
-        tree[key] = [] if isinstance(rest[0], int) else {}
-    _put(tree[key], rest, value) if rest else tree.__setitem__(key, value)
 
 
 class StoredOptimizer:
@@ -95,7 +85,7 @@ class StoredOptimizer:
     def _tree(self, paths: Mapping[str, KeyPath], loaded: Mapping[str, Any]) -> dict[str, Any]:
         tree: dict[str, Any] = {"state": {}, "param_groups": []}
         for key, path in paths.items():
-            _put(tree, path, loaded[key])
+            put(tree, path, loaded[key])
         return tree
 
     def problems(self, loaded: Mapping[str, Any]) -> list[str]:
@@ -142,7 +132,8 @@ class StoredOptimizer:
         self.optimizer.state.clear()
         return {key: self._blank(key, self.parameters[path[1]], device) for key, path in self.states.items()}
 
-    def restore(self, loaded: Mapping[str, Any]) -> None:
+    def restore(self, loaded: Mapping[str, Any], added: Mapping[str, Any]) -> None:
+        """Load the state, and what hooks or a subclass had `added` beside it."""
         tree = self._tree(self.settings | self.states, loaded)
         index = {name: position for position, name in enumerate(self.parameters)}
         groups = [
@@ -150,4 +141,4 @@ class StoredOptimizer:
             for live, saved, named in zip(self.optimizer.param_groups, tree["param_groups"], self.groups)
         ]
         state = {index[name]: state for name, state in tree["state"].items()}
-        self.optimizer.load_state_dict({"state": state, "param_groups": groups})
+        self.optimizer.load_state_dict({**added, "state": state, "param_groups": groups})

@@ -1,0 +1,89 @@
+"""Lets a sharded module's own `save_pretrained` see whole weights."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from ... import torch_internals as internals
+from ...errors import ShardwrightError
+from ...runtime.comm.rank_group import RankGroup
+from ...runtime.tensors.dtensors import whole_of
+from ...sharding.paths import local_path
+from ..ranks.attendance import require_all_ranks
+from .foreign_shards import is_split
+
+_METHOD = "save_pretrained"
+
+
+def _gathered(tensors: Iterable[Tensor], keep: bool) -> dict[int, Tensor]:
+    """By id, the whole value of each DTensor in host memory. All ranks send, and some `keep` the result."""
+    found = {}
+    for key, tensor in {id(tensor): tensor for tensor in tensors if isinstance(tensor, DTensor)}.items():
+        whole = whole_of(tensor)
+        if keep:
+            whole = whole.cpu().contiguous()
+            found[key] = (
+                nn.Parameter(whole, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else whole
+            )
+    return found
+
+
+@contextlib.contextmanager
+def _standing_in(module: nn.Module, wholes: Mapping[int, Tensor]) -> Iterator[None]:
+    tables = [table for part in module.modules() for table in internals.tensor_tables(part)]
+    places = [(table, name, old) for table in tables for name, old in table.items() if id(old) in wholes]
+    try:
+        for table, name, old in places:
+            table[name] = wholes[id(old)]
+        yield
+    finally:
+        for table, name, old in places:
+            table[name] = old
+
+
+class WholeSaver:
+    """Stands in for a module's `save_pretrained`, and calls it with plain tensors in place of DTensors."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    @property
+    def __wrapped__(self) -> Any:
+        return getattr(type(self.module), _METHOD).__get__(self.module)
+
+    def _call(self, wholes: Mapping[int, Tensor], state: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def whole(argument: Any) -> Any:
+            is_state = state is not None and argument is state
+            return {name: wholes.get(id(x), x) for name, x in state.items()} if is_state else argument
+
+        with _standing_in(self.module, wholes):
+            return self.__wrapped__(*map(whole, args), **{name: whole(x) for name, x in kwargs.items()})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(self.__wrapped__).bind(*args, **kwargs).arguments | kwargs
+        folder, state = next(iter(given.values()), None), given.get("state_dict")
+        folder = local_path(folder) if isinstance(folder, str | os.PathLike) else None
+        tensors = [*self.module.parameters(), *self.module.buffers()] if state is None else [*state.values()]
+        if any(isinstance(tensor, DTensor) and tensor.is_meta for tensor in tensors):
+            raise ShardwrightError("cannot save a module on the meta device.\n  Fill it with sw.materialize.")
+        if (split := next(filter(is_split, tensors), None)) is None:
+            return self._call(_gathered(tensors, keep=True), state, args, kwargs)
+        group, what = RankGroup.on(split.device_mesh), "save the pretrained model"
+        require_all_ranks(group, _METHOD, "Call it on all ranks, since each holds a part of the weights.")
+        # Of the ranks that would write to one folder, the first does.
+        wishes = group.gather(str(folder) if given.get("is_main_process", True) else None, what)
+        writes = wishes[group.rank] is not None and wishes.index(wishes[group.rank]) == group.rank
+        wholes = _gathered(tensors, keep=writes)
+        with group.sharing_io_errors(what):
+            return self._call(wholes, state, args, kwargs) if writes else None
+
+
+def gather_for_save_pretrained(root: nn.Module) -> None:
+    for module in root.modules():
+        if inspect.isfunction(getattr(type(module), _METHOD, None)):
+            vars(module).setdefault(_METHOD, WholeSaver(module))
