@@ -93,7 +93,7 @@ def _attach(
 ) -> _Subject:
     mesh = live_mesh(device_mesh)
     with RankGroup.on(device_mesh).sharing_errors("shard the module"):
-        settings = Settings(mesh, checked_plan(plan, mesh), **options)
+        settings = Settings(mesh, checked_plan(plan, mesh, subject), **options)
         owner, choices = _prepared(subject, device_mesh, settings, example_inputs)
     if owner.root is not None and device_mesh is not None:
         refuse_foreign_shards(owner.root)

@@ -48,7 +48,7 @@ def _dry_run(
     if owner is not None and mesh is None:
         described, plan = owner.settings.mesh, plan or owner.settings.plan
         options = {name: getattr(owner.settings, name) for name in OPTIONS} | dict(options)
-    entries = checked_plan(plan, described)
+    entries = checked_plan(plan, described, module)
     root = module if isinstance(module, nn.Module) else None
     choices = initial_choices(root, described, entries)
     if owner is not None and (owner.settings.mesh, owner.settings.plan) == (described, entries):

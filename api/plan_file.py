@@ -16,7 +16,7 @@ from ..sharding.hardware import PROFILES, Hardware, hardware_from
 from ..sharding.json_file import read_json, write_json
 from ..sharding.limits import MAX_PLAN_PARAMETERS
 from ..sharding.mesh import Mesh
-from ..sharding.names import folded, folded_count
+from ..sharding.names import FoldedTable, folded, folded_count
 from ..sharding.paths import local_path
 from ..sharding.roles import ROLES, Role
 from ..sharding.syntax import parse_type
@@ -81,8 +81,8 @@ def write_plan(
 
 
 class _PlanReader:
-    def __init__(self, path: str | os.PathLike[str], mesh: Mesh) -> None:
-        self.path, self.mesh = os.fspath(path), mesh
+    def __init__(self, path: str | os.PathLike[str], mesh: Mesh, names: Iterable[str]) -> None:
+        self.path, self.mesh, self.names = os.fspath(path), mesh, list(names)
         self.record = read_json(path, FORMAT, VERSION)
 
     def fail(self, cause: str, remedy: str) -> NoReturn:
@@ -176,11 +176,20 @@ class _PlanReader:
         return tensor.without(axis for axis in axes if self.mesh.size(axis) == 1).canonical(self.mesh)
 
     def parameters(self, axes: Collection[str]) -> dict[str, TensorType]:
-        """Each parameter's type, by sorted names whose ranges stay folded."""
+        """Each parameter's type, and that of the first one that the model lacks."""
         table = self.table(self.record.get("parameters"), "parameters")
         if sum(folded_count(pattern) or 1 for pattern in table) > MAX_PLAN_PARAMETERS:
             self.fail(f"it names more than {MAX_PLAN_PARAMETERS} parameters", "Shorten its ranges")
-        return {pattern: self.tensor(pattern, table[pattern], axes) for pattern in sorted(table)}
+        types = FoldedTable(
+            {pattern: self.tensor(pattern, table[pattern], axes) for pattern in sorted(table)}
+        )
+        found: dict[str, TensorType] = {}
+        for name in self.names:
+            for tensor in types.values_of(name):
+                if name in found:
+                    self.fail(f"two ranges cover {name!r}", "Shorten one of them")
+                found[name] = tensor
+        return found | types.first_outside(found)
 
     def plan(self) -> Plan:
         self.table(self.record, "the plan", ["axes", "hardware", "keep_bytes", "bucket_bytes", "parameters"])
@@ -194,12 +203,13 @@ class _PlanReader:
         return in_order([*entries, solved], self.mesh)
 
 
-def checked_plan(plan: PlanItem | Iterable[PlanItem] | None, mesh: Mesh) -> Plan:
-    """What a caller passed as a plan: an entry, several, or the path of a file."""
+def checked_plan(plan: PlanItem | Iterable[PlanItem] | None, mesh: Mesh, subject: object) -> Plan:
+    """What a caller passed as a plan for `subject`: an entry, several, or the path of a file."""
     if isinstance(plan, Iterable) and not isinstance(plan, str):
         given = tuple(plan)
     else:
         given = () if plan is None else (plan,)
     if len(given) == 1 and isinstance(given[0], str | os.PathLike) and os.path.exists(local_path(given[0])):
-        return _PlanReader(given[0], mesh).plan()
+        names = dict(subject.named_parameters()) if isinstance(subject, torch.nn.Module) else ()
+        return _PlanReader(given[0], mesh, names).plan()
     return checked_entries(given, mesh)

@@ -185,10 +185,7 @@ class PlannedAxis(OneAxis):
 
 @dataclass(frozen=True)
 class Solved:
-    """What the planner or a plan file says besides the roles.
-
-    A `file` gives each parameter's type in use, by names whose ranges are still folded.
-    """
+    """What the planner or a plan file says besides the roles. A `file` gives each parameter's type in use."""
 
     keep_bytes: int | None = None
     bucket_bytes: int | None = None

@@ -1,11 +1,11 @@
 """Reads `.mlir` text. Whatever is wrong with it, the error is short and gives the place."""
 
 import re
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
+from xdsl.dialects.builtin import IntegerType, ModuleOp
+from xdsl.ir import Operation, TypeAttribute
 from xdsl.parser import Parser, ParserState
 from xdsl.utils.exceptions import ParseError
 from xdsl.utils.lexer import Input
@@ -13,6 +13,7 @@ from xdsl.utils.mlir_lexer import MLIRLexer, MLIRTokenKind, StringLiteral
 
 from ..errors import IRError
 from ..sharding.formatting import printable
+from ..sharding.limits import MAX_ALIAS_CHARACTERS, MAX_INTEGER_BITS
 from .func import FuncOp
 from .ops import LocatedOp
 
@@ -20,6 +21,9 @@ from .ops import LocatedOp
 MAX_OP_DEPTH = 4
 _EXCERPT = 50
 _MESSAGE = 400
+_ALIAS = re.compile(r"[#!][\w$.-]+")
+# Strings are matched too, since "//" in one starts no comment.
+_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*+")|(?://[^\n]*+\s*+)++')
 
 
 class MalformedText(IRError, ParseError):
@@ -46,6 +50,27 @@ class _Parser(Parser):
     def __init__(self, context: Context, text: str, name: str) -> None:
         super().__init__(context, "", name)
         self._parser_state, self.depth = ParserState(_Lexer(Input(text, name))), 0
+        self._alias_lengths: dict[str, int] = {}
+
+    # A few characters of each of the next three could otherwise stand for gigabytes.
+
+    def _parse_alias_def(self) -> None:
+        start = self.pos
+        super()._parse_alias_def()
+        text = _COMMENT.sub(r"\1", self.lexer.input.content[start : self.pos])
+        name, *used = _ALIAS.findall(text)
+        self._alias_lengths[name] = len(text.rstrip()) + sum(self._alias_lengths.get(x, 0) for x in used)
+        if self._alias_lengths[name] > MAX_ALIAS_CHARACTERS:
+            self.raise_error(f"an alias stands for at most {MAX_ALIAS_CHARACTERS} characters", start)
+
+    def _parse_builtin_dense_attr(self) -> NoReturn:
+        self.raise_error("no op takes a dense attribute")
+
+    def _parse_optional_integer_or_float_type(self) -> TypeAttribute | None:
+        found = super()._parse_optional_integer_or_float_type()
+        if isinstance(found, IntegerType) and found.bitwidth > MAX_INTEGER_BITS:
+            self.raise_error(f"an integer has at most {MAX_INTEGER_BITS} bits")
+        return found
 
     def parse_optional_str_literal(self) -> str | None:
         """Read a string. xDSL prints what is not ASCII as escapes, and would read those back as bytes."""

@@ -5,7 +5,7 @@ Every default is safe: an op that overrides nothing runs on its own, into new ro
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from ..sharding.sizes import Shape, Size
 from ..sharding.tensor_type import TensorType
@@ -79,6 +79,12 @@ class Traits:
     def number_ports(self) -> tuple[int, ...]:
         """The operands of which one may be a Python number and no tensor, the best first."""
         return ()
+
+    # Precision
+
+    def summing_in_f32(self) -> Self | None:
+        """The op for f32 in place of 16-bit operands, if eager keeps its sums in f32. A matmul has none."""
+        return None
 
     # Kernels
 

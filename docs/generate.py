@@ -63,6 +63,7 @@ def _passes() -> str:
 def _limits() -> str:
     rows = [
         ("File size", f"{limits.MAX_MLIR_BYTES >> 20} MiB"),
+        ("An alias, with the aliases in it written out", f"{limits.MAX_ALIAS_CHARACTERS:,} characters"),
         ("Dimensions of a tensor", f"{limits.MAX_RANK}"),
         ("Elements of a tensor", f"below 2^{limits.MAX_ELEMENTS.bit_length() - 1}"),
         ("Mesh", f"{limits.MAX_MESH_AXES} axes and {limits.MAX_MESH_RANKS:,} ranks"),

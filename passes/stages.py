@@ -16,6 +16,7 @@ from .plan.choice import RolePass
 from .plan.place_arguments import PlaceArgumentsPass
 from .precision.float8 import Float8Pass
 from .precision.masters import MasterWeightsPass, NarrowGathersPass, narrowed_gathers
+from .precision.wide_sums import WidenSumsPass, has_narrow_sums
 from .propagate.propagate import PropagatePass
 from .simplify.attention import RecoverCausalPass, RecoverGroupsPass
 from .simplify.simplify import SimplifyPass
@@ -46,6 +47,12 @@ def in_turn(plan: Sequence[RolePass], func: FuncOp) -> tuple[RolePass, ...]:
     return tuple(sorted(plan, key=lambda step: (step.turn, func.mesh.index(step.axis))))
 
 
+def _reshards(func: FuncOp) -> Iterator[FuncPass]:
+    if has_narrow_sums(func):
+        yield WidenSumsPass()
+    yield DecomposeReshardsPass()
+
+
 def _precision(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
     if narrowed_gathers(func):
         yield NarrowGathersPass()
@@ -64,7 +71,7 @@ STAGES: dict[str, Callable[[StageOptions, FuncOp], Sequence[FuncPass]]] = {
     "plan": lambda options, func: [PlaceArgumentsPass(), *in_turn(options.plan, func)],
     "propagate": lambda options, func: [PropagatePass()],
     "float8": lambda options, func: [Float8Pass(options.float8)] if options.float8 else [],
-    "decompose-reshards": lambda options, func: [DecomposeReshardsPass()],
+    "decompose-reshards": lambda options, func: [*_reshards(func)],
     "partition": lambda options, func: [PartitionPass(), RecoverGroupsPass()],
     "precision": lambda options, func: [*_precision(options, func)],
     "recompute": lambda options, func: [options.recompute] if options.recompute else [],

@@ -32,6 +32,7 @@ DTYPES: dict[str, DType] = {
     "c64": DType("complex64", 8, "complex"),
     "c128": DType("complex128", 16, "complex"),
 }
+HALVES = ("f16", "bf16")
 
 
 def is_float(dtype: str) -> bool:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 
 from ..errors import ShardingError
 from .limits import MAX_JSON_BYTES
@@ -25,11 +25,20 @@ def version_refusal(file: object, found: object, version: int) -> str:
     return f"{file} has format version {found!r}, and this release reads {version}.\n  {remedy}."
 
 
+def read_at_most(file: IO[bytes], count: int) -> bytes:
+    """`file.read(count)`, which would set `count` bytes aside however short the file is."""
+    blocks = []
+    while block := file.read(min(count, 1 << 16)):
+        blocks.append(block)
+        count -= len(block)
+    return b"".join(blocks)
+
+
 def read_json(path: str | os.PathLike[str], kind: str, version: int) -> dict[str, Any]:
     """The file's other fields. It may be in any Unicode encoding, with or without a byte order mark."""
     try:
         with local_path(path).open("rb") as file:
-            content = file.read(MAX_JSON_BYTES + 1)
+            content = read_at_most(file, MAX_JSON_BYTES + 1)
         if len(content) > MAX_JSON_BYTES:
             raise ValueError(f"it is larger than {MAX_JSON_BYTES >> 20} MiB")
         record = json.loads(content, object_pairs_hook=_without_repeats)

@@ -8,6 +8,9 @@ MAX_MESH_RANKS = 1 << 24
 MAX_NESTING = 64
 # Of a symbolic size, once it is multiplied out.
 MAX_TERMS = 1024
+# Of an alias, with the aliases in it written out.
+MAX_ALIAS_CHARACTERS = 4096
+MAX_INTEGER_BITS = 128
 MAX_MLIR_BYTES = 256 << 20
 MAX_JSON_BYTES = 64 << 20
 MAX_PLAN_PARAMETERS = 1_000_000

@@ -2,10 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from typing import Generic, TypeVar
-
-from ..errors import ShardingError
 
 _Value = TypeVar("_Value", bound=Hashable)
 _NUMBER = re.compile(r"(?:^|(?<=\.))(?:0|[1-9][0-9]*)(?=\.|$)")
@@ -54,30 +52,29 @@ def unfolded(name: str) -> Iterator[str]:
 
 
 class FoldedTable(Generic[_Value]):
-    """Values by name, with ranges left folded. A name that is written out wins over a range."""
+    """Values by name, with ranges left folded, so that it takes memory in proportion to its text."""
 
-    def __init__(self, items: Iterable[tuple[str, _Value]], source: str) -> None:
-        self._items, self._source, self._taken = dict(items), source, set[str]()
+    def __init__(self, items: Mapping[str, _Value]) -> None:
+        self._items = items
         self._ranges: dict[tuple[str, str], list[tuple[range, _Value]]] = {}
-        for name, value in self._items.items():
+        for name, value in items.items():
             if found := _RANGE.search(name):
                 around = name[: found.start()], name[found.end() :]
                 self._ranges.setdefault(around, []).append((range(int(found[1]), int(found[2]) + 1), value))
 
-    def _covering(self, name: str) -> Iterator[_Value]:
-        for digits in _DIGITS.finditer(name):
-            for start, end in itertools.combinations(range(digits.start(), digits.end() + 1), 2):
-                for numbers, value in self._ranges.get((name[:start], name[end:]), ()):
-                    if (name[start] != "0" or end - start == 1) and int(name[start:end]) in numbers:
-                        yield value
+    def values_of(self, name: str) -> list[_Value]:
+        """The value for the name if that is written out, or else those of all ranges that cover it."""
+        if name in self._items:
+            return [self._items[name]]
+        return [
+            value
+            for digits in _DIGITS.finditer(name)
+            for start, end in itertools.combinations(range(digits.start(), digits.end() + 1), 2)
+            for numbers, value in self._ranges.get((name[:start], name[end:]), ())
+            if (name[start] != "0" or end - start == 1) and int(name[start:end]) in numbers
+        ]
 
-    def pop(self, name: str, default: None) -> _Value | None:
-        self._taken.add(name)
-        values = [self._items[name]] if name in self._items else list(self._covering(name))
-        if len(values) > 1:
-            raise ShardingError(f"{self._source}: two ranges cover {name!r}.\n  Shorten one of them.")
-        return values[0] if values else default
-
-    def __iter__(self) -> Iterator[str]:
-        """The names that have not been popped."""
-        return (name for pattern in self._items for name in unfolded(pattern) if name not in self._taken)
+    def first_outside(self, names: Container[str]) -> dict[str, _Value]:
+        """The first entry that has none of these names, if there is one."""
+        entries = ((name, value) for pattern, value in self._items.items() for name in unfolded(pattern))
+        return dict(itertools.islice((entry for entry in entries if entry[0] not in names), 1))

@@ -10,12 +10,12 @@ from ..errors import ShardingError
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:_-]+:/")
 
 
-def is_url(path: object) -> bool:
+def _is_url(path: object) -> bool:
     return isinstance(path, str | os.PathLike) and _URL.match(os.fsdecode(path)) is not None
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    if is_url(path):
+    if _is_url(path):
         raise ShardingError(
             f"{os.fspath(path)} is a URL, and only local paths can be read or written.\n"
             "  Mount the storage, or use a local path and copy the files."

@@ -14,9 +14,9 @@ from .sizes import FUNCTIONS, Expr, Shape, Size, call, product, symbol, total
 from .tensor_type import TensorType
 
 _T = TypeVar("_T")
-_SPACE = re.compile(r"(?:\s+|//[^\n]*)*")
+_SPACE = re.compile(r"(?:\s++|//[^\n]*+)*+")
 _INTEGER = re.compile(r"[0-9]{1,40}")
-_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*"')
+_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
 
 
 class TextError(IRError):

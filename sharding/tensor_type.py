@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..errors import IRError
-from .dtypes import DTYPES
+from .dtypes import DTYPES, HALVES
 from .formatting import format_dims, format_marks
 from .limits import MAX_ELEMENTS
 from .mesh import Mesh
@@ -45,6 +45,11 @@ class TensorType(NamedTuple):
     @property
     def bytes(self) -> Size:
         return self.numel * DTYPES[self.dtype].bytes
+
+    @property
+    def widened(self) -> "TensorType":
+        """The type with f32 in place of a 16-bit float."""
+        return self._replace(dtype="f32") if self.dtype in HALVES else self
 
     @property
     def whole(self) -> "TensorType":

@@ -19,6 +19,7 @@ from ..runtime import ops
 from ..runtime.comm.communicator import Communicator
 from ..sharding.costs import Link, Network, format_bytes, format_seconds
 from ..sharding.hardware import PROFILES, Hardware, calibration_path
+from ..sharding.paths import local_path
 from .measure import device_type, launch, seconds_of
 
 ROUNDS = 9
@@ -192,7 +193,7 @@ def calibrate(path: str | None = None, ranks: int | None = None) -> None:
 
     It starts its own ranks, unless torchrun has, which is how to measure the links between machines.
     """
-    target = os.path.abspath(path or calibration_path())
+    target = os.path.abspath(local_path(path or calibration_path()))
     try:
         os.makedirs(os.path.dirname(target), exist_ok=True)
     except OSError as error:

@@ -21,6 +21,7 @@ from ..errors import ShardwrightError
 from ..passes.fuse.fuse import FusePass
 from ..passes.pipeline import LowerPass
 from ..passes.registry import all_passes
+from ..sharding.json_file import read_at_most
 from ..sharding.limits import MAX_MLIR_BYTES
 
 
@@ -84,7 +85,7 @@ class OptMain(xDSLOptMain):
     def get_input_stream(self) -> tuple[IO[bytes], str]:
         stream, _ = super().get_input_stream()
         with stream:
-            content = stream.read(MAX_MLIR_BYTES + 1)
+            content = read_at_most(stream, MAX_MLIR_BYTES + 1)
         if len(content) > MAX_MLIR_BYTES:
             raise ShardwrightError(f"{self.get_input_name()} is larger than {MAX_MLIR_BYTES >> 20} MiB.")
         is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -13,7 +13,6 @@ from ...errors import ShardwrightError
 from ...passes.func_pass import FuncPass
 from ...passes.history import Snapshot
 from ...sharding.formatting import printable
-from ...sharding.paths import local_path
 
 logger = logging.getLogger("shardwright")
 
@@ -22,7 +21,7 @@ _TRACED = "traced.mlir"
 
 
 def dump_folder() -> Path | None:
-    return local_path(folder) if (folder := os.environ.get("SHARDWRIGHT_DUMP")) else None
+    return Path(folder) if (folder := os.environ.get("SHARDWRIGHT_DUMP")) else None
 
 
 class Dump:

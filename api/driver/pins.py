@@ -13,7 +13,6 @@ from ...dialects.program_info import Pin, ProgramInfo
 from ...errors import ShardingError
 from ...runtime.tensors.dtensors import type_with
 from ...sharding.mesh import Mesh
-from ...sharding.names import FoldedTable
 from ...sharding.placement import split
 from ...sharding.tensor_type import Layout, TensorType
 from ..plans import Pinned, Plan, Solved, TensorParallel
@@ -100,7 +99,7 @@ def _from_file(module: nn.Module | None, entry: Solved, strict: bool) -> dict[in
                 "  Correct the file, or write a new one with explain(...).save_plan(path)."
             )
 
-    written, found = FoldedTable(entry.parameters, entry.file), {}
+    written, found = dict(entry.parameters), {}
     for name, parameter in module.named_parameters() if module is not None else ():
         tensor, actual = written.pop(name, None), type_with(parameter)
         if tensor is None:

@@ -1,5 +1,7 @@
 """Matrix products and reductions: the ops that leave a reduction pending."""
 
+from typing import Self
+
 from ...sharding.dtypes import DTYPES
 from ...sharding.rules import FactorRule, Rule
 from ...sharding.sizes import Size
@@ -39,6 +41,9 @@ class Reduce(Primitive):
     is_reduction = is_fusible = True
     kind: str
     dims: tuple[int, ...]
+
+    def summing_in_f32(self) -> Self:
+        return self
 
     def signature(self, operands: Types) -> Types:
         (tensor,) = operands

@@ -1,5 +1,7 @@
 """Softmax and layer norm, kept whole because each has a fast kernel."""
 
+from typing import Self
+
 from ...sharding.dtypes import DTYPES, is_float
 from ...sharding.rules import FactorRule, Rule, aligned
 from ...sharding.tensor_type import TensorType
@@ -73,6 +75,9 @@ class LayerNormBackward(Primitive):
 
     names = ("layer_norm_backward",)
     arity = (5, 5)
+
+    def summing_in_f32(self) -> Self:
+        return self
 
     def signature(self, operands: Types) -> Types:
         grad, x, mean, rstd, weight = operands

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Self
 
 from ...sharding.rules import FactorRule, Rule, parse_labels
 from ...sharding.sizes import Size, product
@@ -57,6 +58,12 @@ class Opaque(Primitive):
     def is_repeatable(self) -> bool:
         """Whether it is ATen's and has results. A custom op may do more than it declares."""
         return super().is_repeatable and self.target.startswith("aten.")
+
+    def summing_in_f32(self) -> Self | None:
+        if not (self.target.startswith("aten.") and "_norm" in self.target):
+            return None
+        operands, results = (tuple(t.widened for t in side) for side in (self.operands, self.results))
+        return replace(self, operands=operands, results=results)
 
     def viewed_port(self, result: int) -> int | None:
         return 0 if self.aliases and self.operands else None

@@ -15,6 +15,7 @@ from ...sharding.placement import SUM, WHOLE, Placement, split
 from ...sharding.rules import Placements
 from ...sharding.sizes import total
 from ...sharding.tensor_type import TensorType
+from .ranges import keeps_range
 from .relayout import Option, is_derived, underlying
 
 # Bounds the search. Real models stay far below it.
@@ -142,7 +143,7 @@ class AxisGraph:
         for node in self.nodes:
             count = len(node.op.operands)
             for group in node.local.rule.linear if node.local else ():
-                if pending.issuperset(node.ports[index] for index in group):
+                if pending.issuperset(node.ports[index] for index in group) and keeps_range(node.op, group):
                     node.add(
                         [SUM if port in group or port >= count else WHOLE for port in range(len(node.ports))]
                     )

@@ -129,14 +129,23 @@ def _late_broadcast(b: Builder, op: Primitive, *operands: Value) -> Value | None
     return b.broadcast(b.one(op, *smaller), broadcast_shape(types_of(operands)))
 
 
+def _has_room_for(row: Value, scale: float) -> bool:
+    """Whether `row * scale` is exact and cannot overflow, as `row` was divided by at least as much."""
+    while isinstance(primitive_of(row), Reshape | Broadcast):
+        row = source(row)
+    divisor = number(producer(row).operands[1]) if is_function(row, "div") else None
+    is_power_of_two = abs(math.frexp(scale)[0]) == 0.5
+    return is_power_of_two and isinstance(divisor, int | float) and 1 <= abs(scale) <= abs(divisor)
+
+
 def _scale_smaller_operand(b: Builder, op: Pointwise, *operands: Value) -> Value | None:
-    """Turn `row * (x * 2)` into `(row * 2) * x`, which is exact and makes one pass fewer over `x`."""
+    """Turn `row * (x * 2)` into `(row * 2) * x`, one pass fewer over `x` in a mean square's gradient."""
     if op.kind != "mul" or type_of(operands[0]).dtype not in ("f32", "f64"):
         return None
     for row, scaled in (operands, operands[::-1]):
         if is_function(scaled, "mul") and type_of(row).shape[-1:] == (1,) != type_of(scaled).shape[-1:]:
             x, factor = producer(scaled).operands
-            if isinstance(scale := number(factor), float) and abs(math.frexp(scale)[0]) == 0.5:
+            if isinstance(scale := number(factor), float) and _has_room_for(row, scale):
                 return b.apply("mul", b.apply("mul", row, factor), x)
     return None
 

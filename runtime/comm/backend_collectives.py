@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from .collectives import Collectives, Finish, message_plan, packed, unpacked
+from .collectives import Collectives, Finish, average_of, message_plan, packed, term_scale, unpacked
 from .torch_transport import TorchTransport, waiting
 
 _REDUCE_OPS = {
@@ -35,9 +35,11 @@ class BackendCollectives(Collectives):
     def reduce_op(self, reduction: str) -> Any:
         return _REDUCE_OPS[reduction]
 
+    def sums_for_average(self, reduction: str) -> bool:
+        return reduction == "avg" and self.reduce_op(reduction) == dist.ReduceOp.SUM
+
     def averaged(self, total: Tensor, reduction: str) -> Tensor:
-        is_undivided = reduction == "avg" and self.reduce_op(reduction) == dist.ReduceOp.SUM
-        return total.div_(self.size) if is_undivided else total
+        return average_of(total, self.size) if self.sums_for_average(reduction) else total
 
     def native_all_reduce(
         self, tensors: Sequence[Tensor], reductions: Sequence[str], spent: Sequence[int], limit: int
@@ -49,6 +51,9 @@ class BackendCollectives(Collectives):
             m.clone() if m is tensors[ids[0]] and ids[0] not in spent else m for m, ids in zip(messages, plan)
         ]
         kinds = [reductions[members[0]] for members in plan]
+        for message, kind in zip(messages, kinds):
+            if self.sums_for_average(kind):
+                message.mul_(term_scale(self.size))
         works = [
             dist.all_reduce(m, self.reduce_op(kind), self.group, async_op=True)
             for m, kind in zip(messages, kinds)

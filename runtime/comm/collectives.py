@@ -21,7 +21,41 @@ Finish: TypeAlias = Callable[[], list[Tensor]]
 # Below this, copying into a shared message is cheaper than a message of one's own.
 OWN_MESSAGE_BYTES = 256 << 10
 
-COMBINE = {"sum": torch.add, "avg": torch.add, "max": torch.maximum, "min": torch.minimum}
+COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+
+def term_scale(ranks: int) -> float:
+    """What the terms of an average are multiplied by, so that their sum cannot overflow.
+
+    It is a power of two, which rounds nothing.
+    """
+    return 0.5 ** (ranks - 1).bit_length()
+
+
+def average_of(total: Tensor, ranks: int) -> Tensor:
+    """The average, from the sum of the scaled terms."""
+    rest = ranks * term_scale(ranks)
+    return total if rest == 1 else total.div_(rest)
+
+
+def combined(reduction: str, terms: Sequence[Tensor], out: Tensor | None) -> Tensor:
+    """Reduce the terms in their order. `out` may be one of the first two."""
+    first, second, *rest = terms
+    if reduction != "avg":
+        total = COMBINE[reduction](first, second, out=out)
+        for term in rest:
+            COMBINE[reduction](total, term, out=total)
+        return total
+    first, second = (second, first) if out is second else (first, second)
+    scale = term_scale(len(terms))
+    total = torch.mul(first, scale, out=out)
+    for term in (second, *rest):
+        if term.dtype == torch.float16:
+            # Scaling does round the smallest of these, so each term must be treated alike on all ranks.
+            total.add_(term * scale)
+        else:
+            total.add_(term, alpha=scale)
+    return average_of(total, len(terms))
 
 
 class Incoming(NamedTuple):
@@ -141,16 +175,11 @@ class Collectives:
 
         def finish() -> list[Tensor]:
             terms = receive() | {self.index: own}
-            totals = []
             # In the order of the ranks, so that all who reduce the same values round alike.
-            for reduction, first, second, *rest in zip(
-                reductions, *(terms[rank] for rank in range(self.size))
-            ):
-                total = COMBINE[reduction](first, second, out=first if self.index else second)
-                for term in rest:
-                    COMBINE[reduction](total, term, out=total)
-                totals.append(total.div_(self.size) if reduction == "avg" else total)
-            return totals
+            return [
+                combined(reduction, row, out=row[0] if self.index else row[1])
+                for reduction, *row in zip(reductions, *(terms[rank] for rank in range(self.size)))
+            ]
 
         return finish
 

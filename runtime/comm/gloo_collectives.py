@@ -8,9 +8,9 @@ from torch import Tensor
 from ..allocation import Scratch
 from .backend_collectives import BackendCollectives, in_order
 from .collectives import (
-    COMBINE,
     OWN_MESSAGE_BYTES,
     Finish,
+    combined,
     could_drop_nan,
     message_plan,
     packed,
@@ -48,8 +48,7 @@ class GlooCollectives(BackendCollectives):
             totals = []
             for (first, *_), mine, other in zip(plan, own, theirs):
                 is_ours = first in spent or mine is not tensors[first]
-                total = COMBINE[reductions[first]](mine, other, out=mine if is_ours else None)
-                totals.append(self.averaged(total, reductions[first]))
+                totals.append(combined(reductions[first], (mine, other), out=mine if is_ours else None))
             self.scratch.give_back(buffer)
             return in_order(plan, totals, tensors)
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .backend_collectives import BackendCollectives
-from .collectives import Finish, could_drop_nan, message_plan, packed
+from .collectives import Finish, could_drop_nan, message_plan, packed, term_scale
 from .cuts import Cut, geometry
 from .torch_transport import TorchTransport, as_bytes, waiting
 
@@ -72,6 +72,10 @@ class NativeCollectives(BackendCollectives):
         sent = [
             torch.cat([blocks[i] for i in ids], 1) if len(ids) > 1 else packed([blocks[ids[0]]])
             for ids in plan
+        ]
+        sent = [
+            message * term_scale(self.size) if self.sums_for_average(kinds[members[0]]) else message
+            for message, members in zip(sent, plan)
         ]
         reduced = [message.new_empty(message.shape[1]) for message in sent]
         works = [

@@ -3,6 +3,7 @@
 import ast
 import codecs
 import json
+import tracemalloc
 
 import fuzz
 import pytest
@@ -114,6 +115,10 @@ BEYOND_LIMITS = {
     "more than 1024 terms": taking(f"f32[{', '.join(f'a{i} + b{i}' for i in range(60))}]"),
     "ops nest more than 4": "builtin.module { " * 5000,
     "nests too deeply": "builtin.module attributes {a = " + "[" * 5000,
+    "an alias stands for at most": "#a0 = [1]\n"
+    + "".join(f"#a{i + 1} = [#a{i}, #a{i}]\n" for i in range(40)),
+    "no op takes a dense": "builtin.module attributes {a = dense<1> : tensor<9000000000xi32>} {}",
+    "at most 128 bits": "builtin.module attributes {a = 1 : i16000000000} {}",
     "closing string literal": 'sw.func @f () {} loc("' + "a" * 5000,
 }
 
@@ -134,6 +139,34 @@ def test_files_beyond_their_limits_are_refused(run_opt, explain, monkeypatch):
     assert "larger than 1 MiB" in run_opt(b" " * (2 << 20), status=1)
     with pytest.raises(sw.ShardwrightError, match="larger than 1 MiB"):
         explain(b" " * (2 << 20))
+
+
+def test_the_order_of_a_plans_keys_changes_nothing(explain):
+    def backwards(pairs):
+        return dict(reversed(pairs))
+
+    assert str(explain(json.loads(PLAN.read_text(), object_pairs_hook=backwards))) == str(
+        explain(PLAN.read_bytes())
+    )
+
+
+def test_ranges_that_overlap_are_refused(explain):
+    with pytest.raises(sw.ShardwrightError, match=r"two ranges cover '0\.0\.weight'"):
+        explain(plan_with(**{"0.{0..0}.weight": "f32[16, 8]"}))
+
+
+def test_files_take_memory_in_proportion_to_their_size(run_opt, explain):
+    explain(PLAN.read_bytes())
+    comments = "// c\n" * 100_000
+    tracemalloc.start()
+    try:
+        with pytest.raises(sw.ShardwrightError, match="which this model lacks"):
+            explain(plan_with(**{"x" * 1000 + ".{0..900000}": "f32[4]"}))
+        run_opt(f"#a = [1]\n{comments}sw.func @f (%x: !sw.tensor<f32[{comments}4]>) {{}}")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 10 << 20
 
 
 def test_a_reshard_with_too_many_ways_to_search_is_still_lowered(run_opt):
