@@ -180,9 +180,7 @@ class _PlanReader:
         table = self.table(self.record.get("parameters"), "parameters")
         if sum(folded_count(pattern) or 1 for pattern in table) > MAX_PLAN_PARAMETERS:
             self.fail(f"it names more than {MAX_PLAN_PARAMETERS} parameters", "Shorten its ranges")
-        types = FoldedTable(
-            {pattern: self.tensor(pattern, table[pattern], axes) for pattern in sorted(table)}
-        )
+        types = FoldedTable({pattern: self.tensor(pattern, text, axes) for pattern, text in table.items()})
         found: dict[str, TensorType] = {}
         for name in self.names:
             for tensor in types.values_of(name):

@@ -5,7 +5,7 @@ Every default is safe: an op that overrides nothing runs on its own, into new ro
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 from ..sharding.sizes import Shape, Size
 from ..sharding.tensor_type import TensorType
@@ -18,6 +18,13 @@ Extents: TypeAlias = tuple[int, ...]
 
 def row_major_strides(shape: Extents) -> Extents:
     return tuple(math.prod(max(1, size) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+class Magnitudes(NamedTuple):
+    """Bounds on the absolute values of a tensor's elements."""
+
+    least: float = 0.0
+    most: float = math.inf
 
 
 class Traits:
@@ -81,6 +88,15 @@ class Traits:
         return ()
 
     # Precision
+
+    @property
+    def magnitudes(self) -> Magnitudes:
+        """What is known of its result, whatever the operands."""
+        return Magnitudes()
+
+    def gain(self, ports: tuple[int, ...], operands: Sequence[Magnitudes]) -> float:
+        """The most that it multiplies an element by, of operands in which it is linear."""
+        return 1.0
 
     def summing_in_f32(self) -> Self | None:
         """The op for f32 in place of 16-bit operands, if eager keeps its sums in f32. A matmul has none."""

@@ -16,7 +16,7 @@ from .plan.choice import RolePass
 from .plan.place_arguments import PlaceArgumentsPass
 from .precision.float8 import Float8Pass
 from .precision.masters import MasterWeightsPass, NarrowGathersPass, narrowed_gathers
-from .precision.wide_sums import WidenSumsPass, has_narrow_sums
+from .precision.wide_sums import WidenSumsPass, narrow_sums
 from .propagate.propagate import PropagatePass
 from .simplify.attention import RecoverCausalPass, RecoverGroupsPass
 from .simplify.simplify import SimplifyPass
@@ -48,7 +48,7 @@ def in_turn(plan: Sequence[RolePass], func: FuncOp) -> tuple[RolePass, ...]:
 
 
 def _reshards(func: FuncOp) -> Iterator[FuncPass]:
-    if has_narrow_sums(func):
+    if narrow_sums(func):
         yield WidenSumsPass()
     yield DecomposeReshardsPass()
 

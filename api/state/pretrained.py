@@ -58,8 +58,9 @@ class WholeSaver:
 
     def _call(self, wholes: Mapping[int, Tensor], state: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def whole(argument: Any) -> Any:
-            is_state = state is not None and argument is state
-            return {name: wholes.get(id(x), x) for name, x in state.items()} if is_state else argument
+            if state is None or argument is not state:
+                return argument
+            return {name: wholes.get(id(x), x) for name, x in state.items()}
 
         with _standing_in(self.module, wholes):
             return self.__wrapped__(*map(whole, args), **{name: whole(x) for name, x in kwargs.items()})

@@ -7,6 +7,7 @@ from ...sharding.sizes import Size
 from ...sharding.tensor_type import TensorType
 from ..literals import Scalar
 from ..primitive import Piece, Primitive, Types, primitive, require, shapes
+from ..traits import Magnitudes
 
 
 @primitive
@@ -31,6 +32,12 @@ class Constant(Declaring):
     arity = (0, 0)
     is_factory = is_fusible = True
     value: Size | Scalar
+
+    @property
+    def magnitudes(self) -> Magnitudes:
+        number = self.value.value if isinstance(self.value, Scalar) else self.value
+        # A symbolic one is a count of elements, as a mean divides by.
+        return Magnitudes(abs(number), abs(number)) if isinstance(number, int | float) else Magnitudes(1.0)
 
     def signature(self, operands: Types) -> Types:
         return [self.type.whole]

@@ -1,5 +1,6 @@
 """Matrix products and reductions: the ops that leave a reduction pending."""
 
+from collections.abc import Sequence
 from typing import Self
 
 from ...sharding.dtypes import DTYPES
@@ -7,6 +8,7 @@ from ...sharding.rules import FactorRule, Rule
 from ...sharding.sizes import Size
 from ...sharding.tensor_type import TensorType
 from ..primitive import Primitive, Types, primitive, require, require_dim, shapes
+from ..traits import Magnitudes
 
 
 @primitive
@@ -28,6 +30,9 @@ class Matmul(Primitive):
         batch = list(range(operands[0].rank - 2))
         labels = [[*batch, "m", "k"], [*batch[: operands[1].rank - 2], "k", "n"], [*batch, "m", "n"]]
         return FactorRule(shapes(operands), shapes(results), labels, linear=((0,), (1,)))
+
+    def gain(self, ports: tuple[int, ...], operands: Sequence[Magnitudes]) -> float:
+        return operands[1 - ports[0]].most
 
     def flops(self, operands: Types, results: Types) -> Size:
         return 2 * results[0].numel * operands[0].shape[-1]

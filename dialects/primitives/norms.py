@@ -7,6 +7,7 @@ from ...sharding.rules import FactorRule, Rule, aligned
 from ...sharding.tensor_type import TensorType
 from ..literals import Scalar
 from ..primitive import Primitive, Types, primitive, require, require_dim, shapes
+from ..traits import Magnitudes
 
 
 @primitive
@@ -29,6 +30,10 @@ class Softmax(_AlongDim):
     """Softmax along `dim`. `safe_softmax` gives zeros for a row that is all -inf."""
 
     names = ("softmax", "safe_softmax", "log_softmax")
+
+    @property
+    def magnitudes(self) -> Magnitudes:
+        return Magnitudes() if self.kind == "log_softmax" else Magnitudes(0.0, 1.0)
 
 
 @primitive

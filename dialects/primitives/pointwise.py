@@ -1,5 +1,6 @@
 """Ops that work on each element alone. Their operands broadcast as in NumPy."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from ...sharding.rules import FactorRule, Rule, aligned
 from ...sharding.sizes import Shape, Size
 from ...sharding.tensor_type import TensorType
 from ..primitive import Primitive, Types, primitive, require, shapes
+from ..traits import Magnitudes
 
 
 class Function(NamedTuple):
@@ -82,6 +84,15 @@ class Pointwise(Primitive):
     @property
     def is_costly(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.kind not in _CHEAP
+
+    @property
+    def magnitudes(self) -> Magnitudes:
+        return Magnitudes(0.0, 1.0) if self.kind in ("sigmoid", "tanh", "sin", "cos") else Magnitudes()
+
+    def gain(self, ports: tuple[int, ...], operands: Sequence[Magnitudes]) -> float:
+        if self.kind == "div":
+            return 1 / operands[1].least if operands[1].least else math.inf
+        return operands[1 - ports[0]].most if self.kind == "mul" else 1.0
 
     def overwritable_ports(self) -> tuple[int, ...]:
         return (0, 1) if self.kind in _COMMUTATIVE else (0,) if self.kind in _IN_PLACE else ()

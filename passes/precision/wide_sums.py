@@ -4,33 +4,52 @@ from dataclasses import dataclass, replace
 
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
-from ...dialects.ops import Op, Value, type_of
+from ...dialects.ops import Op, Value, primitive_of, producer, type_of, types_of
 from ...dialects.primitive import Primitive
-from ...dialects.primitives import Reshard
+from ...dialects.primitives import Average, Grad, Reshard
 from ...dialects.primitives.boundary import Boundary
 from ...sharding.dtypes import HALVES
-from ...sharding.placement import SUM
 from ..func_pass import FuncPass
 from ..propagate.relayout import is_plannable
 
 
 def _is_partial(value: Value) -> bool:
-    return any(placement == SUM for _, placement in type_of(value).layout)
+    return any(placement.kind in ("sum", "avg") for _, placement in type_of(value).layout)
 
 
-def _wide_form(op: Op) -> Primitive | None:
-    """The op for f32 operands, if it would round a rank's part of a sum where eager does not."""
-    is_rounded = any(type_of(value).dtype in HALVES and _is_partial(value) for value in op.results)
-    return op.primitive.summing_in_f32() if is_rounded else None
+def _vector_averages(func: FuncOp) -> set[Op]:
+    """The averages of the gradients of biases and scales, which no matmul makes.
+
+    Only a parameter's shape may decide this: ranks with their own batches have graphs of their own,
+    and must send the same types. `sw-master-weights` decides for a parameter that rests in another type.
+    """
+    vectors = {
+        argument.name
+        for value, argument in func.arguments
+        if not argument.rests_in and sum(size != 1 for size in type_of(value).shape) <= 1
+    }
+    sinks = [op for op in func.ops() if isinstance(op.primitive, Grad) and op.primitive.of in vectors]
+    found = set()
+    for value in (sink.operands[0] for sink in sinks):
+        while isinstance(primitive_of(value), Reshard):
+            value = producer(value).operands[0]
+        if isinstance(primitive_of(value), Average):
+            found.add(producer(value))
+    return found
 
 
-def has_narrow_sums(func: FuncOp) -> bool:
-    if not is_plannable(func) or not any(map(_wide_form, func.ops())):
-        return False
+def narrow_sums(func: FuncOp) -> dict[Op, Primitive]:
+    """The ops that leave ranks with 16-bit parts of a sum that eager keeps in f32, each in its f32 form."""
+    halves = [
+        op for op in func.ops() if any(type_of(x).dtype in HALVES and _is_partial(x) for x in op.results)
+    ]
+    boundaries = (op for op in func.ops() if isinstance(op.primitive, Boundary))
     # A partial sum that leaves the function has to keep its type.
-    return not any(
-        isinstance(op.primitive, Boundary) and any(map(_is_partial, op.operands)) for op in func.ops()
-    )
+    if not halves or not is_plannable(func) or any(_is_partial(x) for op in boundaries for x in op.operands):
+        return {}
+    averages = _vector_averages(func)
+    forms = {op: op.primitive if op in averages else op.primitive.summing_in_f32() for op in halves}
+    return {op: form for op, form in forms.items() if form is not None}
 
 
 def _carrying_f32(primitive: Primitive) -> Primitive:
@@ -39,9 +58,19 @@ def _carrying_f32(primitive: Primitive) -> Primitive:
     return primitive if primitive.declared is None else primitive.declaring(primitive.declared.widened)
 
 
+def _run_wide(rewriter: Rewriter, op: Op, primitive: Primitive) -> list[Value]:
+    """The results of `op`. Those that are still partial stay in f32."""
+    operands = [rewriter.cast(value, type_of(value).widened.dtype) for value in rewriter.operands(op)]
+    results = operands if primitive.is_cast else rewriter.emit(primitive, *operands)
+    return [
+        new if _is_partial(new) and not primitive.is_cast else rewriter.cast(new, type_of(old).dtype)
+        for new, old in zip(results, op.results)
+    ]
+
+
 @dataclass(frozen=True)
 class WidenSumsPass(FuncPass):
-    """Computes each rank's part of a 16-bit sum in f32, and rounds after the ranks have added them.
+    """Sends each rank's part of a 16-bit sum in f32, and rounds after the ranks have added them.
 
     Matrix products are left as they are.
     """
@@ -49,25 +78,14 @@ class WidenSumsPass(FuncPass):
     name = "sw-widen-sums"
 
     def run(self, func: FuncOp) -> None:
-        if not has_narrow_sums(func):
+        if not (forms := narrow_sums(func)):
             return
         rewriter = Rewriter(func)
         for op in self.unfused_ops(func):
-            operands, primitive = rewriter.operands(op), _wide_form(op)
-            if primitive is None and any(type_of(a) != type_of(b) for a, b in zip(operands, op.operands)):
-                primitive = _carrying_f32(op.primitive)
-            if primitive is None:
-                rewriter.copy(op)
-            elif primitive.is_cast:
-                rewriter.bind(op, [rewriter.cast(operands[0], type_of(op.results[0]).dtype)])
+            if op in forms:
+                rewriter.bind(op, _run_wide(rewriter, op, forms[op]))
+            elif types_of(rewriter.operands(op)) != types_of(op.operands):
+                rewriter.bind(op, _run_wide(rewriter, op, _carrying_f32(op.primitive)))
             else:
-                wide = [rewriter.cast(value, type_of(value).widened.dtype) for value in operands]
-                pairs = zip(rewriter.emit(primitive, *wide), op.results)
-                rewriter.bind(
-                    op,
-                    [
-                        new if _is_partial(new) else rewriter.cast(new, type_of(old).dtype)
-                        for new, old in pairs
-                    ],
-                )
+                rewriter.copy(op)
         rewriter.finish()

@@ -101,13 +101,25 @@ def check_averages(mesh):
             assert_close(model.weight.grad, torch.full((6, 1), large, dtype=dtype), tolerance=0)
 
 
+def check_bias_average(mesh):
+    for role in (sw.DataParallel, sw.FSDP):
+        model = sw.compile(nn.Linear(1, 6).to(BF16), mesh, [role("x")])
+        gradient = torch.full((1, 6), (768.0, 3.0, -768.0)[mesh.get_rank()], dtype=BF16)
+        with sw.no_sync(model):
+            model(torch.ones(1, 1, dtype=BF16)).backward(gradient * 0)
+        # A rank with one row has no sum in its graph, and must send the same type as the others.
+        rows = 1 + mesh.get_rank() % 2
+        model(torch.ones(rows, 1, dtype=BF16)).backward(gradient.expand(rows, 6) / rows)
+        assert_close(model.bias.grad, torch.ones(6, dtype=BF16), tolerance=0)
+
+
 def test_sums_on_two_ranks():
     checks = check_split_sums, check_scaled_parts, check_gradients_of_a_split_batch, check_averages
     on_ranks({"x": 2}, lambda mesh: [check(mesh) for check in checks])
 
 
 def test_averages_on_three_ranks():
-    on_ranks({"x": 3}, check_averages)
+    on_ranks({"x": 3}, lambda mesh: [check_averages(mesh), check_bias_average(mesh)])
 
 
 @pytest.mark.parametrize("norm", [nn.LayerNorm(64), nn.GroupNorm(2, 64)], ids=["layer", "group"])
