@@ -13,7 +13,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -155,6 +155,21 @@ def before_optimizer_steps(hook: Callable[[Any, Any, Any], None]) -> None:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     register_optimizer_step_pre_hook(hook)
+
+
+@cache
+def before_optimizer_loads(hook: Callable[[Any, Any], None]) -> None:
+    """Make every optimizer call `hook(optimizer, state_dict)` before it loads one."""
+    from torch.optim import Optimizer
+
+    load = Optimizer.load_state_dict
+
+    @wraps(load)
+    def load_state_dict(self: Any, state_dict: Any) -> None:
+        hook(self, state_dict)
+        load(self, state_dict)
+
+    Optimizer.load_state_dict = load_state_dict
 
 
 def allow_loading(cls: type, other_names: Iterable[str]) -> None:

@@ -96,7 +96,7 @@ def _attach(
         settings = Settings(mesh, checked_plan(plan, mesh, subject), **options)
         owner, choices = _prepared(subject, device_mesh, settings, example_inputs)
     if owner.root is not None and device_mesh is not None:
-        refuse_foreign_shards(owner.root)
+        refuse_foreign_shards(owner.root, device_mesh)
         gather_for_save_pretrained(owner.root)
     owner.distribute(choices)
     if owner.root is None:

@@ -1,18 +1,24 @@
 """Keeps `load_state_dict` from taking one rank's saved shards for another's."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ... import patches
 from ...errors import ShardingError
 from ...runtime.comm.rank_group import RankGroup
 from ..ranks.attendance import require_all_ranks
 
 # The meshes of state dicts that have passed, so that submodules do not ask the other ranks again.
 _passed: Any = WeakIdKeyDictionary()
+# The meshes that modules are sharded over. Optimizers on any other are left alone.
+_in_use: Any = WeakIdKeyDictionary()
 
 
 def is_split(tensor: object) -> bool:
@@ -38,15 +44,13 @@ def foreign_shard(tensor: DTensor) -> str | None:
     return f"only the shard of the rank at {saved} in a mesh of shape {shape}"
 
 
-def _require_own_shards(module: nn.Module, state: dict[str, Any], prefix: str, *details: object) -> None:
-    mesh = next((p.device_mesh for p in module.parameters() if isinstance(p, DTensor)), None)
+def _require_own_shards(tensors: Mapping[str, Any], mesh: DeviceMesh) -> None:
     unknown = {
         name: value
-        for name, value in state.items()
-        if name.startswith(prefix) and is_split(value)
-        if value.device_mesh is not mesh and value.device_mesh not in _passed
+        for name, value in tensors.items()
+        if is_split(value) and value.device_mesh is not mesh and value.device_mesh not in _passed
     }
-    if not unknown or mesh is None:
+    if not unknown:
         return
     # The rank that saved the file sees nothing wrong with it, so it must hear from the others.
     group = RankGroup.on(mesh)
@@ -64,9 +68,27 @@ def _require_own_shards(module: nn.Module, state: dict[str, Any], prefix: str, *
         _passed[value.device_mesh] = True
 
 
-def refuse_foreign_shards(root: nn.Module) -> None:
-    """Add the check to every module, since `load_state_dict` may be called on any."""
+def _mesh_of(parameters: Iterable[object]) -> DeviceMesh | None:
+    return next((p.device_mesh for p in parameters if isinstance(p, DTensor)), None)
+
+
+def _before_module_load(module: nn.Module, state: dict[str, Any], prefix: str, *details: object) -> None:
+    if (mesh := _mesh_of(module.parameters())) is not None:
+        _require_own_shards({name: x for name, x in state.items() if name.startswith(prefix)}, mesh)
+
+
+def _before_optimizer_load(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    mesh = _mesh_of(p for group in optimizer.param_groups for p in group["params"])
+    if mesh is not None and mesh in _in_use:
+        entries = [(key, entry) for key, entry in state.get("state", {}).items() if isinstance(entry, dict)]
+        _require_own_shards({f"{key}.{kind}": x for key, entry in entries for kind, x in entry.items()}, mesh)
+
+
+def refuse_foreign_shards(root: nn.Module, mesh: DeviceMesh) -> None:
+    """Add the check to optimizers and to every module, since `load_state_dict` may be called on any."""
+    _in_use[mesh] = True
+    patches.before_optimizer_loads(_before_optimizer_load)
     for module in root.modules():
         if not vars(module).get("_checks_loaded_shards"):
-            module.register_load_state_dict_pre_hook(_require_own_shards)
+            module.register_load_state_dict_pre_hook(_before_module_load)
             vars(module)["_checks_loaded_shards"] = True

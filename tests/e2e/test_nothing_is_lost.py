@@ -196,6 +196,13 @@ def check_state_dict_of_one_rank(mesh, folder):
             with changing_nothing("only the shard", loaded) if role is sw.FSDP else contextlib.nullcontext():
                 module.load_state_dict(torch.load(folder / name))
     assert_same_state(loaded, mlp(0), 0)
+    saved, loaded = trained(mesh, 0)[1], trained(mesh, 1)[1]
+    torch.save(saved.state_dict(), folder / f"{mesh.get_rank()}.pt")
+    dist.barrier()
+    with changing_nothing("only the shard", loaded):
+        loaded.load_state_dict(torch.load(folder / "0.pt"))
+    loaded.load_state_dict(torch.load(folder / f"{mesh.get_rank()}.pt"))
+    assert values(loaded) == values(saved)
 
 
 def check_save_pretrained(mesh, folder):
