@@ -299,6 +299,21 @@ def before_optimizer_steps(hook: Callable[[Any, Any, Any], None]) -> None:
     register_optimizer_step_pre_hook(hook)
 
 
+@cache
+def before_optimizer_loads(hook: Callable[[Any, Any], None]) -> None:
+    """Make every optimizer call `hook(optimizer, state_dict)` before it loads one."""
+    from torch.optim import Optimizer
+
+    load = Optimizer.load_state_dict
+
+    @wraps(load)
+    def load_state_dict(self: Any, state_dict: Any) -> None:
+        hook(self, state_dict)
+        load(self, state_dict)
+
+    Optimizer.load_state_dict = load_state_dict
+
+
 def allow_loading(cls: type, other_names: Iterable[str]) -> None:
     """Let `torch.load` build `cls` without being told to trust the file, also under these qualified names."""
     import torch

@@ -21,6 +21,8 @@ from .plan_file import checked_plan
 from .plans import PlanItem
 from .ranks.facts import require_same, setup_facts
 from .settings import OPTIONS, Settings, live_mesh
+from .state.foreign_shards import refuse_foreign_shards
+from .state.pretrained import gather_for_save_pretrained
 
 _Subject = TypeVar("_Subject", bound=Callable[..., Any])
 _SAME_SETUP = "Build the same module on all ranks, and pass the same mesh, plan and options."
@@ -92,8 +94,11 @@ def _attach(
 ) -> _Subject:
     mesh = live_mesh(device_mesh)
     with RankGroup.on(device_mesh).sharing_errors("shard the module"):
-        settings = Settings(mesh, checked_plan(plan, mesh), **options)
+        settings = Settings(mesh, checked_plan(plan, mesh, subject), **options)
         owner, choices = _prepared(subject, device_mesh, settings, example_inputs)
+    if owner.root is not None and device_mesh is not None:
+        refuse_foreign_shards(owner.root, device_mesh)
+        gather_for_save_pretrained(owner.root)
     owner.distribute(choices)
     if owner.root is None:
         return cast(_Subject, Compiled(owner, None, target_of(subject, settings).function, ""))

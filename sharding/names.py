@@ -1,11 +1,13 @@
 """Folds names that differ only in a number, as in "layers.{0..31}.weight", and unfolds them."""
 
+import itertools
 import re
-from collections.abc import Hashable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
+from typing import Generic, TypeVar
 
 _Value = TypeVar("_Value", bound=Hashable)
 _NUMBER = re.compile(r"(?:^|(?<=\.))(?:0|[1-9][0-9]*)(?=\.|$)")
+_DIGITS = re.compile(r"[0-9]+")
 _RANGE = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
 
 
@@ -47,3 +49,32 @@ def unfolded(name: str) -> Iterator[str]:
         return
     for number in range(int(found[1]), int(found[2]) + 1):
         yield f"{name[: found.start()]}{number}{name[found.end() :]}"
+
+
+class FoldedTable(Generic[_Value]):
+    """Values by name, with ranges left folded, so that it takes memory in proportion to its text."""
+
+    def __init__(self, items: Mapping[str, _Value]) -> None:
+        self._items = items
+        self._ranges: dict[tuple[str, str], list[tuple[range, _Value]]] = {}
+        for name, value in items.items():
+            if found := _RANGE.search(name):
+                around = name[: found.start()], name[found.end() :]
+                self._ranges.setdefault(around, []).append((range(int(found[1]), int(found[2]) + 1), value))
+
+    def values_of(self, name: str) -> list[_Value]:
+        """The value for the name if that is written out, or else those of all ranges that cover it."""
+        if name in self._items:
+            return [self._items[name]]
+        return [
+            value
+            for digits in _DIGITS.finditer(name)
+            for start, end in itertools.combinations(range(digits.start(), digits.end() + 1), 2)
+            for numbers, value in self._ranges.get((name[:start], name[end:]), ())
+            if (name[start] != "0" or end - start == 1) and int(name[start:end]) in numbers
+        ]
+
+    def first_outside(self, names: Container[str]) -> dict[str, _Value]:
+        """The first entry that has none of these names, if there is one."""
+        entries = ((name, value) for pattern, value in self._items.items() for name in unfolded(pattern))
+        return dict(itertools.islice((entry for entry in entries if entry[0] not in names), 1))

@@ -16,6 +16,15 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 torch.ones((), requires_grad=True).backward()
 # A thread pool does not survive a fork.
 torch.set_num_threads(1)
+# The fallback would hide a model that has stopped compiling, so a test has to ask for it.
+DEFAULTS = dict(sw.compile.__kwdefaults__)
+sw.compile.__kwdefaults__["fullgraph"] = True
+
+
+@pytest.fixture(autouse=True)
+def _fallback_if_marked(request, monkeypatch):
+    if request.node.get_closest_marker("fallback"):
+        monkeypatch.setattr(sw.compile, "__kwdefaults__", DEFAULTS)
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,8 @@
 """Runs a module's own `forward` eagerly when it cannot be compiled. Its children still compile."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from ...errors import UnsupportedError
 from ...frontend.errors import UntraceableError
 from ...frontend.origins import current_origin
 from ...runtime.comm.random_state import share_random_state
+from ...runtime.tensors.forms import Contents, contents_of
 from ..ranks.facts import digest
 from .owner import Owner
 
@@ -108,18 +110,32 @@ class Fallback:
         rt, name = owner.communicator(), path or "the module"
         if rt.store is not None:
             rt.store.await_agreement(f"eager-{digest(path)}", rt.ranks_beside(()), f"{name} runs eagerly")
-        self.is_running = True
-        try:
-            with owner.rank_group.sharing_errors(f"return from {name}"):
-                self.announce(f"run {name} eagerly")
-                owner.adopt_new_parameters()
-                local = owner.settings.info.local_axes
-                share_random_state(rt, [axis for axis in rt.mesh.axes if axis not in local])
-                result = self.run_alone(forward, args, kwargs)
-                _require_no_new_parameters(owner.root)
-        finally:
-            self.is_running = False
+        with self._running(), owner.rank_group.sharing_errors(f"return from {name}"):
+            self.announce(f"run {name} eagerly")
+            local = owner.settings.info.local_axes
+            share_random_state(rt, [axis for axis in rt.mesh.axes if axis not in local])
+            result = self.run_alone(forward, args, kwargs)
+            _require_no_new_parameters(owner.root)
         return result
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """Compare the parameters that the ranks read, or they might gather one with another's shards."""
+        self.owner.adopt_new_parameters()
+        named = self.owner.root.named_parameters() if self.owner.root is not None else ()
+        names = {contents_of(parameter): name for name, parameter in named}
+
+        def before_read(contents: Contents) -> None:
+            if contents.home.local_axes and contents in names:
+                self.announce(f"read {names[contents]}")
+
+        self.is_running = True
+        Contents.before_read.append(before_read)
+        try:
+            yield
+        finally:
+            Contents.before_read.remove(before_read)
+            self.is_running = False
 
 
 def _with_dtype(inputs: Any, dtype: torch.dtype) -> Any:

@@ -1,10 +1,14 @@
 """Matrix products and reductions: the ops that leave a reduction pending."""
 
+from collections.abc import Sequence
+from typing import Self
+
 from ...sharding.dtypes import DTYPES
 from ...sharding.rules import FactorRule, Rule
 from ...sharding.sizes import Size
 from ...sharding.tensor_type import TensorType
 from ..primitive import Primitive, Types, primitive, require, require_dim, shapes
+from ..traits import Magnitudes
 
 
 @primitive
@@ -27,6 +31,9 @@ class Matmul(Primitive):
         labels = [[*batch, "m", "k"], [*batch[: operands[1].rank - 2], "k", "n"], [*batch, "m", "n"]]
         return FactorRule(shapes(operands), shapes(results), labels, linear=((0,), (1,)))
 
+    def gain(self, ports: tuple[int, ...], operands: Sequence[Magnitudes]) -> float:
+        return operands[1 - ports[0]].most
+
     def flops(self, operands: Types, results: Types) -> Size:
         return 2 * results[0].numel * operands[0].shape[-1]
 
@@ -39,6 +46,9 @@ class Reduce(Primitive):
     is_reduction = is_fusible = True
     kind: str
     dims: tuple[int, ...]
+
+    def summing_in_f32(self) -> Self:
+        return self
 
     def signature(self, operands: Types) -> Types:
         (tensor,) = operands

@@ -1,10 +1,13 @@
 """Softmax and layer norm, kept whole because each has a fast kernel."""
 
+from typing import Self
+
 from ...sharding.dtypes import DTYPES, is_float
 from ...sharding.rules import FactorRule, Rule, aligned
 from ...sharding.tensor_type import TensorType
 from ..literals import Scalar
 from ..primitive import Primitive, Types, primitive, require, require_dim, shapes
+from ..traits import Magnitudes
 
 
 @primitive
@@ -27,6 +30,10 @@ class Softmax(_AlongDim):
     """Softmax along `dim`. `safe_softmax` gives zeros for a row that is all -inf."""
 
     names = ("softmax", "safe_softmax", "log_softmax")
+
+    @property
+    def magnitudes(self) -> Magnitudes:
+        return Magnitudes() if self.kind == "log_softmax" else Magnitudes(0.0, 1.0)
 
 
 @primitive
@@ -73,6 +80,9 @@ class LayerNormBackward(Primitive):
 
     names = ("layer_norm_backward",)
     arity = (5, 5)
+
+    def summing_in_f32(self) -> Self:
+        return self
 
     def signature(self, operands: Types) -> Types:
         grad, x, mean, rstd, weight = operands

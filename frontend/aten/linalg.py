@@ -25,10 +25,13 @@ def _matmul(b: Context, x: Value, y: Value) -> Value:
 def _addmm(b: Context, bias: Value, x: Value, y: Value, beta: Any, alpha: Any) -> Value:
     """Import a matmul and a separate add, so that the bias is added once however the product is split."""
     require(is_float(b.result.dtype), "only floats have these ops")
+    if b.result.dtype == "f16" and (alpha != 1 or beta not in (0, 1)):
+        # Eager scales before it rounds, so the terms may lie beyond f16's range.
+        bias, x, y = (b.cast(value, "f32") for value in (bias, x, y))
     result = b.apply("mul", _matmul(b, x, y), alpha) if alpha != 1 else _matmul(b, x, y)
-    if beta == 0:
-        return result
-    return b.apply("add", result, b.apply("mul", bias, beta) if beta != 1 else bias)
+    if beta != 0:
+        result = b.apply("add", result, b.apply("mul", bias, beta) if beta != 1 else bias)
+    return b.cast(result, b.result.dtype)
 
 
 def reduced_dims(x: Value, dims: Sequence[int] | int | None) -> list[int]:

@@ -15,6 +15,7 @@ from torch import nn
 
 from ... import patches
 from ... import torch_internals as internals
+from ..errors import value_dependence
 from ..origins import acts_for_program, is_library, is_library_frame, is_own_frame
 from .bytecode import CodeInfo, code_info
 from .caches import call_cached
@@ -28,6 +29,7 @@ from .tensor_state import TensorState
 # Watching patches `nn.Module` for all threads, so only one may do it at a time.
 _lock = threading.RLock()
 _local = threading.local()
+_MEMORY_READS = frozenset({"numpy", "tolist", "data_ptr"})
 
 
 def is_capturing() -> bool:
@@ -54,6 +56,13 @@ class _Watcher:
                 if frame.f_code not in self._outside.handlers:
                     self._note_code(frame)
                 self._handle(self._on_call, frame)
+        elif event == "c_exception" and argument.__name__ in _MEMORY_READS:
+            # Torch raises these itself, and the program may catch that.
+            if (
+                isinstance(getattr(argument, "__self__", None), internals.FakeTensor)
+                and not self.state.is_busy
+            ):
+                self._handle(lambda: value_dependence(self.state.locate()))
         elif event == "c_call" and id(frame.f_code) not in self._trusted and not self.state.is_busy:
             if is_own_frame(frame):
                 return

@@ -145,6 +145,9 @@ class Contents:
 
     __slots__ = ("form", "home", "is_parameter", "local")
 
+    # What is told before a parameter is read, while an eager forward runs.
+    before_read: ClassVar[list[Callable[["Contents"], None]]] = []
+
     def __init__(self, local: Tensor, form: ShardForm) -> None:
         self.local, self.home, self.is_parameter = local, form, False
         self.form: ShardForm | None = form
@@ -158,6 +161,8 @@ class Contents:
         return whole
 
     def whole(self, dtype: torch.dtype | None = None) -> Tensor:
+        for tell in self.before_read if self.is_parameter else ():
+            tell(self)
         return self.home.gather(self.local if dtype is None else self.local.to(dtype))
 
     def make_own(self, whole: Tensor) -> None:
