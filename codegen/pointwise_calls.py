@@ -32,10 +32,22 @@ _POINTWISE: dict[str, tuple[str, ...]] = {
         "aten.gelu_backward.default({0}, {1})",
         "aten.gelu_backward.grad_input({0}, {1}, grad_input={0})",
     ),
-    "gelu_tanh_backward": ("aten.gelu_backward.default({0}, {1}, approximate='tanh')",),
-    "relu_backward": ("aten.threshold_backward.default({0}, {1}, 0)",),
-    "tanh_backward": ("aten.tanh_backward.default({0}, {1})",),
-    "sigmoid_backward": ("aten.sigmoid_backward.default({0}, {1})",),
+    "gelu_tanh_backward": (
+        "aten.gelu_backward.default({0}, {1}, approximate='tanh')",
+        "aten.gelu_backward.grad_input({0}, {1}, approximate='tanh', grad_input={0})",
+    ),
+    "relu_backward": (
+        "aten.threshold_backward.default({0}, {1}, 0)",
+        "aten.threshold_backward.grad_input({0}, {1}, 0, grad_input={0})",
+    ),
+    "tanh_backward": (
+        "aten.tanh_backward.default({0}, {1})",
+        "aten.tanh_backward.grad_input({0}, {1}, grad_input={0})",
+    ),
+    "sigmoid_backward": (
+        "aten.sigmoid_backward.default({0}, {1})",
+        "aten.sigmoid_backward.grad_input({0}, {1}, grad_input={0})",
+    ),
     **{name: (f"{{0}}.{name}({{1}})",) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{name: (f"{{0}}.{name}()", f"{{0}}.{name}_()") for name in _UNARY.split()},
 }

@@ -14,6 +14,7 @@ from ..sharding.formatting import format_name, quote
 from ..sharding.json_file import version_refusal
 from ..sharding.mesh import Mesh
 from ..sharding.syntax import Reader
+from .analysis.purposes import verify_purposes
 from .attributes import InfoAttr, parsing_mesh, raw_text
 from .literals import build_record, format_fields, read_fields
 from .ops import LocatedOp, Op, Value
@@ -111,8 +112,9 @@ class FuncOp(LocatedOp):
 
     def verify_(self) -> None:
         verify_body(self, self.block, self.info)
-        if self.version == FORMAT_VERSION:
+        if is_current := self.version == FORMAT_VERSION:
             verify_global_types(self, self.block, self.info)
+        verify_purposes(self.block, self.info, are_required=is_current and self.info.partitioned)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:

@@ -8,7 +8,6 @@ from xdsl.ir import Block
 from ..errors import ShardwrightError
 from ..sharding.placement import VARYING
 from ..sharding.sizes import may_be_equal
-from .analysis.purposes import verify_purposes
 from .attributes import TensorAttr
 from .kernel import KernelOp
 from .ops import InferTypesInterface, LocatedOp, Op, Value, VerifyError, global_type_of, type_of, types_of
@@ -54,7 +53,6 @@ def verify_body(func: LocatedOp, block: Block, info: ProgramInfo) -> None:
     _verify_sizes(
         [*ops, *(inner for op in block.ops if isinstance(op, KernelOp) for inner in op.ops())], info
     )
-    verify_purposes(block, info)
 
 
 def _verify_all_global(func: LocatedOp, block: Block, info: ProgramInfo) -> None:

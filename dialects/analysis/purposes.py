@@ -112,16 +112,17 @@ def record_purposes(block: Block, info: ProgramInfo) -> None:
         op.properties["primitive"] = PrimitiveAttr(primitive)
 
 
-def verify_purposes(block: Block, info: ProgramInfo) -> None:
-    """Fail if an op names another owner than the graph shows, or one that is no argument."""
+def verify_purposes(block: Block, info: ProgramInfo, are_required: bool) -> None:
+    """Fail if an op names another owner than the graph shows, or one that is no argument.
+
+    If they `are_required`, it must name the one that the graph shows.
+    """
     names, shown = {argument.name for argument in info.arguments}, dict(with_purposes(block, info))
     for op in block.ops:
-        if (
-            isinstance(op, Op)
-            and isinstance(primitive := op.primitive, Average | Collective)
-            and primitive.of
-        ):
-            if not names.issuperset([primitive.of] if isinstance(primitive, Average) else primitive.of):
-                op.fail(f"it belongs to {primitive.of!r}, but the function has no such argument")
-            if shown.get(op, primitive) != primitive:
-                op.fail(f"it records another purpose or owner than it has: it carries {shown[op].of!r}")
+        if not isinstance(op, Op) or not isinstance(primitive := op.primitive, Average | Collective):
+            continue
+        owners = [primitive.of] if isinstance(primitive, Average) else primitive.of
+        if primitive.of and not names.issuperset(owners):
+            op.fail(f"it belongs to {primitive.of!r}, but the function has no such argument")
+        if (primitive.of or are_required) and shown.get(op, primitive) != primitive:
+            op.fail(f"it records another purpose or owner than it has: it carries {shown[op].of!r}")

@@ -49,7 +49,8 @@ _COMPARISONS = {name for name, function in FUNCTIONS.items() if function.compare
 _CHEAP = {*"add sub mul neg abs relu maximum minimum where not and or xor".split(), *_COMPARISONS}
 _COMMUTATIVE = {"add", "mul"}
 # What ATen's forms of them can do: write over the first operand, and take a number for the second.
-_IN_PLACE = {*"add sub mul div pow neg abs relu silu_backward gelu_backward".split(), *_UNARY.split()}
+_IN_PLACE = {*"add sub mul div pow neg abs relu".split(), *_UNARY.split()}
+_IN_PLACE |= {f"{kind}_backward" for kind in ("relu", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh")}
 _IN_PLACE -= {"gelu", "gelu_tanh"}
 _TAKE_A_NUMBER = {"add", "sub", "mul", "div", "pow", *_COMPARISONS}
 

@@ -1,5 +1,7 @@
 """At every stage of a real model, the verifier objects to a collective that is missing or altered."""
 
+import re
+
 import pytest
 import torch
 from models import gpt2, llama, text_batch
@@ -78,6 +80,15 @@ def test_every_mutant_is_refused(reports, model, stage, alterations):
 )
 def test_which_counts_a_reshape_may_equate(left, right, known, expected):
     assert may_be_equal(Reader(left).size(), Reader(right).size(), known) == expected
+
+
+@pytest.mark.parametrize("purpose", ["parameter", "gradient"])
+def test_a_collective_that_forgets_its_purpose_is_refused(reports, purpose):
+    text, count = re.subn(
+        rf', purpose = "{purpose}", of = \[[^]]*\]', "", reports["llama"].ir("partition"), count=1
+    )
+    (func,) = functions(parse_module(text))
+    assert count == 1 and not accepts(func)
 
 
 def test_a_pass_that_drops_an_all_reduce_is_named(monkeypatch):
