@@ -1,0 +1,273 @@
+"""Autograd around a compiled module gives what it does in eager."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from cases import Program
+from ranks import on_ranks
+from reference import assert_close, assert_same_gradients, assert_same_state, plan_for
+from small import LAYOUTS, mean_over_batches, own_batch, rows
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+import shardwright as sw
+
+
+def layers(m, x):
+    low = m.a(x).tanh()
+    high = m.b(m.norm(low)).tanh()
+    return m.c(high).square().sum(), high, low
+
+
+def net(body=layers, **parts):
+    torch.manual_seed(0)
+    return Program(
+        body, a=nn.Linear(4, 8), b=nn.Linear(8, 8), c=nn.Linear(8, 4), norm=nn.LayerNorm(8), **parts
+    )
+
+
+def gradient_penalty(model, x):
+    x = x.clone().requires_grad_()
+    loss = model(x)[0]
+    (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+    return loss + (slope.norm(dim=1) - 1).square().sum(), slope
+
+
+def third_derivative(model, x):
+    x = x.clone().requires_grad_()
+    value = model(x)[0]
+    for _ in range(2):
+        value = torch.autograd.grad(value, x, create_graph=True)[0].square().sum()
+    return value, value
+
+
+def hooks_that_change_gradients(model, x):
+    loss, high, low = model(x)
+    seen = []
+    low.register_hook(lambda gradient: seen.append(gradient) or gradient.clamp(-0.1, 0.1))
+    high.register_hook(lambda gradient: gradient * 0.5)
+    high.register_hook(lambda gradient: gradient * 0).remove()
+    return loss + high.sum(), lambda: seen[0]
+
+
+def retained_outputs(model, x):
+    loss, high, low = model(x)
+    high.retain_grad(), low.retain_grad()
+    return loss + low.sum(), lambda: torch.cat([high.grad, low.grad])
+
+
+def gradient_of_an_output(model, x):
+    loss, high, low = model(x)
+    slopes = torch.autograd.grad(loss + high.sum(), [low, high], create_graph=True)
+    return loss + slopes[0].square().sum(), torch.cat(slopes)
+
+
+def checkpointed(model, x):
+    # The second size compiles a program that would fit the first call too.
+    loss = sum(checkpoint(model, part, use_reentrant=False)[0] for part in (x, x[:2]))
+    return loss + checkpoint(model, x.clone().requires_grad_(), use_reentrant=True)[0], loss
+
+
+def offloaded(model, x):
+    with torch.autograd.graph.save_on_cpu():
+        loss = model(x)[0]
+    return loss, loss
+
+
+SCRIPTS = [
+    gradient_penalty,
+    third_derivative,
+    hooks_that_change_gradients,
+    retained_outputs,
+    gradient_of_an_output,
+    checkpointed,
+    offloaded,
+]
+
+
+def run(script, model, x):
+    loss, seen = script(model, x)
+    loss.backward()
+    return seen() if callable(seen) else seen
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.__name__)
+def test_compiled_whole(script):
+    model, eager = sw.compile(net()), net()
+    for seed in range(2):
+        assert_close(run(script, model, rows(seed)), run(script, eager, rows(seed)), tolerance=1e-4)
+        assert_same_gradients(model, eager, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("axes", LAYOUTS, ids=str)
+def test_sharded(axes):
+    def mean_gradients(script, mesh):
+        def gradients(x):
+            run(script, eager := net(), x)
+            return torch.cat([parameter.grad.flatten() for parameter in eager.parameters()])
+
+        return mean_over_batches(mesh, gradients)
+
+    def work(mesh):
+        model = sw.compile(net(), mesh, plan_for(mesh))
+        for script in (gradient_penalty, hooks_that_change_gradients, retained_outputs, checkpointed):
+            model.zero_grad()
+            x = own_batch(mesh)
+            assert_close(run(script, model, x), run(script, net(), x), script.__name__, 1e-4)
+            ours = torch.cat([parameter.grad.full_tensor().flatten() for parameter in model.parameters()])
+            assert_close(ours, mean_gradients(script, mesh), script.__name__, 1e-4)
+
+    on_ranks(axes, work)
+
+
+def test_a_second_derivative_in_the_parameters():
+    model, eager = sw.compile(net()), net()
+    for module in (model, eager):
+        gradients = torch.autograd.grad(module(rows(0))[0], list(module.parameters()), create_graph=True)
+        sum(gradient.square().sum() for gradient in gradients).backward()
+    assert_same_gradients(model, eager, tolerance=1e-4)
+
+
+def test_double_backward_repeats_dropout_and_no_effects():
+    def body(m, x):
+        return m.c(nn.functional.dropout(m.spectral(m.stats(m.a(x))))).square().sum()
+
+    def make():
+        return net(
+            body, stats=nn.BatchNorm1d(8), spectral=nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
+        )
+
+    eager = make()
+    model, x = sw.compile(copy.deepcopy(eager)), rows(0).requires_grad_()
+    loss = model(x)
+    (with_graph,) = torch.autograd.grad(loss, x, create_graph=True)
+    assert_close(with_graph.detach(), torch.autograd.grad(loss, x)[0], tolerance=1e-4)
+    eager(x)
+    assert_same_state(model, eager)
+
+
+def test_double_backward_after_the_model_has_changed_is_refused():
+    model, x = sw.compile(net(lambda m, x: m.a(x).pow(m.power).sum(), power=2)), rows(0).requires_grad_()
+    loss, model.power = model(x), 3
+    with pytest.raises(sw.ShardwrightError, match="has changed since"):
+        torch.autograd.grad(loss, x, create_graph=True)
+
+
+def test_independent_losses():
+    def body(m, x):
+        return m.a(x).square().sum(), m.c(m.b(x.repeat(1, 2))).square().sum()
+
+    model, eager = sw.compile(net(body)), net(body)
+    for module in (model, eager, model, eager):
+        first, second = module(rows(0))
+        first.backward()
+        torch.optim.SGD(module.a.parameters(), lr=0.1).step()
+        second.backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            first.backward()
+    assert_same_gradients(model, eager)
+    loss, high, _ = sw.compile(net())(rows(0))
+    loss.backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        high.sum().backward()
+
+
+@pytest.mark.parametrize("write", [lambda queue: queue.data.fill_(7), lambda queue: queue.fill_(7)])
+def test_a_clone_keeps_its_values_until_backward(write):
+    def body(m, x):
+        return (m.a(x) @ m.queue.t().clone()).sum()
+
+    eager = net(body, queue=nn.Buffer(torch.randn(5, 8)))
+    model = sw.compile(copy.deepcopy(eager))
+    for module in (model, eager):
+        loss = module(rows(0))
+        write(module.queue)
+        loss.backward()
+    assert_same_gradients(model, eager)
+
+
+def test_outputs_that_are_stored_in_the_arguments_are_freed():
+    class Batch:
+        def __init__(self):
+            self.x = rows(0)
+
+    model = sw.compile(net(lambda m, batch, extras: layers(m, batch.x + extras["x"])))
+    batch, extras = Batch(), {"x": rows(1)}
+    batch.outputs = extras["outputs"] = model(batch, extras)
+    alive = weakref.ref(batch.outputs[1])
+    del batch, extras
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.fallback
+def test_activations_that_keep_their_gradient():
+    model, eager, seen = sw.compile(net()), net(), []
+    for module in (model, eager):
+        handle = module.b.register_forward_hook(lambda _, args, out: out.retain_grad() or seen.append(out))
+        module(rows(0))[0].backward()
+        handle.remove()
+    assert_close(seen[0].grad, seen[1].grad)
+    assert not model.forward.compiles
+    model(rows(0))
+    assert model.forward.compiles == 1
+
+
+@pytest.mark.fallback
+def test_backward_hooks_that_keep_running_sums():
+    def count(module, inputs, outputs):
+        module.total.add_(outputs[0].sum(0))
+
+    def count_calls(module, inputs, outputs):
+        module.calls += 1
+
+    for hook in (count, count_calls):
+        model, eager = sw.compile(net()), net()
+        for module in (model, eager):
+            module.b.total, module.b.calls = nn.Buffer(torch.zeros(8)), 0
+            module.b.register_full_backward_hook(hook)
+            (module(rows(0))[0] + module(rows(1))[0]).backward()
+        assert_same_state(model, eager)
+        assert model.b.calls == eager.b.calls
+
+
+def transformed(model):
+    parameters = {name: torch.ones(p.shape) for name, p in model.named_parameters()}
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(rows(0), rows(1)))[1]).tangent
+    return [
+        torch.vmap(model)(rows(0))[0],
+        torch.func.jacrev(lambda x: model(x)[1])(rows(0)),
+        torch.func.grad(lambda p: torch.func.functional_call(model, p, rows(0))[0])(parameters)["c.weight"],
+        tangent,
+    ]
+
+
+@pytest.mark.fallback
+def test_function_transforms():
+    def work(mesh):
+        model = sw.compile(net(), mesh, sw.FSDP("dp")) if mesh else sw.compile(net())
+        for ours, theirs in zip(transformed(model), transformed(net()), strict=True):
+            assert_close(ours, theirs)
+        model(rows(0))
+        assert model.forward.compiles == 1
+
+    work(None)
+    on_ranks({"dp": 2}, work)
+
+
+@pytest.mark.fallback
+@pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected")
+def test_detect_anomaly_names_the_op():
+    model = sw.compile(net(lambda m, x: (m.a(x) * 0).sqrt().mul(0).sum()))
+    with torch.autograd.detect_anomaly():
+        with pytest.raises(RuntimeError, match="SqrtBackward0"):
+            model(rows(0)).backward()
+        whole, eager = sw.compile(net(), fullgraph=True), net()
+        for module in (whole, eager):
+            module(rows(0))[0].backward()
+    assert_same_gradients(whole, eager)
