@@ -558,6 +558,7 @@ def cached_weight(folder):
 
 
 @pytest.mark.parametrize("name", UNGUARDABLE)
+@pytest.mark.fallback
 def test_what_no_guard_can_follow_runs_eagerly(name, tmp_path):
     def script(prepare):
         forward, look = UNGUARDABLE[name](tmp_path)
@@ -601,6 +602,7 @@ FRESH = {
 
 
 @pytest.mark.parametrize("name", FRESH)
+@pytest.mark.fallback
 def test_a_fresh_value_is_fresh_on_each_call(name):
     draw = FRESH[name]
     module = sw.compile(Program(lambda m, x: draw()))
