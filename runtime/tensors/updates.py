@@ -42,7 +42,8 @@ def scale(usual: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any)
         return usual(parameters, *args, **kwargs)
     # What torch makes of a gradient of one is the factor.
     factor = torch.ones_like(norm.local, device=shards[0].device)
-    usual([SimpleNamespace(grad=factor)], args[0], norm.local, *args[2:], **kwargs)
+    limit, _, *options = args
+    usual([SimpleNamespace(grad=factor)], limit, norm.local, *options, **kwargs)
     increment_version(gradients)
     with torch.no_grad():
         internals.foreach_mul_(shards, factor)
