@@ -4,7 +4,6 @@ Those that it replaces or adds to are in `patches`.
 """
 
 import re
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -47,6 +46,7 @@ GROUPED_MM = torch.ops.aten._grouped_mm.default
 UNIQUE = torch.ops.aten._unique.default
 
 any_autocast_enabled = _C._is_any_autocast_enabled
+without_transforms = _C._DisableFuncTorch
 without_autocast = _C._DisableAutocast
 is_profiling = _C._autograd._profiler_enabled
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
@@ -156,12 +156,6 @@ def is_gradient_wanted(node: Any) -> bool:
 def running_autograd_node() -> int | None:
     node = _C._current_autograd_node()
     return None if node is None else node._sequence_nr()
-
-
-def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Its `.grad`, with no warning if it is no leaf."""
-    with warnings.catch_warnings(action="ignore"):
-        return tensor.grad
 
 
 def version_of(tensor: torch.Tensor) -> int:

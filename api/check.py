@@ -13,6 +13,7 @@ from ..dialects.ops import Op, Value, types_of
 from ..dialects.primitives import Attention, Backward
 from ..dialects.primitives.boundary import Boundary
 from ..errors import MismatchError, ShardingError, UnsupportedError
+from ..frontend.errors import UntraceableError
 from ..passes.propagate.relayout import is_derived
 from ..runtime.tensors.dtensors import layout_of
 from .driver.compilation import Compilation
@@ -237,7 +238,15 @@ def check(
     require_callable(module)
     # Outputs that are dropped or left split are computed all the same, so compare them too.
     options = options | ({"outputs": "whole"} if options.get("outputs") == "loss" else {})
-    run, ours, our_inputs = _compiled(module, mesh, plan, example_inputs, options)
+    try:
+        run, ours, our_inputs = _compiled(module, mesh, plan, example_inputs, options)
+    except UntraceableError as error:
+        if options.get("fullgraph"):
+            raise
+        raise UnsupportedError(
+            f"check needs a call that compiles whole, and this one runs eagerly in part: {error}\n"
+            "  Or check the children of that module, each with its own inputs."
+        ) from error
     if None in run.compilation.inputs:
         reference, theirs, their_inputs = _compiled(module, None, (), example_inputs, {"kernels": "aten"})
     else:

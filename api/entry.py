@@ -14,7 +14,7 @@ from ..passes.pipeline import RECIPE
 from ..runtime.comm.rank_group import RankGroup
 from .driver.compilation import assumed_slots, compiling
 from .driver.compiled import Compiled, example_capture, target_of
-from .driver.fallback import Fallback
+from .driver.fallback import EagerRunner
 from .driver.owner import Owner
 from .driver.pins import Choice, initial_choices
 from .plan_file import checked_plan
@@ -102,7 +102,7 @@ def _attach(
     owner.distribute(choices)
     if owner.root is None:
         return cast(_Subject, Compiled(owner, None, target_of(subject, settings).function, ""))
-    fallback = Fallback(owner)
+    fallback = EagerRunner(owner)
     for path, module in owner.root.named_modules():
         own = vars(module).get("forward")
         vars(module)["forward"] = Compiled(

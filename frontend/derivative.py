@@ -1,5 +1,6 @@
 """Captures a backward pass as a forward, so that it can have a backward of its own or stop half-way."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,26 +28,34 @@ class Derivative(NamedTuple):
     creates_graph: bool
 
 
-def gradient_name(index: int) -> str:
-    """The name of one of a derivative's further inputs. The guard gives None for them."""
-    return f"<gradient {index}>"
+def gradient_name(order: int, index: int) -> str:
+    """The name of a further input of the derivative of this order. The guard gives None for these."""
+    return f"<gradient {order}.{index}>"
 
 
 class _DerivativeCapturer(Capturer):
-    def __init__(self, target: CaptureTarget, symbols: Symbols, derivative: Derivative) -> None:
+    def __init__(self, target: CaptureTarget, symbols: Symbols, chain: Sequence[Derivative]) -> None:
         super().__init__(target, symbols)
-        self._derivative = derivative
+        self._chain = chain
 
-    def _gradient_input(self, index: int, like: torch.Tensor, is_differentiable: bool) -> torch.Tensor:
+    def _gradient_input(self, name: str, like: torch.Tensor, is_differentiable: bool) -> torch.Tensor:
         example = torch.empty(0, dtype=like.dtype, device=like.device, requires_grad=is_differentiable)
-        item = CapturedInput(gradient_name(index), "input", example)
+        item = CapturedInput(name, "input", example)
         return self._add_input(item, "None", list(like.shape), internals.dense_strides(like.shape))
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Effects:
-        super()._forward(args, kwargs)
-        derivative, outputs = self._derivative, [slot.tensor for slot in self._slots]
+        effects = super()._forward(args, kwargs)
+        for order, derivative in enumerate(self._chain):
+            effects = self._differentiate(order, derivative)
+        return effects
+
+    def _differentiate(self, order: int, derivative: Derivative) -> Effects:
+        outputs = [slot.tensor for slot in self._slots]
         slots = zip((*derivative.slots, *derivative.replaced), derivative.differentiable)
-        given = [self._gradient_input(index, outputs[slot], flag) for index, (slot, flag) in enumerate(slots)]
+        given = [
+            self._gradient_input(gradient_name(order, index), outputs[slot], flag)
+            for index, (slot, flag) in enumerate(slots)
+        ]
         for slot, gradient in zip(derivative.replaced, given[len(derivative.slots) :]):
             outputs[slot].register_hook(lambda _, gradient=gradient: gradient)
         leaves = {item.name: leaf for item, leaf in zip(self.inputs, self._leaves)}
@@ -66,11 +75,11 @@ class _DerivativeCapturer(Capturer):
 
 def capture_derivative(
     target: CaptureTarget,
-    derivative: Derivative,
+    chain: Sequence[Derivative],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     history: History,
     reach: str,
 ) -> Capture:
-    """Trace one call of `target` and then `derivative`, with none of their effects."""
-    return _DerivativeCapturer(target, Symbols(history, reach), derivative).run(args, kwargs)
+    """Trace one call of `target` and then each derivative of the one before, with none of their effects."""
+    return _DerivativeCapturer(target, Symbols(history, reach), chain).run(args, kwargs)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ... import torch_internals as internals
+from ...dialects.attributes import Origin
 from ...errors import CommunicationError, RankError, ShardingError, ShardwrightError
 from ...frontend.capture import Capture, CaptureTarget, capture
 from ...frontend.errors import UntraceableError
@@ -28,15 +29,13 @@ from ...runtime.tensors.parameters import ParameterTracker
 from ..ranks.facts import (
     Facts,
     argument_facts,
-    checksum_facts,
     first_difference,
     mode_facts,
-    require_same,
-    value_facts,
 )
 from ..settings import Settings, split_inputs
 from .compilation import compiling
-from .fallback import Fallback, Refusals, mode_refusal
+from .fallback import EagerRunner, Refusals, mode_refusal
+from .first_call import require_same_call, require_same_modes
 from .owner import Owner
 from .program import Program
 
@@ -44,15 +43,7 @@ logger = logging.getLogger("shardwright")
 
 MAX_PROGRAMS = 32
 
-_UNSPLIT = ("input", "buffer", "constant")
 _OTHER_CHANGE = "an attribute, a hook, a global or something inside an argument has changed"
-_SAME_MODE = "Call train, eval, no_grad, autocast and requires_grad_ alike on all ranks."
-_SAME_PATH = "Use the same parameters on all ranks, with the same values."
-_SAME_CODE = "Take the same path through forward on all ranks."
-_SAME_BATCH = (
-    'These ranks must run the same code on the same batch. Only along a data axis with batch="local" may '
-    "they differ."
-)
 
 
 def original_forward(module: nn.Module) -> Callable[..., Any]:
@@ -94,11 +85,13 @@ class Compiled(Transparent):
         module: nn.Module | None,
         wrapped: Any,
         path: str,
-        fallback: Fallback | None = None,
+        fallback: EagerRunner | None = None,
     ) -> None:
         self.owner, self.module, self.wrapped, self.path = owner, module, wrapped, path
-        self._fallback = fallback or Fallback(owner)
+        self._fallback = fallback or EagerRunner(owner)
         self._refusals: Refusals | None = None
+        # What the call under way raised when it was traced. Eager shows whether tracing was the cause.
+        self._suspect: Exception | None = None
         # Whether eager code of the model calls it, and so needs all of its outputs.
         self._has_eager_caller = False
         self.compiles = 0
@@ -118,7 +111,7 @@ class Compiled(Transparent):
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _fallback=state.get("_fallback") or Fallback(state["owner"]))
+        vars(self).update(state, _fallback=state.get("_fallback") or EagerRunner(state["owner"]))
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -152,19 +145,30 @@ class Compiled(Transparent):
         return self.path or type(self.module if self.module is not None else self.wrapped).__name__
 
     def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (suspect := self._suspect) is not None:
+            self._suspect = None
+            self._give_children_eager_caller()
         if self._may_run_alone() and not self._fallback.is_running:
-            return self._fallback.run_alone(self.__wrapped__, args, kwargs)
-        return self._fallback.run(self.__wrapped__, self.path, args, kwargs)
+            result = self._fallback.run_alone(self.__wrapped__, args, kwargs)
+        else:
+            result = self._fallback.run(self.__wrapped__, self.path, args, kwargs)
+        if suspect is not None:
+            cause = f"compiling it raises {type(suspect).__name__}, and eager does not: {suspect}"
+            self._fall_back(UntraceableError(cause, origin_of_error(suspect, {}, self.path), ""))
+        return result
 
     def _fall_back(self, error: UntraceableError) -> None:
         """Run calls like the refused one eagerly from now on, or raise `error` if that is not allowed."""
         self._fallback.accept(error, self._name, once_per=(error.origin.file, error.origin.line, error.cause))
         self._refusals = self._refusals or Refusals()
         self._refusals.add(error)
-        # The mark stays, since `checkpoint` calls them again in backward.
-        for part in (
-            self.owner.root.modules() if self.owner.root and self.owner.settings.outputs != "whole" else ()
-        ):
+        self._give_children_eager_caller()
+
+    def _give_children_eager_caller(self) -> None:
+        """Make submodules return all their outputs. That lasts, as `checkpoint` calls them in backward."""
+        if self.owner.root is None or self.owner.settings.outputs == "whole":
+            return
+        for part in self.owner.root.modules():
             compiled = vars(part).get("forward")
             if isinstance(compiled, Compiled) and compiled.path and not compiled._has_eager_caller:
                 compiled._has_eager_caller = True
@@ -193,7 +197,13 @@ class Compiled(Transparent):
             return self._add_program(args, kwargs)
         except UntraceableError as error:
             self._fall_back(error)
-            return None
+        except Exception as error:
+            # With a mesh, only ranks that compare their calls can know that all of them will run eagerly.
+            is_safe = self.owner.device_mesh is None or self._compares
+            if isinstance(error, ShardwrightError) or not is_safe or not self._fallback.is_allowed:
+                raise
+            self._suspect = error
+        return None
 
     def _may_run_alone(self) -> bool:
         """Whether this is a submodule that sends nothing, so that one rank alone may call it."""
@@ -211,36 +221,21 @@ class Compiled(Transparent):
         if self._may_run_alone():
             self._compares = False
             return self._find(args, kwargs)
-        rank_group, settings = self.owner.rank_group, self.owner.settings
-        # Ranks with the same place along the data axes share a batch.
-        place = dict(zip(settings.mesh.axes, self.owner.communicator().coordinate))
-        batch = [place[axis] for axis in settings.info.local_axes]
+        rank_group = self.owner.rank_group
         before = copy.deepcopy(self._history), list(self._programs), copy.deepcopy(self._refusals)
         try:
             with rank_group.sharing_errors(f"compile {self.path or 'the module'}"):
-                require_same(rank_group, mode_facts(self.module, self.path), _SAME_MODE)
+                require_same_modes(rank_group, self.module, self.path)
                 found = self._find(args, kwargs)
-                require_same(rank_group, {self._name: "compiled" if found else "run eagerly"}, _SAME_CODE)
-                shares = len(self.owner.communicator().ranks_beside(settings.info.local_axes)) > 1
-                causes, origins = argument_facts(args, kwargs), {}
-                if found is None:
-                    inputs = checksum_facts(args, kwargs) if shares else {}
-                else:
-                    program, match = found
-                    plain = value_facts(program.capture, match[0], ("param",))
-                    require_same(rank_group, plain | program.traffic, _SAME_PATH)
-                    inputs = (
-                        value_facts(program.capture, match[0], _UNSPLIT) | program.graph if shares else {}
-                    )
-                    inputs["the sizes"], origins = str(match[1] if shares else ()), program.origins
-                require_same(
-                    rank_group, inputs, _SAME_BATCH, among=tuple(batch), causes=causes, origins=origins
-                )
+                if not all(rank_group.gather(found is None, "compare their calls")) and self._suspect:
+                    raise self._suspect
+                require_same_call(self.owner, self._name, found, args, kwargs)
         except Exception:
             # Otherwise a rank that saw another shape would go on to compile another program.
             self._history, self._programs[:], self._refusals = before
+            self._suspect = None
             raise
-        self._compares = settings.debug
+        self._compares = self.owner.settings.debug
         return found
 
     def _add_program(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match]:
@@ -262,9 +257,8 @@ class Compiled(Transparent):
                 program.change,
             )
         if (match := program.guard(args, kwargs)) is None:
-            raise ShardwrightError(
-                "the program's state changed while it was compiled.\n  Call it from one thread."
-            )
+            cause = "the state that forward reads changed while it was compiled."
+            raise UntraceableError(cause, Origin(module=self.path), "Call it from one thread.")
         self._programs[:] = [program, *self._programs[: MAX_PROGRAMS - 1]]
         return program, match
 

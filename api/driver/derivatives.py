@@ -26,12 +26,16 @@ from .owner import Owner
 
 
 class Derivatives:
-    """Those of one capture. `inputs` are its inputs that the step takes, and `compile` makes a `Program`."""
+    """Those of one capture, which is itself the `chain` of derivatives of a call of `target`.
+
+    `inputs` are those of its inputs that the step takes, and `compile` makes a `Program`.
+    """
 
     def __init__(
         self, capture: Capture, owner: Owner, inputs: Sequence[int], compile: Callable[..., Any]
     ) -> None:
         self._capture, self._owner, self._compile = capture, owner, compile
+        self.target, self.chain = capture.target, list[Derivative]()
         self.names = [capture.inputs[index].name for index in inputs]
         self._autocast = autocast_state() or [(False, None)] * 2
         self._programs: dict[Derivative, list[Any]] = {}
@@ -45,7 +49,7 @@ class Derivatives:
             self._require_repeatable(self._capture.guard(args, kwargs), call.sizes)
             program, (tensors, sizes, objects) = self._find(derivative, args, kwargs)
         given = {item.name: tensor for item, tensor in zip(self._capture.inputs, call.given)}
-        given |= {gradient_name(index): gradient for index, gradient in enumerate(gradients)}
+        given |= {gradient_name(len(self.chain), index): x for index, x in enumerate(gradients)}
         tensors = [given.get(item.name, x) for item, x in zip(program.capture.inputs, tensors)]
         return program((tensors, sizes, objects), args, kwargs, call.seed)
 
@@ -72,17 +76,16 @@ class Derivatives:
                     return program, match
                 programs.remove(program)
                 break
-        symbols = self._capture.symbols
+        symbols, chain = self._capture.symbols, [*self.chain, derivative]
         with compiling():
             history = copy.deepcopy(symbols.history)
-            captured = capture_derivative(
-                self._capture.target, derivative, args, kwargs, history, symbols.reach
-            )
+            captured = capture_derivative(self.target, chain, args, kwargs, history, symbols.reach)
             with torch.no_grad():
                 program = self._compile(captured, last_gradient_slots={})
         if (rt := self._owner.communicator()).store is not None and program.traffic:
             change = "it takes a second derivative, or the gradient of an output"
             rt.store.await_agreement(digest(derivative), rt.ranks_beside(()), change)
+        program.derivatives.target, program.derivatives.chain = self.target, chain
         programs.append(program)
         return program, program.guard(args, kwargs)
 

@@ -65,7 +65,7 @@ class Refusals:
         return any(guard(args, kwargs) for guard in self._guards)
 
 
-class Fallback:
+class EagerRunner:
     """What the modules of one `owner` share when they run eagerly."""
 
     def __init__(self, owner: Owner) -> None:
@@ -74,7 +74,7 @@ class Fallback:
         self._logged: set[object] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fallback, (None,), {"owner": self.owner}
+        return EagerRunner, (None,), {"owner": self.owner}
 
     @property
     def is_allowed(self) -> bool:
@@ -113,7 +113,8 @@ class Fallback:
         with self._running(), owner.rank_group.sharing_errors(f"return from {name}"):
             self.announce(f"run {name} eagerly")
             local = owner.settings.info.local_axes
-            share_random_state(rt, [axis for axis in rt.mesh.axes if axis not in local])
+            with internals.without_transforms():
+                share_random_state(rt, [axis for axis in rt.mesh.axes if axis not in local])
             result = self.run_alone(forward, args, kwargs)
             _require_no_new_parameters(owner.root)
         return result

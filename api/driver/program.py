@@ -73,7 +73,7 @@ class Program:
         if capture.output_graph.feeding:
             watch_gradient_requests()
         self._current()
-        self._derivatives = Derivatives(capture, owner, self._inputs, partial(Program, owner=owner))
+        self.derivatives = Derivatives(capture, owner, self._inputs, partial(Program, owner=owner))
         self._layouts = self._parameter_layouts()
         self.changes_seen = ParameterTracker.version
 
@@ -221,7 +221,7 @@ class Program:
             if not self._has_flat_arguments:
                 passed = kept(passed, {id(tensors[index]): given[index] for _, index in self._writes})
             after = partial(self._after_backward, match) if self.capture.backward_effects else None
-            call = ProgramCall(self._derivatives, given, sizes, seed, passed, after)
+            call = ProgramCall(self.derivatives, given, sizes, seed, passed, after)
             outputs = apply_step(step, sizes, call, *arguments)
         else:
             with torch.no_grad():

@@ -78,7 +78,7 @@ class _Watcher:
         if is_trusted(frame) and "requires_grad_" not in code.co_names:
             self._trusted.add(id(code))
 
-    def _handle(self, handler: Callable[..., None], *args: Any) -> None:
+    def _handle(self, handler: Callable[..., object], *args: Any) -> None:
         self.state.is_busy = True
         try:
             handler(*args)

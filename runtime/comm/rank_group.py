@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from ... import torch_internals as internals
 from ...errors import CommunicationError, RankError, ShardwrightError
 from .communicator import device_of, group_of
 
@@ -61,7 +62,8 @@ class RankGroup(NamedTuple):
     def _exchange(self, message: _Message) -> list[_Message]:
         messages = [message] * dist.get_world_size(self.process_group)
         try:
-            dist.all_gather_object(messages, message, group=self.process_group)
+            with internals.without_transforms():
+                dist.all_gather_object(messages, message, group=self.process_group)
         except RuntimeError as error:
             raise CommunicationError.of(
                 f"the all_gather in which the ranks {message.about}", error

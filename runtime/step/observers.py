@@ -92,7 +92,8 @@ def observe(
         if total is not totals[slot] or internals.version_of(total) != version:
             replaced[slot], totals[slot], is_stale = total, total, True
         for tensor in observers[slot].retainers.values():
-            before = internals.grad_of(tensor)
+            with patches.ignored_warning("The .grad attribute of a Tensor that is not a leaf"):
+                before = tensor.grad
             tensor.grad = total.clone() if before is None else before + total
     return replaced, totals
 

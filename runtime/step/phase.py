@@ -73,7 +73,7 @@ class Phase:
             what = self._name_of(self._position(error)[1])
             cause = error.__cause__ if isinstance(error, CommunicationError) else error
             raise CommunicationError.of(what, cause or error, rt.recent_failure()) from cause
-        except Exception as error:
+        except BaseException as error:
             if rt.store is not None:
                 rt.store.report_failure(
                     f"raised {type(error).__name__} in {function.__name__}: {error}"[:400]
@@ -85,7 +85,7 @@ class Phase:
         phase = self._function.__name__
         return collective_at(self._source, line, phase) or f"a collective in {phase}"
 
-    def _position(self, error: Exception) -> tuple[FrameType | None, int]:
+    def _position(self, error: BaseException) -> tuple[FrameType | None, int]:
         name = self._function.__code__.co_filename
         frames = traceback.walk_tb(error.__traceback__)
         return next(((frame, line) for frame, line in frames if frame.f_code.co_filename == name), (None, 0))

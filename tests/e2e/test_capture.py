@@ -275,8 +275,6 @@ def test_a_closure_over_an_activation_is_refused():
 
 def test_backward_refuses_what_it_cannot_do():
     module, eager = compiled_beside_eager(nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1)))
-    with pytest.raises(sw.ShardwrightError, match="double backward"):
-        torch.autograd.grad(module(X).sum(), module[0].weight, create_graph=True)
     loss = module(X).sum()
     with torch.no_grad():
         module[2].weight.mul_(1)
