@@ -70,7 +70,7 @@ class Program:
         self._has_flat_arguments: bool | None = None
         # The inputs that the step gets copies of, since backward must read them as they were.
         self._copied = {index for _, index in self._writes} if self._is_differentiable else set()
-        if capture.output_graph.feeding:
+        if self._is_differentiable:
             watch_gradient_requests()
         self._current()
         self.derivatives = Derivatives(capture, owner, self._inputs, partial(Program, owner=owner))

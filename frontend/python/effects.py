@@ -17,6 +17,7 @@ from ...dialects.attributes import Origin
 from ...sharding.sizes import to_python
 from ..errors import refusal
 from ..origins import is_library
+from ..output_graph import output_graph
 from ..tracer import Alias, TracedMemory, Tracer
 from .guards import BY_VALUE, UNIQUE
 from .kinds import native_base
@@ -243,7 +244,7 @@ class EffectWriter(FunctionWriter):
         for _, tensor, use in self._pending:
             if use == "state" or (use == "returned" and self.mode != "sharded"):
                 sharing[self.tracer.alias(tensor).memory].append(self.tracer.alias(tensor))
-        lines, bases = [], {}
+        lines, bases, views = [], {}, []
         for name, tensor, use in self._pending:
             alias = self.tracer.alias(tensor)
             memory = alias.memory
@@ -259,7 +260,14 @@ class EffectWriter(FunctionWriter):
                 self.slots.append(OutputSlot(memory.root, "state"))
                 bases[memory] = f"outputs[{len(self.slots) - 1}]"
             lines.append(f"{name} = {self._view(bases[memory], alias)}")
-        return lines
+            if alias.views and tensor.requires_grad:
+                views.append(name)
+        tensors = {
+            index: tensor for index, (_, tensor, _) in enumerate(self._pending) if tensor.requires_grad
+        }
+        feeding = [self._pending[index][0] for index in output_graph(tensors).feeding] if views else []
+        # Such a view is taken after the step, so autograd cannot see what it fed. `observers` refuses to look.
+        return lines + [f"{name}.feeds_compiled_outputs = True" for name in views if name in feeding]
 
     def _view(self, base: str, alias: Alias) -> str:
         if alias.memory.root.requires_grad and not alias.tensor.requires_grad:

@@ -45,6 +45,11 @@ class OutputObservers(NamedTuple):
 
 def _step_fed_by(tensor: object) -> Any:
     """The step's node, if `tensor` is an output that feeds its others and backward is still to come."""
+    if "feeds_compiled_outputs" in getattr(tensor, "__dict__", ()):
+        raise BackwardError(
+            "cannot give the gradient of this output: it feeds other outputs, and shares memory with one "
+            "or with an input.\n  Use a clone of it in forward, or register the hook there."
+        )
     node: Any = tensor.grad_fn if isinstance(tensor, Tensor) else None
     is_live = getattr(node, "step_call", None) is not None
     return node if is_live and isinstance(tensor, Tensor) and tensor.output_nr in node.step.feeding else None
@@ -132,5 +137,5 @@ def _run_backward(run: Callable[..., Any], *positional: Any, **options: Any) -> 
 
 @cache
 def watch_gradient_requests() -> None:
-    """Patch torch, when the first step has such outputs."""
+    """Patch torch, when the first step that has a backward is made."""
     patches.intercept_gradient_requests(_register_hook, _retain_grad, _run_backward)

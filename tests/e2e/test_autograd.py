@@ -157,6 +157,17 @@ def test_double_backward_after_the_model_has_changed_is_refused():
         torch.autograd.grad(loss, x, create_graph=True)
 
 
+def test_a_hook_that_would_miss_a_part_is_refused():
+    def body(m, x):
+        first = (hidden := m.a(x))[0]
+        return first.square().sum(), hidden, first
+
+    _, hidden, first = sw.compile(net(body))(rows(0))
+    hidden[0].retain_grad()
+    with pytest.raises(sw.ShardwrightError, match="shares memory"):
+        first.retain_grad()
+
+
 def test_independent_losses():
     def body(m, x):
         return m.a(x).square().sum(), m.c(m.b(x.repeat(1, 2))).square().sum()

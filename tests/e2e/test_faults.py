@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from cases import Program
 from ranks import on_ranks
 from reference import assert_same_step, compiled_beside_eager, plan_for
 from torch import nn
@@ -239,6 +240,30 @@ def test_the_step_after_an_error_is_right(axes):
 
 def live_tensors():
     return [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+
+
+def test_the_step_after_ctrl_c_is_right():
+    def work(mesh):
+        armed = []
+
+        @torch.library.custom_op("faults::trip", mutates_args=(), schema="(Tensor x, bool back) -> Tensor")
+        def trip(x, back):
+            if back and armed:
+                raise armed.pop()
+            return x.clone()
+
+        trip.register_fake(lambda x, back: torch.empty_like(x))
+        trip.register_autograd(lambda ctx, gradient: (trip(gradient, True), None))
+        parts = {name: nn.Linear(4, 4) for name in "abc"}
+        module = Program(lambda m, x: m.c(m.b(torch.ops.faults.trip(m.a(x), False))).square().sum(), **parts)
+        module, eager = compiled_beside_eager(module, mesh, sw.FSDP("dp", bucket_bytes=0), batch="local")
+        for _ in range(5):
+            armed.append(KeyboardInterrupt())
+            with pytest.raises(KeyboardInterrupt):
+                module(torch.ones(3, 4)).backward()
+            assert_same_step(module, eager, torch.ones(3, 4))
+
+    on_ranks({"dp": 2}, work, timeout=20)
 
 
 def test_nothing_piles_up_over_two_thousand_steps_of_varying_shapes():

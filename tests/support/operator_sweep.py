@@ -78,7 +78,7 @@ def verdict(mesh, name, index, sample):
         return None, ""
     try:
         plan = [sw.TensorParallel("tp", random_layouts(module, f"{name} {index}"))] if mesh else ()
-        sw.compile(module, mesh, plan, batch="global")
+        sw.compile(module, mesh, plan, batch="global", fullgraph=True)
         for position, pair in enumerate(zip(observe(module), expected, strict=True)):
             assert_close(*pair, f"result {position}", TOLERANCE, scale=0.1)
     except sw.ShardwrightError as error:
