@@ -30,7 +30,9 @@ def total_norm(usual: Callable[..., Any], tensors: Any, *args: Any, **kwargs: An
 
 def scale(usual: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands in for the function with which `clip_grad_norm_` scales the gradients."""
-    norm = contents_of(args[1]) if type(parameters) is list and len(args) > 1 else None
+    if type(parameters) is not list or len(args) < 2:
+        return usual(parameters, *args, **kwargs)
+    limit, norm, options = args[0], contents_of(args[1]), args[2:]
     if norm is None or norm.form is None:
         return usual(parameters, *args, **kwargs)
     gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
@@ -42,7 +44,7 @@ def scale(usual: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any)
         return usual(parameters, *args, **kwargs)
     # What torch makes of a gradient of one is the factor.
     factor = torch.ones_like(norm.local, device=shards[0].device)
-    usual([SimpleNamespace(grad=factor)], args[0], norm.local, *args[2:], **kwargs)
+    usual([SimpleNamespace(grad=factor)], limit, norm.local, *options, **kwargs)
     increment_version(gradients)
     with torch.no_grad():
         internals.foreach_mul_(shards, factor)
