@@ -266,7 +266,7 @@ class EffectWriter(FunctionWriter):
             index: tensor for index, (_, tensor, _) in enumerate(self._pending) if tensor.requires_grad
         }
         feeding = [self._pending[index][0] for index in output_graph(tensors).feeding] if views else []
-        # Such a view is taken after the step, so autograd cannot see what it fed. `observers` refuses to look.
+        # Such a view is taken after the step, so autograd cannot see what it fed. Hooks on it are refused.
         return lines + [f"{name}.feeds_compiled_outputs = True" for name in views if name in feeding]
 
     def _view(self, base: str, alias: Alias) -> str:
