@@ -267,9 +267,9 @@ def unfused_rnns() -> Iterator[None]:
 
 
 def intercept_gradient_requests(
-    on_hook: Callable[[Any, Any], Any], on_retain: Callable[[Any], bool], on_backward: Callable[..., Any]
+    on_hook: Callable[[Any, Any], Any], on_retain: Callable[[Any], None], on_backward: Callable[..., Any]
 ) -> None:
-    """Offer `register_hook` and `retain_grad` to functions that return nothing unless they take them over.
+    """Tell `on_retain` of each `retain_grad`, and offer each hook to `on_hook`, which may return a handle.
 
     `on_backward` runs each backward pass, and gets torch's entry to its engine first.
     """
@@ -285,8 +285,8 @@ def intercept_gradient_requests(
 
     @wraps(plain_retain)
     def retain_grad(self: Any) -> None:
-        if not on_retain(self):
-            plain_retain(self)
+        on_retain(self)
+        plain_retain(self)
 
     tensor.register_hook, tensor.retain_grad = register_hook, retain_grad
     autograd._engine_run_backward = partial(on_backward, autograd._engine_run_backward)

@@ -21,7 +21,6 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 __all__ = [
     "FakeTensor",
@@ -29,7 +28,6 @@ __all__ = [
     "StridedShard",
     "TorchDispatchMode",
     "enable_python_dispatcher",
-    "tree_map_only",
 ]
 
 _C: Any = torch._C
@@ -107,6 +105,21 @@ def replaying_views() -> AbstractContextManager[object]:
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
     return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+is_batched = _C._functorch.is_legacy_batchedtensor
+
+
+def for_each_in_batch(
+    function: Callable[[Sequence[Any], bool], Sequence[Any]], batched: Sequence[Any]
+) -> list[Any]:
+    """Map `function` over what `is_grads_batched` has batched. It is told whether more is to come."""
+    level = _C._vmapmode_increment_nesting() - 1
+    _C._vmapmode_decrement_nesting()
+    count = len(torch._remove_batch_dim(next(x for x in batched if x is not None), level, 1, 0))
+    stacks = [None if x is None else torch._remove_batch_dim(x, level, count, 0) for x in batched]
+    rows = [function([None if x is None else x[i] for x in stacks], i < count - 1) for i in range(count)]
+    return [None if xs[0] is None else torch._add_batch_dim(torch.stack(xs), 0, level) for xs in zip(*rows)]
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import ShardingError
-from ..frontend.estimate import Estimate
+from ..frontend.estimate import GuessedCapture
 from ..passes import progress
 from ..runtime.tensors.dtensors import type_with
 from ..sharding.hardware import Hardware, find_hardware
@@ -31,7 +31,7 @@ class _DryRun(NamedTuple):
     settings: Settings
     # Each of the module's parameters, as it is in use.
     parameters: dict[str, TensorType]
-    estimate: Estimate
+    estimate: GuessedCapture
 
 
 def _dry_run(

@@ -5,6 +5,7 @@ import contextvars
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -269,9 +270,14 @@ class Capturer:
             trace.forward_outputs = len(self._slots)
             differentiable = [grad_enabled and self._is_differentiable(slot) for slot in self._slots]
             graph = output_graph({i: slot.tensor for i, slot in enumerate(self._slots) if differentiable[i]})
-            error, backward_effects = (
-                self._trace_backward(differentiable) if any(differentiable) else (None, None)
-            )
+            with contextlib.ExitStack() as hooks:
+                for slot in graph.feeding:
+                    hooks.enter_context(
+                        self._slots[slot].tensor.register_hook(partial(self._note_total, slot))
+                    )
+                error, backward_effects = (
+                    self._trace_backward(differentiable) if any(differentiable) else (None, None)
+                )
             self._guard_addresses()
         flags = differentiable + [False] * (len(self._slots) - len(differentiable))
         outputs = [CapturedOutput(slot.use, slot.input, flag) for slot, flag in zip(self._slots, flags)]
@@ -286,6 +292,10 @@ class Capturer:
         self._raise_first_refusal()
         self._require_replayable()
         return self._effects({}, result)
+
+    def _note_total(self, slot: int, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            self.tracer.trace.totals[slot] = self.tracer.read(gradient)
 
     def _only_returning(self, result: object) -> Effects:
         """Effects that return `result` and replay nothing, in place of any so far."""
@@ -345,6 +355,7 @@ class Capturer:
             self._refusals.clear()
             tracer.trace.backward.clear()
             tracer.trace.incoming.clear()
+            tracer.trace.totals.clear()
             try:
                 self._run_backward(scalars if len(scalars) < len(slots) else [], keep_graph=False)
             except Exception:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import torch_internals as internals
-from .capture import Capture, CapturedInput, Capturer, CaptureTarget
+from .capture import Capture, CapturedInput, CapturedOutput, Capturer, CaptureTarget
 from .python.effects import Effects
 from .symbolic import History, Symbols
 
@@ -83,3 +83,14 @@ def capture_derivative(
 ) -> Capture:
     """Trace one call of `target` and then each derivative of the one before, with none of their effects."""
     return _DerivativeCapturer(target, Symbols(history, reach), chain).run(args, kwargs)
+
+
+def with_totals(capture: Capture, slots: Sequence[int]) -> Capture:
+    """A capture whose backward gives only the whole gradients of these outputs, as further outputs."""
+    trace = capture.trace
+    totals = [trace.totals[slot] for slot in slots]
+    return replace(
+        capture,
+        trace=replace(trace, outputs=[*trace.outputs, *totals], gradients={}),
+        outputs=[*capture.outputs, *(CapturedOutput("state", None, False) for _ in totals)],
+    )

@@ -23,7 +23,7 @@ from .trace import aten
 _MAX_GUESSES_AT_A_LINE = 100
 
 
-class Estimate(NamedTuple):
+class GuessedCapture(NamedTuple):
     """A capture, what in it runs eagerly, and the line at which tracing had to stop, if it had to."""
 
     capture: Capture
@@ -87,13 +87,13 @@ class _Estimator(Capturer):
             super()._require_no_running_state(writes_before)
 
 
-def estimate(target: CaptureTarget, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Estimate:
+def estimate(target: CaptureTarget, args: tuple[Any, ...], kwargs: dict[str, Any]) -> GuessedCapture:
     """Trace a call as far as it goes. Conditions on values are all false or all true, whichever does more."""
     attempts = []
     for truth in (False, True):
         estimator = _Estimator(target, truth)
         captured = estimator.run(args, kwargs)
-        attempts.append(Estimate(captured, list(estimator.refusals.values()), estimator.stop))
+        attempts.append(GuessedCapture(captured, list(estimator.refusals.values()), estimator.stop))
         if not estimator.conditions:
             break
     return max(attempts, key=lambda attempt: (attempt.stop is None, len(attempt.capture.trace.forward)))

@@ -88,6 +88,8 @@ class Trace:
     forward_outputs: int = 0
     incoming: dict[int, Traced] = field(default_factory=dict)
     gradients: dict[int, Traced] = field(default_factory=dict)
+    # By slot, the whole gradient of each output that feeds another.
+    totals: dict[int, Traced] = field(default_factory=dict)
 
     def absent_without(self, slots: Collection[int]) -> set[Traced]:
         """What autograd would never compute if only the outputs in `slots` got gradients."""

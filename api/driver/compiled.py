@@ -5,7 +5,8 @@ import functools
 import inspect
 import logging
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from ...dialects.attributes import Origin
 from ...errors import CommunicationError, RankError, ShardingError, ShardwrightError
 from ...frontend.capture import Capture, CaptureTarget, capture
 from ...frontend.errors import UntraceableError
-from ...frontend.estimate import Estimate, estimate
+from ...frontend.estimate import GuessedCapture, estimate
 from ...frontend.origins import origin_of_error
 from ...frontend.python.guards import Match
 from ...frontend.python.state import Transparent
@@ -52,6 +53,19 @@ def original_forward(module: nn.Module) -> Callable[..., Any]:
     return own or types.MethodType(type(module).forward, module)
 
 
+@contextmanager
+def uncompiled(root: nn.Module) -> Iterator[None]:
+    """A context in which the module and its submodules run their own `forward`."""
+    parts = {part: own for part in root.modules() if isinstance(own := vars(part).get("forward"), Compiled)}
+    for part in parts:
+        vars(part)["forward"] = original_forward(part)
+    try:
+        yield
+    finally:
+        for part, compiled in parts.items():
+            vars(part)["forward"] = compiled
+
+
 def target_of(subject: Callable[..., Any], settings: Settings, path: str = "") -> CaptureTarget:
     options = path, settings.outputs, layout_of, settings.fsdp_dtype("param_dtype")
     if isinstance(subject, nn.Module):
@@ -60,14 +74,14 @@ def target_of(subject: Callable[..., Any], settings: Settings, path: str = "") -
     return CaptureTarget(function, None, *options)
 
 
-def example_capture(subject: Callable[..., Any], settings: Settings, example_inputs: Any) -> Estimate:
+def example_capture(subject: Callable[..., Any], settings: Settings, example_inputs: Any) -> GuessedCapture:
     """A capture to plan from, when the module may not yet be on the GPU that its inputs are on."""
     args, kwargs = split_inputs(example_inputs)
     devices = [tensor.device for tensor in _tensors_in([args, kwargs])]
     device = next((device for device in devices if device.type not in ("cpu", "meta")), None)
     target = replace(target_of(subject, settings), device=device)
     if settings.fullgraph:
-        return Estimate(capture(target, args, kwargs, History(), "none"), [], None)
+        return GuessedCapture(capture(target, args, kwargs, History(), "none"), [], None)
     return estimate(target, args, kwargs)
 
 

@@ -1,7 +1,8 @@
 """Backward passes that a step's own cannot give: with a graph, or up to an output that feeds others.
 
-Each is traced from the model again and compiled as a program of its own, which repeats forward with the
-call's tensors and seed. Its results are plain, so a parameter's first hook averages them.
+Each is a program of its own, which repeats forward with the call's tensors and seed. What the capture's own
+backward does not hold is traced from the model again. The results are plain, so a parameter's first hook
+averages them.
 """
 
 import copy
@@ -15,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from ...errors import BackwardError
 from ...frontend.capture import Capture
-from ...frontend.derivative import Derivative, capture_derivative, gradient_name
+from ...frontend.derivative import Derivative, capture_derivative, gradient_name, with_totals
 from ...frontend.python.guards import Match, autocast_state
 from ...runtime.step.autograd import Sizes
 from ...runtime.step.observers import Gradients
@@ -39,6 +40,32 @@ class Derivatives:
         self.names = [capture.inputs[index].name for index in inputs]
         self._autocast = autocast_state() or [(False, None)] * 2
         self._programs: dict[Derivative, list[Any]] = {}
+        self._totals: dict[tuple[object, ...], Any] = {}
+
+    def totals(
+        self, call: "ProgramCall", incoming: Gradients, of_slots: Sequence[int]
+    ) -> list[Tensor | None]:
+        """The whole gradients of some outputs, from the backward that is traced already."""
+        trace, slots = self._capture.trace, tuple(incoming)
+        if not incoming.keys() <= trace.incoming.keys():
+            raise BackwardError(f"backward could not be compiled: {self._capture.backward_error}")
+        reached = [slot for slot in of_slots if slot in trace.totals]
+        program = self._totals.get(key := (slots, *reached))
+        if program is None or not program.still_fits_parameters():
+            captured = with_totals(self._capture, reached)
+            program = self._totals[key] = self._agreed(captured, {tuple(captured.outputs): slots}, key)
+        made = program.backward_outputs(slots, call.given, call.sizes, call.seed, incoming)
+        totals = {slot: made.get(len(trace.outputs) + index) for index, slot in enumerate(reached)}
+        return [*map(totals.get, of_slots)]
+
+    def _agreed(self, captured: Capture, gradient_slots: dict[object, tuple[int, ...]], key: object) -> Any:
+        """A new program, once the ranks that it talks to have asked for it too."""
+        with torch.no_grad():
+            program = self._compile(captured, last_gradient_slots=gradient_slots)
+        if (rt := self._owner.communicator()).store is not None and program.traffic:
+            change = "it takes a second derivative, or the gradient of an output"
+            rt.store.await_agreement(digest(key), rt.ranks_beside(()), change)
+        return program
 
     def run(self, call: "ProgramCall", derivative: Derivative, gradients: list[Tensor]) -> Any:
         args, kwargs = restored(call.passed)
@@ -64,7 +91,7 @@ class Derivatives:
         else:
             return
         raise BackwardError(
-            "double backward, or the gradient of an output that feeds another, must trace forward again, "
+            "double backward, or a hook that changes an output's gradient, must trace forward again, "
             f"but {cause}.\n  Take the gradient, or register the hook, inside forward."
         )
 
@@ -80,11 +107,7 @@ class Derivatives:
         with compiling():
             history = copy.deepcopy(symbols.history)
             captured = capture_derivative(self.target, chain, args, kwargs, history, symbols.reach)
-            with torch.no_grad():
-                program = self._compile(captured, last_gradient_slots={})
-        if (rt := self._owner.communicator()).store is not None and program.traffic:
-            change = "it takes a second derivative, or the gradient of an output"
-            rt.store.await_agreement(digest(derivative), rt.ranks_beside(()), change)
+            program = self._agreed(captured, {}, derivative)
         program.derivatives.target, program.derivatives.chain = self.target, chain
         programs.append(program)
         return program, program.guard(args, kwargs)
@@ -103,6 +126,8 @@ class ProgramCall(NamedTuple):
     def gradients(
         self, incoming: Gradients, replaced: Gradients, of_slots: Sequence[int], of_arguments: Sequence[int]
     ) -> list[Tensor | None]:
+        if not replaced and not of_arguments and not torch.is_grad_enabled():
+            return self.derivatives.totals(self, incoming, of_slots)
         given = [*incoming.values(), *replaced.values()]
         given = [(x.full_tensor() if isinstance(x, DTensor) else x).contiguous() for x in given]
         creates_graph = torch.is_grad_enabled()

@@ -1,8 +1,9 @@
 """Runs a module's own `forward` eagerly when it cannot be compiled. Its children still compile."""
 
 import logging
+import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from ... import torch_internals as internals
 from ...errors import UnsupportedError
 from ...frontend.errors import UntraceableError
 from ...frontend.origins import current_origin
+from ...frontend.python.state import rebuilt_tuple
 from ...runtime.comm.random_state import share_random_state
 from ...runtime.tensors.forms import Contents, contents_of
 from ..ranks.facts import digest
@@ -97,9 +99,11 @@ class EagerRunner:
 
     def run_alone(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a `forward` that sends nothing."""
-        if dtype := self.owner.settings.fsdp_dtype("param_dtype"):
-            args, kwargs = _with_dtype((args, kwargs), dtype)
-        return forward(*args, **kwargs)
+        if (dtype := self.owner.settings.fsdp_dtype("param_dtype")) is None:
+            return forward(*args, **kwargs)
+        with ExitStack() as undo:
+            args, kwargs = _cast((args, dict(kwargs)), dtype, undo)
+            return forward(*args, **kwargs)
 
     def run(
         self, forward: Callable[..., Any], path: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -139,13 +143,39 @@ class EagerRunner:
             self.is_running = False
 
 
-def _with_dtype(inputs: Any, dtype: torch.dtype) -> Any:
-    return internals.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
+def _cast(value: Any, dtype: torch.dtype, undo: ExitStack) -> Any:
+    """Cast the floats in `value`. Forward may write to lists and dicts, so they change until `undo`."""
+    if isinstance(value, Tensor):
+        return value.to(dtype) if value.is_floating_point() else value
+    if isinstance(value, tuple):
+        items = [_cast(item, dtype, undo) for item in value]
+        return value if all(map(operator.is_, items, value)) else rebuilt_tuple(type(value), items)
+    for key, item in _entries(value):
+        if (cast := _cast(item, dtype, undo)) is not item:
+            value[key] = cast
+            undo.callback(_put_back, value, cast, item)
+    return value
+
+
+def _entries(value: object) -> list[tuple[Any, Any]]:
+    return (
+        [*value.items()]
+        if isinstance(value, dict)
+        else [*enumerate(value)]
+        if isinstance(value, list)
+        else []
+    )
+
+
+def _put_back(container: Any, cast: object, original: object) -> None:
+    for key, item in _entries(container):
+        if item is cast:
+            container[key] = original
 
 
 def _require_no_new_parameters(root: nn.Module | None) -> None:
     for name, parameter in root.named_parameters() if root is not None else ():
-        if not isinstance(parameter, DTensor):
+        if isinstance(parameter, nn.Parameter) and not isinstance(parameter, DTensor):
             raise UnsupportedError(
                 f"the parameter {name!r} was made during forward, so each rank has used its own.\n"
                 "  Make it in __init__, or call the module again: it is sharded from then on."

@@ -103,6 +103,7 @@ class Owner:
         self._chosen = {
             id(parameter): (parameter, named[name] if name in named else self._chosen[id(parameter)][1])
             for name, parameter in self.root.named_parameters()
+            if name in named or id(parameter) in self._chosen
         }
 
     def _lies_as_chosen(self, parameter: nn.Parameter) -> bool:
@@ -116,7 +117,9 @@ class Owner:
         self.decisions.forget_failures()
         if self.root is None or self.device_mesh is None:
             return
-        new = [parameter for parameter in self.root.parameters() if not self._lies_as_chosen(parameter)]
+        # What `functional_call` puts in a parameter's place for one call stays the caller's.
+        own = [parameter for parameter in self.root.parameters() if isinstance(parameter, nn.Parameter)]
+        new = [parameter for parameter in own if not self._lies_as_chosen(parameter)]
         for parameter, _ in self._chosen.values():
             # As in a module that an earlier release pickled.
             if isinstance(parameter, DTensor) and rule_of(parameter) is None:

@@ -15,7 +15,7 @@ from ...frontend.capture import Capture
 from ...frontend.python.guards import Match
 from ...runtime.step.autograd import Executable, Sizes, apply_step
 from ...runtime.step.loading import load_source
-from ...runtime.step.observers import watch_gradient_requests
+from ...runtime.step.observers import Gradients, watch_gradient_requests
 from ...runtime.tensors.dtensors import layout_of, own_part
 from ...runtime.tensors.held import HeldDTensor
 from ...runtime.tensors.parameters import ParameterTracker
@@ -208,9 +208,7 @@ class Program:
             self._require_apart(tensors)
         if self._copied:
             given = [x.clone() if index in self._copied else x for index, x in enumerate(tensors)]
-        arguments = [given[index] for index in self._inputs]
-        for index in self._derived:
-            arguments[index] = cast(DTensor, arguments[index]).full_tensor()
+        arguments = self._arguments(given)
         if self._takes_seed:
             step.forward.prepare()
             arguments.append(seed := step.rt.seed(self._local_axes) if seed is None else seed)
@@ -229,6 +227,29 @@ class Program:
         if self._writes:
             self._write_back(dict(enumerate(outputs)), tensors)
         return self.capture.effects(outputs, sizes, objects)
+
+    def _arguments(self, given: list[Tensor]) -> list[Tensor]:
+        arguments = [given[index] for index in self._inputs]
+        for index in self._derived:
+            arguments[index] = cast(DTensor, arguments[index]).full_tensor()
+        return arguments
+
+    def backward_outputs(
+        self,
+        slots: tuple[int, ...],
+        given: list[Tensor],
+        sizes: Sizes,
+        seed: Tensor | None,
+        incoming: Gradients,
+    ) -> dict[int, Tensor]:
+        """The outputs that backward makes, from a run outside autograd and with no effects."""
+        step = self._executable(slots)
+        seeds = [seed] if self._takes_seed and seed is not None else []
+        saved = step.run([*self._arguments(given), *seeds], sizes)[1]
+        assert step.backward is not None
+        with internals.without_autocast():
+            outputs, _ = step.backward(step.rt, sizes, saved, step.unwrapped(slots, incoming, sizes))
+        return dict(zip(step.backward_slots, outputs))
 
     def _after_backward(self, match: Match, outputs: dict[int, Tensor]) -> None:
         tensors, sizes, objects = match

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from ...errors import ShardwrightError
-from ...frontend.estimate import Estimate
+from ...frontend.estimate import GuessedCapture
 from ...passes import progress
 from ...passes.analysis.memory import memory_of
 from ...passes.analysis.timing import timeline_of
@@ -37,7 +37,7 @@ class Report:
         compilation: Compilation,
         settings: Settings,
         parameters: Mapping[str, TensorType],
-        estimate: Estimate,
+        estimate: GuessedCapture,
         hardware: Hardware,
     ) -> None:
         progress.note("lowering")

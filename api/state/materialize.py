@@ -16,6 +16,7 @@ from ...runtime.tensors.parameters import install
 from ...runtime.tensors.subclasses import empty_on
 from ...runtime.tensors.weights import StoredTensor, stored_tensors
 from ...sharding.paths import local_path
+from ..driver.compiled import uncompiled
 from ..entry import owner_of
 from . import adapters
 
@@ -98,7 +99,9 @@ def computed_values(
     more: list[Callable[[Any], object]] = [adapters.initialize] if has_adapters else []
     if last:
         more.append(last)
-    values = initial_values(module, wanted, group, more) if wanted else {}
+    # An initializer may call a submodule, as one does that reads a parametrized weight.
+    with uncompiled(module):
+        values = initial_values(module, wanted, group, more) if wanted else {}
     if unset := [name for key, name in wanted.items() if key not in values]:
         raise ShardwrightError(
             f"nothing gives {', '.join(map(repr, unset[:_LISTED]))} a value: what a constructor "

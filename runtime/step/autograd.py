@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -72,6 +73,17 @@ class Executable:
             outputs[slot] = wrap(outputs[slot], sizes)
         return outputs, saved
 
+    def unwrapped(self, slots: Sequence[int], incoming: Any, sizes: Sizes) -> list[Tensor]:
+        """The caller's gradients for the outputs in `slots`, as the local tensors that backward takes."""
+        grads = [incoming[slot] for slot in slots]
+        for index, slot in enumerate(slots):
+            if slot in self.unwrap_incoming:
+                grads[index] = self.unwrap_incoming[slot](grads[index], sizes)
+            elif type(grads[index]) is not Tensor:
+                # As from a loss that was added into a weight penalty.
+                grads[index] = whole_of(grads[index])
+        return grads
+
 
 def _require_unchanged(ctx: Any, indices: Sequence[int]) -> None:
     now = internals.versions(ctx.arguments)
@@ -103,55 +115,10 @@ class _StepFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
-        slots = tuple([slot for slot, gradient in enumerate(incoming) if gradient is not None])
-        if ctx.arguments is None or (ctx.spent and not ctx.spent.isdisjoint(slots)):
-            raise BackwardError(
-                "cannot backward through the graph a second time: its saved tensors are freed.\n"
-                "  Pass retain_graph=True to the first backward."
-            )
-        gradients: list[Any] = [None] * (3 + len(ctx.arguments))
-        if not slots:
-            return tuple(gradients)
-        call = ctx.step_call
-        if ctx.observers or torch.is_grad_enabled():
-            _require_unchanged(ctx, range(len(ctx.arguments)))
-            by_slot = {slot: incoming[slot] for slot in slots}
-            if (replaced := observe(ctx, call, by_slot)[0]) or torch.is_grad_enabled():
-                nodes = enumerate(ctx.next_functions)
-                wanted = [index for index, (node, _) in nodes if internals.is_gradient_wanted(node)]
-                for index, gradient in zip(wanted, call.gradients(by_slot, replaced, (), wanted)):
-                    gradients[3 + index] = gradient
-                internals.release_saved_tensors(ctx)
-                if not internals.backward_keeps_graph():
-                    _spend(ctx, slots)
-                return tuple(gradients)
-        arguments = ctx.arguments if ctx.step.rt.watches or not ctx.step.rt.syncing else None
-        step, saved = _saved_for(ctx, slots)
-        if arguments is not None:
-            prepare_backward(step.rt, step.names, arguments, [node for node, _ in ctx.next_functions])
-        grads, sizes = [incoming[slot] for slot in slots], ctx.sizes
-        for index, slot in enumerate(slots):
-            if slot in step.unwrap_incoming:
-                grads[index] = step.unwrap_incoming[slot](grads[index], sizes)
-            elif type(grads[index]) is not Tensor:
-                # As from a loss that was added into a weight penalty.
-                grads[index] = whole_of(grads[index])
-        assert step.backward is not None
-        try:
-            if internals.any_autocast_enabled():
-                with internals.without_autocast():
-                    outputs, made = step.backward(step.rt, sizes, saved, grads)
-            else:
-                outputs, made = step.backward(step.rt, sizes, saved, grads)
-        finally:
-            if arguments is not None:
-                watch_held(step.rt, step.names, arguments)
-        for index, gradient in zip(step.gradients, made):
-            wrap = step.wrap_gradient.get(index)
-            gradients[3 + index] = gradient if wrap is None or gradient is None else wrap(gradient, sizes)
-        if call.after_backward is not None:
-            call.after_backward(dict(zip(step.backward_slots, outputs)))
-        return tuple(gradients)
+        for gradient in incoming:
+            if gradient is not None and internals.is_batched(gradient):
+                return tuple(internals.for_each_in_batch(partial(_backward, ctx), incoming))
+        return _backward(ctx, incoming, False)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -160,21 +127,68 @@ class _StepFunction(torch.autograd.Function):
         )
 
 
-def _saved_for(ctx: Any, slots: tuple[int, ...]) -> tuple[Executable, list[Tensor]]:
+def _backward(ctx: Any, incoming: Sequence[Any], is_repeated: bool) -> tuple[Any, ...]:
+    slots = tuple([slot for slot, gradient in enumerate(incoming) if gradient is not None])
+    if ctx.arguments is None or (ctx.spent and not ctx.spent.isdisjoint(slots)):
+        raise BackwardError(
+            "cannot backward through the graph a second time: its saved tensors are freed.\n"
+            "  Pass retain_graph=True to the first backward."
+        )
+    gradients: list[Any] = [None] * (3 + len(ctx.arguments))
+    if not slots:
+        return tuple(gradients)
+    call, keeps_graph = ctx.step_call, is_repeated or internals.backward_keeps_graph()
+    if ctx.observers or torch.is_grad_enabled():
+        _require_unchanged(ctx, range(len(ctx.arguments)))
+        by_slot = {slot: incoming[slot] for slot in slots}
+        if (replaced := observe(ctx, call, by_slot)) or torch.is_grad_enabled():
+            nodes = enumerate(ctx.next_functions)
+            wanted = [index for index, (node, _) in nodes if internals.is_gradient_wanted(node)]
+            for index, gradient in zip(wanted, call.gradients(by_slot, replaced, (), wanted)):
+                gradients[3 + index] = gradient
+            if not keeps_graph:
+                internals.release_saved_tensors(ctx)
+                _spend(ctx, slots)
+            return tuple(gradients)
+    arguments = ctx.arguments if ctx.step.rt.watches or not ctx.step.rt.syncing else None
+    step, saved = _saved_for(ctx, slots, keeps_graph)
+    if arguments is not None:
+        prepare_backward(step.rt, step.names, arguments, [node for node, _ in ctx.next_functions])
+    grads, sizes = step.unwrapped(slots, incoming, ctx.sizes), ctx.sizes
+    assert step.backward is not None
+    try:
+        if internals.any_autocast_enabled():
+            with internals.without_autocast():
+                outputs, made = step.backward(step.rt, sizes, saved, grads)
+        else:
+            outputs, made = step.backward(step.rt, sizes, saved, grads)
+    finally:
+        if arguments is not None:
+            watch_held(step.rt, step.names, arguments)
+    for index, gradient in zip(step.gradients, made):
+        wrap = step.wrap_gradient.get(index)
+        gradients[3 + index] = gradient if wrap is None or gradient is None else wrap(gradient, sizes)
+    if call.after_backward is not None:
+        call.after_backward(dict(zip(step.backward_slots, outputs)))
+    return tuple(gradients)
+
+
+def _saved_for(ctx: Any, slots: tuple[int, ...], keeps_graph: bool) -> tuple[Executable, list[Tensor]]:
     step: Executable = ctx.step
-    keeps_graph = internals.backward_keeps_graph()
     is_intact = not ctx.spent and (not ctx.shown or internals.versions(ctx.shown) == ctx.shown_versions)
     if slots == step.slots and is_intact:
         _require_unchanged(ctx, step.saved_arguments)
         saved = list(ctx.saved_tensors)
         for index in step.overwritten if keeps_graph else ():
             saved[index] = saved[index].clone()
-        internals.release_saved_tensors(ctx)
+        if not keeps_graph:
+            internals.release_saved_tensors(ctx)
     else:
         # Other outputs got gradients than forward assumed, or the caller wrote to one that was saved.
         step = step.variant(slots)
         _require_unchanged(ctx, step.needed_arguments)
-        internals.release_saved_tensors(ctx)
+        if not keeps_graph:
+            internals.release_saved_tensors(ctx)
         saved = step.run(ctx.arguments, ctx.sizes)[1]
     if not keeps_graph and step.is_last:
         ctx.arguments = ctx.shown = ctx.step_call = None

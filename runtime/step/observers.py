@@ -6,7 +6,7 @@ on that node, and its backward computes the totals.
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -43,16 +43,16 @@ class OutputObservers(NamedTuple):
     retainers: "weakref.WeakValueDictionary[int, Tensor]"
 
 
-def _step_fed_by(tensor: object) -> Any:
+def _step_fed_by(tensor: Tensor | GradientEdge) -> Any:
     """The step's node, if `tensor` is an output that feeds its others and backward is still to come."""
     if "feeds_compiled_outputs" in getattr(tensor, "__dict__", ()):
         raise BackwardError(
             "cannot give the gradient of this output: it feeds other outputs, and shares memory with one "
             "or with an input.\n  Use a clone of it in forward, or register the hook there."
         )
-    node: Any = tensor.grad_fn if isinstance(tensor, Tensor) else None
+    node: Any = tensor.grad_fn if isinstance(tensor, Tensor) else tensor.node
     is_live = getattr(node, "step_call", None) is not None
-    return node if is_live and isinstance(tensor, Tensor) and tensor.output_nr in node.step.feeding else None
+    return node if is_live and tensor.output_nr in node.step.feeding else None
 
 
 def _observers_of(tensor: Tensor) -> OutputObservers | None:
@@ -72,16 +72,17 @@ def _register_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> R
     return handle
 
 
-def _retain_grad(tensor: Tensor) -> bool:
+def _retain_grad(tensor: Tensor) -> None:
     if (observers := _observers_of(tensor)) is not None:
         observers.retainers[id(tensor)] = tensor
-    return observers is not None
 
 
-def observe(
-    node: Any, call: StepCall, incoming: Gradients, wanted: Collection[int] = ()
-) -> tuple[dict[int, Tensor], dict[int, Tensor | None]]:
-    """Run a step's hooks. Returns the gradients that they replaced, and totals for `wanted` outputs."""
+def observe(node: Any, call: StepCall, incoming: Gradients) -> dict[int, Tensor]:
+    """Run a step's hooks, and return the gradients that they replaced.
+
+    The totals that `autograd.grad` has asked for, by the keys of `node.wanted`, are put in there.
+    """
+    wanted = vars(node).pop("wanted", {})
     observers: Mapping[int, OutputObservers] = node.observers or {}
     slots = [slot for slot in node.step.feeding if slot in wanted or any(observers.get(slot, ()))]
     replaced, totals, is_stale = {}, {}, True
@@ -96,11 +97,15 @@ def observe(
             total = total if (result := hook(total)) is None else result
         if total is not totals[slot] or internals.version_of(total) != version:
             replaced[slot], totals[slot], is_stale = total, total, True
+        # Torch has added the part from outside. A tensor that was written to has moved to another node.
         for tensor in observers[slot].retainers.values():
-            with patches.ignored_warning("The .grad attribute of a Tensor that is not a leaf"):
-                before = tensor.grad
-            tensor.grad = total.clone() if before is None else before + total
-    return replaced, totals
+            if tensor.grad_fn is node:
+                with patches.ignored_warning("The .grad attribute of a Tensor that is not a leaf"):
+                    before = tensor.grad
+                inside = total - incoming.get(slot, 0)
+                tensor.grad = inside if before is None else before + inside
+    wanted.update({slot: totals[slot] for slot in wanted})
+    return replaced
 
 
 def _run_backward(run: Callable[..., Any], *positional: Any, **options: Any) -> Any:
@@ -118,15 +123,22 @@ def _run_backward(run: Callable[..., Any], *positional: Any, **options: Any) -> 
     creates_graph, allows_unused = arguments[3], arguments[5]
     calls = {node: node.step_call for node in nodes if node is not None}
     edges = [GradientEdge(node, slot) for node in calls for slot in node.step.conflicts]
+    totals: dict[Any, dict[int, Tensor | None]] = {node: {} for node in calls}
+    for node, edge in zip(nodes, inputs):
+        if node is not None:
+            totals[node][edge.output_nr], node.wanted = None, totals[node]
     results = list(run(*arguments[:4], (*inputs, *edges), True, **options))
     for node, call in calls.items():
         arrived = zip(edges, results[len(inputs) :])
         incoming = {edge.output_nr: x for edge, x in arrived if edge.node is node and x is not None}
-        wanted = {index: inputs[index].output_nr for index, other in enumerate(nodes) if other is node}
-        with torch.set_grad_enabled(creates_graph):
-            totals = observe(node, call, incoming, wanted.values())[1] if incoming else {}
-        for index, slot in wanted.items():
-            results[index] = totals.get(slot)
+        # The node's own backward has seen to it, if that ran hooks.
+        if incoming and "wanted" in vars(node):
+            with torch.set_grad_enabled(creates_graph):
+                observe(node, call, incoming)
+        vars(node).pop("wanted", None)
+    for index, node in enumerate(nodes):
+        if node is not None:
+            results[index] = totals[node][inputs[index].output_nr]
     if not allows_unused and any(result is None for result in results[: len(inputs)]):
         raise BackwardError(
             "one of the differentiated tensors appears to not have been used in the graph.\n"

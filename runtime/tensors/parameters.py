@@ -99,6 +99,8 @@ def _from_first_rank(tensor: Tensor, rt: Communicator) -> Tensor:
     return rt.from_first(copy, rt.mesh.axes, "the initial weights")
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def _replacement(
     old: nn.Parameter, layout: Layout, device_mesh: DeviceMesh, rt: Communicator, rule: ParameterRule
 ) -> nn.Parameter:
@@ -111,6 +113,9 @@ def _replacement(
     return new
 
 
+# A first call may come in inference mode, whose tensors could never be trained.
+@torch.inference_mode(False)
+@torch.no_grad()
 def relayout(parameter: DTensor, layout: Layout, device_mesh: DeviceMesh, rule: ParameterRule) -> None:
     """Change a parameter's layout in place, so that all who hold the parameter keep holding it."""
     if (changed := in_layout(parameter, layout, device_mesh, rule)) is not parameter:

@@ -66,6 +66,36 @@ def gradient_of_an_output(model, x):
     return loss + slopes[0].square().sum(), torch.cat(slopes)
 
 
+def gradient_at_an_edge(model, x):
+    loss, high, _ = model(x)
+    high.retain_grad()
+    (slope,) = torch.autograd.grad(
+        loss + high.sum(), torch.autograd.graph.get_gradient_edge(high), retain_graph=True
+    )
+    return loss, lambda: torch.cat([slope, high.grad]) * high.retains_grad
+
+
+def batched_jacobian(model, x):
+    return model(x)[0], torch.autograd.functional.jacobian(lambda x: model(x)[1], x, vectorize=True)
+
+
+def activation_from_a_removed_hook(model, x):
+    kept = {}
+    with model.b.register_forward_hook(lambda module, args, output: kept.update(b=output)):
+        loss = model(x)[0]
+    return loss, torch.autograd.grad(loss, kept["b"], retain_graph=True)[0]
+
+
+def other_weights(model, x):
+    model(x)
+    scale = torch.tensor(0.5, requires_grad=True)
+    weights = {name: parameter * scale for name, parameter in model.named_parameters()}
+    plain = {name: torch.ones(parameter.shape) * scale for name, parameter in model.named_parameters()}
+    copies = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    losses = [torch.func.functional_call(model, given, x)[0] for given in (weights, plain, copies)]
+    return sum(losses), lambda: torch.stack([*losses, scale.grad])
+
+
 def checkpointed(model, x):
     # The second size compiles a program that would fit the first call too.
     loss = sum(checkpoint(model, part, use_reentrant=False)[0] for part in (x, x[:2]))
@@ -86,6 +116,10 @@ SCRIPTS = [
     gradient_of_an_output,
     checkpointed,
     offloaded,
+    gradient_at_an_edge,
+    batched_jacobian,
+    activation_from_a_removed_hook,
+    other_weights,
 ]
 
 
@@ -114,7 +148,15 @@ def test_sharded(axes):
 
     def work(mesh):
         model = sw.compile(net(), mesh, plan_for(mesh))
-        for script in (gradient_penalty, hooks_that_change_gradients, retained_outputs, checkpointed):
+        with torch.inference_mode():
+            model(own_batch(mesh))
+        for script in (
+            gradient_penalty,
+            hooks_that_change_gradients,
+            retained_outputs,
+            checkpointed,
+            other_weights,
+        ):
             model.zero_grad()
             x = own_batch(mesh)
             assert_close(run(script, model, x), run(script, net(), x), script.__name__, 1e-4)

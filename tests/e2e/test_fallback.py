@@ -182,6 +182,10 @@ def test_mixed_precision():
         mean_over_batches(mesh, eager).backward()
         assert loss.dtype == torch.bfloat16
         assert_same_gradients(model, eager, tolerance=0.1)
+        body = lambda m, seen: seen.append(m.layer(seen[0]) * seen[0].max().item())  # noqa: E731
+        plan, seen = sw.FSDP("dp", param_dtype=torch.bfloat16), [rows(0)]
+        sw.compile(Program(body, layer=nn.Linear(4, 4)), mesh, plan)(seen)
+        assert [tensor.dtype for tensor in seen] == [torch.float32, torch.bfloat16]
 
     on_ranks({"dp": 2}, work)
 
@@ -268,10 +272,12 @@ def test_a_meta_model_is_laid_out_filled_and_trained():
     def work(mesh):
         with torch.device("meta"):
             model = Gated()
+            nn.utils.parametrizations.weight_norm(model.last)
         sw.compile(model, mesh, sw.TensorParallel("tp", {"*.mlp.0": "colwise"}), example_inputs=rows(0))
         assert model.gates[1].mlp[2].weight.to_local().shape == (4, 6)
-        sw.materialize(model, lambda module: [nn.init.normal_(gate.mix) for gate in module.gates])
+        sw.materialize(model, lambda module: [nn.init.normal_(p) for p in module.parameters()])
         eager = Gated()
+        nn.utils.parametrizations.weight_norm(eager.last)
         eager.load_state_dict({name: whole(value) for name, value in model.state_dict().items()})
         assert_same_step(model, eager, rows(0))
 

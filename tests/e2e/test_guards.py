@@ -238,6 +238,8 @@ def object_in_a_cache(patch):
 
 @guarded
 def torch_switch(patch):
+    # Importing torch's operator samples, as other tests do, freezes these flags.
+    patch.setitem(vars(torch.backends.m), "__allow_nonbracketed_mutation_flag", True)
     patch.setattr(torch.backends.cudnn, "benchmark", False)
     return lambda m, x: x * (1 + torch.backends.cudnn.benchmark), setter(
         torch.backends.cudnn, "benchmark", True

@@ -74,6 +74,8 @@ def test_every_import_is_declared():
     groups = [(set(SOURCE) - set(tools), needed), (tools, needed + extras["demo"])]
     groups.append(([path for paths in BESIDE.values() for path in paths], everything))
     known = {"shardwright", *sys.stdlib_module_names, *(p.stem for paths in BESIDE.values() for p in paths)}
+    # The tests of guards make these modules as they run.
+    known |= {"some_settings", "some_tables"}
     missing = {
         (path.name, name)
         for paths, declared in groups
