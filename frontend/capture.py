@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import sys
+import traceback
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -232,6 +233,12 @@ class Capturer:
                     origin_of_error(error, self.state.module_paths, self.target.path)
                 ) from error
             raise
+        finally:
+            # Torch 2.11's `checkpoint` leaves its hooks in force until the frame that an error left is freed.
+            for left in (sys.exception(), *self._refusals) if internals.has_saved_tensor_hooks() else ():
+                while left is not None:
+                    traceback.clear_frames(left.__traceback__)
+                    left = left.__context__
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
         """The capture, or the first refusal, whatever the program made of that."""

@@ -88,5 +88,5 @@ def origin_of_error(error: BaseException, paths: Mapping[int, str], outermost: s
         if not is_library_frame(frame):
             file, line = frame.f_code.co_filename, entry.tb_lineno
         elif frame.f_code is internals.CALL_MODULE:
-            module = paths.get(id(frame.f_locals["self"]), module)
+            module = paths.get(id(frame.f_locals.get("self")), module)
     return Origin(file, line, module)
