@@ -375,6 +375,12 @@ def keeping_hooks(tensor: Any, change: Callable[[], object]) -> None:
         tensor._post_accumulate_grad_hooks = after
 
 
+def replace_hooks(tensor: torch.Tensor, change: Callable[[Any], Any]) -> None:
+    """Map the hooks on its gradient, apart from our first. Their handles still remove them."""
+    if hooks := tensor._backward_hooks:
+        hooks.update({key: change(hook) for key, hook in hooks.items() if key != _FIRST_HOOK})
+
+
 def tensor_hooks(tensor: torch.Tensor) -> list[Any]:
     """The hooks on its gradient apart from our first, and those that run once that has accumulated."""
     before, after = tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}

@@ -1,8 +1,8 @@
 """The gradients that `no_sync` holds back: which may be held, when they are cleared, and when sent."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -81,6 +81,27 @@ def drop_cleared(rt: Communicator) -> None:
 def _is_hooked(parameter: Tensor) -> bool:
     owners = (getattr(hook, "__self__", None) for hook in internals.tensor_hooks(parameter))
     return not all(isinstance(owner, GradWatch) for owner in owners)
+
+
+class _UnlessAbsent(NamedTuple):
+    """A user's hook that is not called with None."""
+
+    hook: Callable[[Tensor], Tensor | None]
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else self.hook(gradient)
+
+
+def _spared(hook: Any) -> Any:
+    is_ours = isinstance(hook, _UnlessAbsent) or isinstance(getattr(hook, "__self__", None), GradWatch)
+    return hook if is_ours else _UnlessAbsent(hook)
+
+
+def spare_hooks(arguments: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
+    """Keep autograd from calling the hooks of arguments that get no gradient, as it would not in eager."""
+    for argument, gradient in zip(arguments, gradients):
+        if gradient is None and argument.requires_grad:
+            internals.replace_hooks(argument, _spared)
 
 
 def prepare_backward(

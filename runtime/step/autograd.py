@@ -12,7 +12,7 @@ from ... import torch_internals as internals
 from ...errors import BackwardError
 from ..comm.communicator import Communicator
 from ..tensors.dtensors import whole_of
-from .accumulation import prepare_backward, watch_held
+from .accumulation import prepare_backward, spare_hooks, watch_held
 from .observers import StepCall, observe
 from .phase import Phase
 
@@ -137,6 +137,7 @@ def _backward(ctx: Any, incoming: Sequence[Any], is_repeated: bool) -> tuple[Any
     gradients: list[Any] = [None] * (3 + len(ctx.arguments))
     if not slots:
         return tuple(gradients)
+    given = ctx.arguments
     call, keeps_graph = ctx.step_call, is_repeated or internals.backward_keeps_graph()
     if ctx.observers or torch.is_grad_enabled():
         _require_unchanged(ctx, range(len(ctx.arguments)))
@@ -149,6 +150,7 @@ def _backward(ctx: Any, incoming: Sequence[Any], is_repeated: bool) -> tuple[Any
             if not keeps_graph:
                 internals.release_saved_tensors(ctx)
                 _spend(ctx, slots)
+            spare_hooks(given, gradients[3:])
             return tuple(gradients)
     arguments = ctx.arguments if ctx.step.rt.watches or not ctx.step.rt.syncing else None
     step, saved = _saved_for(ctx, slots, keeps_graph)
@@ -168,6 +170,7 @@ def _backward(ctx: Any, incoming: Sequence[Any], is_repeated: bool) -> tuple[Any
     for index, gradient in zip(step.gradients, made):
         wrap = step.wrap_gradient.get(index)
         gradients[3 + index] = gradient if wrap is None or gradient is None else wrap(gradient, sizes)
+    spare_hooks(given, gradients[3:])
     if call.after_backward is not None:
         call.after_backward(dict(zip(step.backward_slots, outputs)))
     return tuple(gradients)

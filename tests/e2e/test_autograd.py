@@ -86,6 +86,12 @@ def activation_from_a_removed_hook(model, x):
     return loss, torch.autograd.grad(loss, kept["b"], retain_graph=True)[0]
 
 
+def hook_on_an_unused_weight(model, x):
+    model.c.weight.register_hook(lambda gradient: gradient * 2)
+    model(x)[1].sum().backward()
+    return model(x)[0], x
+
+
 def other_weights(model, x):
     model(x)
     scale = torch.tensor(0.5, requires_grad=True)
@@ -120,6 +126,7 @@ SCRIPTS = [
     batched_jacobian,
     activation_from_a_removed_hook,
     other_weights,
+    hook_on_an_unused_weight,
 ]
 
 
