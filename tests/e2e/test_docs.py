@@ -24,6 +24,7 @@ def run(page, folder):
     return namespace
 
 
+@pytest.mark.fallback
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
