@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ...frontend.python.state import rebuilt_tuple
+
 
 class _WeakArgument(weakref.ref[Any]):
     """An object that is no container, which is kept only while the caller keeps it."""
@@ -20,7 +22,7 @@ class _WeakArgument(weakref.ref[Any]):
 def _rebuilt(value: Any, convert: Any) -> Any:
     if isinstance(value, tuple):
         items = [_rebuilt(item, convert) for item in value]
-        return value if all(a is b for a, b in zip(items, value)) else tuple.__new__(type(value), items)
+        return value if all(a is b for a, b in zip(items, value)) else rebuilt_tuple(type(value), items)
     if type(value) is list:
         return [_rebuilt(item, convert) for item in value]
     if type(value) is dict:

@@ -16,7 +16,7 @@ from ...frontend.python.guards import Match
 from ...runtime.step.autograd import Executable, Sizes, apply_step
 from ...runtime.step.loading import load_source
 from ...runtime.step.observers import Gradients, watch_gradient_requests
-from ...runtime.tensors.dtensors import layout_of, own_part
+from ...runtime.tensors.dtensors import address_span, layout_of, own_part
 from ...runtime.tensors.held import HeldDTensor
 from ...runtime.tensors.parameters import ParameterTracker
 from ...runtime.tensors.subclasses import in_layout, like, rule_of, wrapper
@@ -32,13 +32,6 @@ from .kept_arguments import are_flat, kept
 from .owner import Owner
 
 Convert = Callable[[Tensor, Sizes], Tensor]
-
-
-def _span(tensor: Tensor) -> tuple[int, int]:
-    """The addresses between which its elements lie."""
-    tensor = own_part(tensor)
-    extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) + 1
-    return tensor.data_ptr(), tensor.data_ptr() + (extent * tensor.element_size() if tensor.numel() else 0)
 
 
 class Program:
@@ -60,9 +53,10 @@ class Program:
             (slot, out.input) for slot, out in enumerate(capture.outputs) if out.input is not None
         ]
         self._is_differentiable = any(output.differentiable for output in capture.outputs)
+        # Its place among the programs that its module has compiled.
+        self.number = 0
         # For comparing with other ranks: how the call that compiled it differs from the one before,
         # its ops with their origins, and its collectives along the data axes.
-        self.number = 0
         self.change = "it is the first"
         self.graph: Facts = {}
         self.origins: Facts = {}
@@ -274,7 +268,9 @@ class Program:
     def _require_apart(self, tensors: list[Tensor]) -> None:
         """Refuse inputs that share memory if one is written, since the graph takes them to be separate."""
         written = {index for _, index in self._writes}
-        spans = sorted((*_span(tensors[index]), index) for index in {*self._inputs, *written})
+        spans = sorted(
+            (*address_span(own_part(tensors[index])), index) for index in {*self._inputs, *written}
+        )
         reach: dict[bool, tuple[int, int]] = {True: (0, 0), False: (0, 0)}
         for start, stop, index in spans:
             for is_written, (end, other) in reach.items():

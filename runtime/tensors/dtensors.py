@@ -118,6 +118,12 @@ def gather(local: Tensor, tensor: TensorType, rt: Communicator) -> Tensor:
     return local
 
 
+def address_span(tensor: Tensor) -> tuple[int, int]:
+    """The addresses between which a plain tensor's elements lie."""
+    extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) + 1
+    return tensor.data_ptr(), tensor.data_ptr() + (extent * tensor.element_size() if tensor.numel() else 0)
+
+
 def own_part(tensor: Tensor) -> Tensor:
     """What this rank holds of any tensor."""
     if hasattr(type(tensor), "pieces") and (contents := cast(Any, tensor).contents).root is contents:

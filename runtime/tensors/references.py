@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ... import torch_internals as internals
 from ...errors import ShardingError, UnsupportedError
 from .dispatch import mapped
+from .dtensors import address_span
 from .forms import ViewContents, contents_of
 
 
@@ -63,16 +64,11 @@ def _has_own_memory(tensor: Tensor) -> bool:
     return is_dense and not tensor.is_meta and tensor.numel() > 0
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
-    extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) + 1
-    return tensor.data_ptr(), tensor.data_ptr() + extent * tensor.element_size()
-
-
 def _share_elements(first: Tensor, second: Tensor) -> bool:
     """Whether tensors with overlapping spans have elements in common, unlike the columns of one matrix."""
     if first.dtype != second.dtype or (first.is_contiguous() and second.is_contiguous()):
         return True
-    spans, size = (_span(first), _span(second)), first.element_size()
+    spans, size = (address_span(first), address_span(second)), first.element_size()
     start, stop = min(span[0] for span in spans), max(span[1] for span in spans)
     marks = torch.zeros((stop - start) // size, dtype=torch.bool, device="cpu")
     one, other = (
@@ -100,7 +96,7 @@ def require_untied(tensors: Mapping[str, Tensor]) -> None:
             if other != name and (isinstance(contents, ViewContents) != isinstance(first, ViewContents)):
                 refuse(other, name)
         elif _has_own_memory(tensor):
-            spans.append((*_span(tensor), name))
+            spans.append((*address_span(tensor), name))
     open_spans: list[tuple[int, str]] = []
     for start, stop, name in sorted(spans):
         open_spans = [span for span in open_spans if span[0] > start]
