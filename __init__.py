@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .api.entry import compile, no_sync, shard
     from .api.explain import explain
     from .api.plans import FSDP, Auto, DataParallel, TensorParallel
+    from .api.join import join
     from .api.state.checkpoint import load_checkpoint, save_checkpoint
     from .api.state.export import export
     from .api.state.materialize import materialize
@@ -29,6 +30,7 @@ _HOMES = {
     "compile": "api.entry",
     "explain": "api.explain",
     "export": "api.state.export",
+    "join": "api.join",
     "load_checkpoint": "api.state.checkpoint",
     "materialize": "api.state.materialize",
     "no_sync": "api.entry",
@@ -47,6 +49,7 @@ __all__ = [
     "compile",
     "explain",
     "export",
+    "join",
     "load_checkpoint",
     "materialize",
     "no_sync",

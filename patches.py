@@ -8,6 +8,7 @@ import cProfile
 import gc
 import linecache
 import logging
+import signal
 import sys
 import threading
 import warnings
@@ -290,6 +291,13 @@ def intercept_gradient_requests(
 
     tensor.register_hook, tensor.retain_grad = register_hook, retain_grad
     autograd._engine_run_backward = partial(on_backward, autograd._engine_run_backward)
+
+
+def handle_interrupts(handler: Callable[[int, FrameType | None], None]) -> None:
+    """Make Ctrl-C call `handler`, unless the program has a handler of its own."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, handler)
 
 
 def before_optimizer_steps(hook: Callable[[Any, Any, Any], None]) -> None:

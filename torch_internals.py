@@ -205,6 +205,22 @@ def timeout_of(group: Any, device: torch.device) -> timedelta | None:
     return getattr(options, "_timeout", None)
 
 
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def inner_schedulers(scheduler: object) -> Sequence[object]:
+    return getattr(scheduler, "_schedulers", ())
+
+
 def global_module_hooks() -> list[dict[int, Any]]:
     kinds = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
     return [getattr(torch.nn.modules.module, f"_global_{kind}") for kind in kinds]
@@ -358,6 +374,10 @@ def will_accumulate(node: Any) -> bool:
     except RuntimeError:
         # `autograd.grad` returns this leaf's gradient.
         return False
+
+
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:

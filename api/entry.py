@@ -20,6 +20,7 @@ from .driver.pins import Choice, initial_choices
 from .plan_file import checked_plan
 from .plans import PlanItem
 from .ranks.facts import require_same, setup_facts
+from .ranks.generation import generate_jointly
 from .settings import OPTIONS, Settings, live_mesh
 from .state.foreign_shards import refuse_foreign_shards
 from .state.pretrained import gather_for_save_pretrained
@@ -70,7 +71,8 @@ def _prepared(
     owner, previous = Owner(root, device_mesh, settings), owner_of(subject)
     choices = initial_choices(root, settings.mesh, settings.plan) if device_mesh is not None else {}
     if device_mesh is not None:
-        require_same(owner.rank_group, setup_facts(root, settings, example_inputs is not None), _SAME_SETUP)
+        facts = setup_facts(root, settings, example_inputs is not None)
+        require_same(RankGroup.on(device_mesh), facts, _SAME_SETUP)
     if previous and previous.device_mesh is device_mesh and previous.settings.plan == settings.plan:
         choices |= {key: choice for key, choice in previous.choices.items() if key in choices}
         # The layouts stand. What was settled for a memory budget depends on the other options too.
@@ -78,7 +80,7 @@ def _prepared(
         owner.decisions.made = {k: v for k, v in made if k == RECIPE or settings == previous.settings}
         owner.is_inferred = previous.is_inferred
     if example_inputs is not None:
-        with compiling():
+        with compiling(), owner.on_trial():
             captured = example_capture(subject, settings, example_inputs).capture
             choices |= owner.infer(captured, assumed_slots(captured), choices)
         owner.is_inferred = True
@@ -96,7 +98,9 @@ def _attach(
     with RankGroup.on(device_mesh).sharing_errors("shard the module"):
         settings = Settings(mesh, checked_plan(plan, mesh, subject), **options)
         owner, choices = _prepared(subject, device_mesh, settings, example_inputs)
+    owner.introduce()
     if owner.root is not None and device_mesh is not None:
+        generate_jointly(owner.root)
         refuse_foreign_shards(owner.root, device_mesh)
         gather_for_save_pretrained(owner.root)
     owner.distribute(choices)

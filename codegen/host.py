@@ -8,7 +8,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple
 
 from xdsl.ir import Operation
 
@@ -34,7 +34,14 @@ from shardwright.sharding.sizes import chunk, chunk_start
 aten = torch.ops.aten
 """
 
-Traffic: TypeAlias = tuple[tuple[str, ...], str, tuple[str, ...]]
+
+class Sent(NamedTuple):
+    """A collective: its axes, its kind, the parameters that it carries, and the types that go in and come out."""
+
+    axes: tuple[str, ...]
+    kind: str
+    parameters: tuple[str, ...]
+    types: str
 
 
 @dataclass(frozen=True)
@@ -51,8 +58,8 @@ class HostProgram:
     overwritten: tuple[int, ...]
     saved_arguments: tuple[int, ...]
     saved_slots: tuple[int, ...]
-    # For forward and for backward, each collective's axes, kind and the parameters that it carries.
-    collectives: tuple[tuple[Traffic, ...], tuple[Traffic, ...]]
+    # For forward and for backward, the collectives in the order in which they start.
+    collectives: tuple[tuple[Sent, ...], tuple[Sent, ...]]
     # The Triton functions, whose text is in `source` too.
     kernels: tuple[KernelSource, ...] = ()
 
@@ -63,7 +70,7 @@ class _HostWriter(LineWriter):
         self._outputs: dict[int, str] = {}
         self._output_buffers: dict[int, frozenset[Value]] = {}
         self._gradients: dict[int, str] = {}
-        self._collectives: list[Traffic] = []
+        self._collectives: list[Sent] = []
         # The values between `sw.average` and `sw.grad`, which are None under `no_sync`.
         self._held_back: set[Value] = set()
         self._arguments = {argument.name: index for index, argument in enumerate(func.info.arguments)}
@@ -96,7 +103,8 @@ class _HostWriter(LineWriter):
         self.lines.append(f"{name} = {self._unless_held_back(op.operands[0], self._returned(op))}")
 
     def _write_collective(self, op: Op, collective: Collective) -> None:
-        self._collectives.append((collective.axes, collective.kind, collective.of))
+        types = " ".join(map(str, (*collective.source, *collective.to)))
+        self._collectives.append(Sent(collective.axes, collective.kind, collective.of, types))
         call = start_call(self, op, collective)
         if not collective.start:
             self.assign(op, f"{call}.wait()", unpack=True)

@@ -17,6 +17,7 @@ from ..api.plans import FSDP, OneAxis, TensorParallel
 from ..errors import ShardwrightError
 from ..runtime import ops
 from ..runtime.comm.communicator import Communicator
+from ..runtime.comm.sections import SECTIONS
 from ..sharding.costs import Link, Network, format_bytes, format_seconds
 from ..sharding.hardware import PROFILES, Hardware, calibration_path
 from ..sharding.paths import local_path
@@ -76,11 +77,13 @@ def _link(rt: Communicator, axis: str, work: Callable[[], object]) -> tuple[Link
 
     def exchange(piece: torch.Tensor, between: Callable[[], object] = tuple) -> None:
         cut = (0, 1, len(piece) * ways, 1)
-        gather = rt.all_gather(axis, [piece], [cut], 0)
-        between()
-        scatter = rt.reduce_scatter(axis, gather.wait(), [("avg", cut)], 1)
-        between()
-        scatter.wait()
+        # As in a generated program, the collectives run beside the work and meet nobody first.
+        with SECTIONS:
+            gather = rt.all_gather(axis, [piece], [cut], 0)
+            between()
+            scatter = rt.reduce_scatter(axis, gather.wait(), [("avg", cut)], 1)
+            between()
+            scatter.wait()
 
     small, large = (
         torch.ones(16, device=rt.device),

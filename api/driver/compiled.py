@@ -36,7 +36,7 @@ from ..ranks.facts import (
 from ..settings import Settings, split_inputs
 from .compilation import compiling
 from .fallback import EagerRunner, Refusals, mode_refusal
-from .first_call import require_same_call, require_same_modes
+from .first_call import comparing_ranks, require_same_call, require_same_modes
 from .owner import Owner
 from .program import Program
 
@@ -147,12 +147,17 @@ class Compiled(Transparent):
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if is_capturing():
             return self.__wrapped__(*args, **kwargs)
-        if self._fallback.is_running and self._has_parameters():
-            self._fallback.announce(f"call {self.path or 'the module'}")
+        if self.owner.device_mesh is not None and not self._fallback.is_running:
+            self._note_call()
         found = self._find_together(args, kwargs) if self._compares else self._find(args, kwargs)
         if found is None:
             return self._run_eagerly(args, kwargs)
         return found[0](found[1], args, kwargs)
+
+    def _note_call(self) -> None:
+        """Count a call that a backward is to follow, so that the ranks notice if one skips that."""
+        if torch.is_grad_enabled() and not internals.is_in_backward():
+            self.owner.model.note_call(self.path, self.module is None or self.module.training)
 
     @property
     def _name(self) -> str:
@@ -165,7 +170,7 @@ class Compiled(Transparent):
         if self._may_run_alone() and not self._fallback.is_running:
             result = self._fallback.run_alone(self.__wrapped__, args, kwargs)
         else:
-            result = self._fallback.run(self.__wrapped__, self.path, args, kwargs)
+            result = self._fallback.run(self.__wrapped__, self.module, self.path, args, kwargs)
         if suspect is not None:
             cause = f"compiling it raises {type(suspect).__name__}, and eager does not: {suspect}"
             self._fall_back(UntraceableError(cause, origin_of_error(suspect, {}, self.path), ""))
@@ -212,9 +217,7 @@ class Compiled(Transparent):
         except UntraceableError as error:
             self._fall_back(error)
         except Exception as error:
-            # With a mesh, only ranks that compare their calls can know that all of them will run eagerly.
-            is_safe = self.owner.device_mesh is None or self._compares
-            if isinstance(error, ShardwrightError) or not is_safe or not self._fallback.is_allowed:
+            if isinstance(error, ShardwrightError) or not self._fallback.is_allowed:
                 raise
             self._suspect = error
         return None
@@ -235,15 +238,17 @@ class Compiled(Transparent):
         if self._may_run_alone():
             self._compares = False
             return self._find(args, kwargs)
-        rank_group = self.owner.rank_group
+        group = comparing_ranks(self.owner, self.path, not self._fallback.is_running)
+        about = f"{self.path} in {self.owner.name}" if self.path else self.owner.name
         before = copy.deepcopy(self._history), list(self._programs), copy.deepcopy(self._refusals)
         try:
-            with rank_group.sharing_errors(f"compile {self.path or 'the module'}"):
-                require_same_modes(rank_group, self.module, self.path)
+            with group.sharing_errors(f"compile {self.path or 'the module'}"):
+                require_same_modes(group, about, self.module, self.path)
                 found = self._find(args, kwargs)
-                if not all(rank_group.gather(found is None, "compare their calls")) and self._suspect:
+                peers = group._replace(rendezvous=group.peers)
+                if not all(peers.gather(found is None, "compare their calls")) and self._suspect:
                     raise self._suspect
-                require_same_call(self.owner, self._name, found, args, kwargs)
+                require_same_call(self.owner, group, about, found, args, kwargs)
         except Exception:
             # Otherwise a rank that saw another shape would go on to compile another program.
             self._history, self._programs[:], self._refusals = before

@@ -20,7 +20,6 @@ from ...frontend.derivative import Derivative, capture_derivative, gradient_name
 from ...frontend.python.guards import Match, autocast_state
 from ...runtime.step.autograd import Sizes
 from ...runtime.step.observers import Gradients
-from ..ranks.facts import digest
 from .compilation import compiling
 from .kept_arguments import restored
 from .owner import Owner
@@ -62,9 +61,6 @@ class Derivatives:
         """A new program, once the ranks that it talks to have asked for it too."""
         with torch.no_grad():
             program = self._compile(captured, last_gradient_slots=gradient_slots)
-        if (rt := self._owner.communicator()).store is not None and program.traffic:
-            change = "it takes a second derivative, or the gradient of an output"
-            rt.store.await_agreement(digest(key), rt.ranks_beside(()), change)
         return program
 
     def run(self, call: "ProgramCall", derivative: Derivative, gradients: list[Tensor]) -> Any:

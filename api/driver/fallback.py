@@ -2,8 +2,8 @@
 
 import logging
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +16,10 @@ from ...frontend.errors import UntraceableError
 from ...frontend.origins import current_origin
 from ...frontend.python.state import rebuilt_tuple
 from ...runtime.comm.random_state import share_random_state
-from ...runtime.tensors.forms import Contents, contents_of
-from ..ranks.facts import digest
+from ...runtime.comm.rendezvous import Scope
+from ...runtime.step.meetings import forward_of
+from ...runtime.tensors.dispatch import tensors_in
+from ...runtime.tensors.sources import ShardedModel
 from .owner import Owner
 
 logger = logging.getLogger("shardwright")
@@ -92,11 +94,6 @@ class EagerRunner:
             self._logged.add(once_per)
             logger.warning("%s runs eagerly: %s", error.origin.module or name, error)
 
-    def announce(self, what: str) -> None:
-        """Raise on all ranks unless all are about to do `what`. Eager code may take any path on each."""
-        if self.is_running and self.owner.device_mesh is not None:
-            self.owner.rank_group.gather(None, what)
-
     def run_alone(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a `forward` that sends nothing."""
         if (dtype := self.owner.settings.fsdp_dtype("param_dtype")) is None:
@@ -106,41 +103,49 @@ class EagerRunner:
             return forward(*args, **kwargs)
 
     def run(
-        self, forward: Callable[..., Any], path: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        forward: Callable[..., Any],
+        module: nn.Module | None,
+        path: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
+        """Run a `forward` that may send. The outermost is a scope, in which ranks may take different paths."""
         owner = self.owner
         if self.is_running or owner.device_mesh is None:
             return self.run_alone(forward, args, kwargs)
-        rt, name = owner.communicator(), path or "the module"
-        if rt.store is not None:
-            rt.store.await_agreement(f"eager-{digest(path)}", rt.ranks_beside(()), f"{name} runs eagerly")
-        with self._running(), owner.rank_group.sharing_errors(f"return from {name}"):
-            self.announce(f"run {name} eagerly")
-            local = owner.settings.info.local_axes
-            with internals.without_transforms():
-                share_random_state(rt, [axis for axis in rt.mesh.axes if axis not in local])
-            result = self.run_alone(forward, args, kwargs)
-            _require_no_new_parameters(owner.root)
+        model, rests_split = owner.model, owner.rests_split
+        rt, activity = model.rt, forward_of(model, path)
+        ranks, peers = (rt.everyone, rt.peers) if rests_split else (rt.peers, None)
+        if rests_split:
+            model.enter_backward()
+        self.is_running = True
+        try:
+            with ranks.together(Scope(activity, peers)) if ranks else nullcontext():
+                owner.adopt_new_parameters()
+                with internals.without_transforms():
+                    share_random_state(rt, [axis for axis in rt.mesh.axes if axis not in rt.local_axes])
+                result = self.run_alone(forward, args, kwargs)
+                _require_no_new_parameters(owner.root)
+        finally:
+            self.is_running = False
+        if rt.has_other_batches and module is not None and any(p.requires_grad for p in module.parameters()):
+            _open_backward_at(result, model, rests_split)
         return result
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        """Compare the parameters that the ranks read, or they might gather one with another's shards."""
-        self.owner.adopt_new_parameters()
-        named = self.owner.root.named_parameters() if self.owner.root is not None else ()
-        names = {contents_of(parameter): name for name, parameter in named}
 
-        def before_read(contents: Contents) -> None:
-            if contents.home.local_axes and contents in names:
-                self.announce(f"read {names[contents]}")
+def _open_backward_at(result: object, model: ShardedModel, rests_split: bool) -> None:
+    """Make a backward from `result` serve the other ranks, even if this one's path has no parameter."""
 
-        self.is_running = True
-        Contents.before_read.append(before_read)
-        try:
-            yield
-        finally:
-            Contents.before_read.remove(before_read)
-            self.is_running = False
+    def enter(gradients: object) -> None:
+        if model.rt.syncing or rests_split:
+            model.enter_backward()
+        else:
+            model.answer_calls()
+
+    for tensor in tensors_in(result) if not internals.is_transformed() else ():
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.register_prehook(enter)
 
 
 def _cast(value: Any, dtype: torch.dtype, undo: ExitStack) -> Any:

@@ -1,6 +1,10 @@
 """What a compiled module and all its submodules share: the mesh, the plan and the parameters' layouts."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,14 +12,16 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ...errors import RankError
 from ...frontend.capture import Capture
+from ...passes.pipeline import RECIPE
 from ...runtime.comm.communicator import Communicator
+from ...runtime.comm.intents import users_line
 from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors.dtensors import layout_of, type_with
 from ...runtime.tensors.forms import ParameterRule
 from ...runtime.tensors.parameters import ParameterTracker, distribute_parameters, relayout, share_buffers
 from ...runtime.tensors.references import require_untied
+from ...runtime.tensors.sources import ShardedModel
 from ...runtime.tensors.subclasses import rule_of
 from ...sharding.tensor_type import Layout
 from ..ranks.decisions import Decisions
@@ -24,6 +30,9 @@ from .cached_compilation import CachedCompilation
 from .pins import Choice, initial_choices
 from .planning import resolved, with_layouts_by_name
 
+_LAYOUTS = "the layouts"
+_copies: Counter[str] = Counter()
+
 
 class Owner:
     def __init__(self, root: nn.Module | None, device_mesh: DeviceMesh | None, settings: Settings) -> None:
@@ -31,15 +40,56 @@ class Owner:
         # By id, each parameter with its choice. Holding the parameter keeps the id its own.
         self._chosen: dict[int, tuple[nn.Parameter, Choice]] = {}
         self._communicators: dict[torch.device | None, Communicator] = {}
-        self.decisions = Decisions(device_mesh)
+        self.decisions = Decisions(self._offer)
         # Whether example inputs have settled the layouts.
         self.is_inferred = False
+        everyone, kind = (
+            RankGroup.on(device_mesh).rendezvous,
+            "a function" if root is None else type(root).__name__,
+        )
+        # The same on all ranks, since they compile their models together.
+        self.name = f"model {everyone.compiled_models + 1 if everyone else 1} ({kind})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_chosen": list(self._chosen.values()), "_communicators": {}}
+        state = vars(self) | {"_chosen": list(self._chosen.values()), "_communicators": {}}
+        return {name: value for name, value in state.items() if name != "model"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _chosen={id(entry[0]): entry for entry in state["_chosen"]})
+        self.decisions.make_offer = self._offer
+        # Some ranks may make copies that others do not, so each line of the program counts its own.
+        origin = f"{state.get('name', 'a model')} at {os.path.basename(users_line())}"
+        _copies[origin] += 1
+        self.name = f"copy {_copies[origin]} of {origin}"
+
+    @cached_property
+    def model(self) -> ShardedModel:
+        return ShardedModel(self.name, self.root, self.communicator(), self)
+
+    @contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """A context in which the ranks know the model, although compiling it may yet fail."""
+        everyone = self.model.rt.everyone if self.device_mesh is not None else None
+        try:
+            yield
+        finally:
+            if everyone is not None:
+                del everyone.models[self.name], self.model
+
+    def introduce(self) -> None:
+        """Make the model known to the ranks for good."""
+        if self.device_mesh is not None and (everyone := self.model.rt.everyone) is not None:
+            everyone.compiled_models, everyone.usual_peers = everyone.compiled_models + 1, self.model.rt.peers
+
+    @property
+    def rests_split(self) -> bool:
+        """Whether a forward may need shards from ranks with other batches."""
+        if self.device_mesh is None or not self.model.rt.has_other_batches:
+            return False
+        if self.settings.auto is not None and RECIPE not in self.decisions.made:
+            return True
+        info = self.planned.info
+        return any(axis in info.local_axes and info.mesh.size(axis) > 1 for axis in info.resting_axes)
 
     @property
     def planned(self) -> Settings:
@@ -54,7 +104,8 @@ class Owner:
 
     @property
     def rank_group(self) -> RankGroup:
-        return RankGroup.on(self.device_mesh)
+        group = RankGroup.on(self.device_mesh)
+        return group._replace(peers=self.model.rt.peers) if group.rendezvous else group
 
     @property
     def choices(self) -> dict[int, Choice]:
@@ -79,7 +130,7 @@ class Owner:
             rt = (
                 Communicator.alone(device or torch.device("cpu"))
                 if self.device_mesh is None
-                else Communicator.on(self.device_mesh)
+                else Communicator.on(self.device_mesh, self.settings.info.local_axes)
             )
             self._communicators[key], rt.local_axes = rt, self.settings.info.local_axes
             ParameterTracker.communicators.add(rt)
@@ -135,44 +186,60 @@ class Owner:
                     )
             self.distribute({id(parameter): choices[id(parameter)] for parameter in new})
 
-    def _agreed(
+    def _planned_with(
         self, capture: Capture, slots: Sequence[int], choices: Mapping[int, Choice]
     ) -> tuple[CachedCompilation, dict[int, Choice]]:
-        """Plan, and settle the open layouts as the first rank does, whose batch may have another size."""
-
-        def plan(known: Mapping[int, Choice]) -> CachedCompilation:
-            return CachedCompilation(
-                capture, slots, *with_layouts_by_name(self.planned, known, capture), self.decisions
-            )
-
-        compilation = plan(choices)
+        """A compilation, and the choices that it settles."""
+        settings = with_layouts_by_name(self.planned, choices, capture)
+        compilation = CachedCompilation(capture, slots, *settings, self.decisions)
         settled = compilation.settled_choices(self.planned, choices)
-        inferred = {key: choice for key, choice in settled.items() if choice != choices[key]}
-        if not inferred or self.device_mesh is None:
-            return compilation, inferred
-        offers = self.rank_group.gather(list(inferred.values()), "infer the parameters' layouts")
-        if any(len(offer) != len(inferred) for offer in offers):
-            raise RankError(
-                "the ranks use different parameters in their first call.\n  Take one path on all ranks."
-            )
-        if offers[0] == list(inferred.values()):
-            return compilation, inferred
-        inferred = dict(zip(inferred, offers[0]))
-        return plan({**choices, **inferred}), inferred
+        return compilation, {key: choice for key, choice in settled.items() if choice != choices[key]}
 
     def infer(
         self, capture: Capture, slots: Sequence[int], choices: Mapping[int, Choice]
     ) -> dict[int, Choice]:
-        """The choices that a graph settles, before the parameters are distributed."""
-        return self._agreed(capture, slots, choices)[1]
+        """The choices that the ranks' graphs settle, before the parameters are distributed."""
+        inferred, keys = self._planned_with(capture, slots, choices)[1], self._keys()
+        own = {name: inferred[key] for name, key in keys.items() if key in inferred}
+        offers = self.rank_group.gather(own, "infer the parameters' layouts")
+        return {keys[name]: choice for offer in reversed(offers) for name, choice in offer.items()}
+
+    def _keys(self) -> dict[str, int]:
+        return {name: id(p) for name, p in self.root.named_parameters()} if self.root is not None else {}
 
     def plan(self, capture: Capture, slots: Sequence[int]) -> CachedCompilation:
-        before = self.planned
-        compilation, inferred = self._agreed(capture, slots, self.choices)
-        # The planner's answer says where every parameter rests, even one that this graph does not use.
-        for key, choice in (inferred if self.planned == before else self.choices | inferred).items():
-            parameter = self._chosen[key][0]
+        """Plan, and settle the open layouts as the first rank to use them does."""
+        while True:
+            before, choices = self.planned, self.choices
+            compilation, inferred = self._planned_with(capture, slots, choices)
+            if not inferred and self.planned == before:
+                return compilation
+            keys = {name: key for name, key in self._keys().items() if key in inferred}
+            changes = {name: (choices[key], inferred[key]) for name, key in keys.items()}
+            self._offer(_LAYOUTS, (changes, self.decisions.made[RECIPE] if self.planned != before else None))
+            if all(self._chosen[key][1] == inferred[key] for key in keys.values()):
+                return compilation
+
+    def _offer(self, subject: str, item: Any) -> Sequence[Any]:
+        if self.device_mesh is not None:
+            return self.model.offer(subject, item)
+        self.adopt(subject, [item])
+        return [item]
+
+    def adopt(self, subject: str, offers: Sequence[Any]) -> None:
+        if subject != _LAYOUTS:
+            self.decisions.adopt(subject, offers)
+            return
+        keys, moved = self._keys(), set[int]()
+        for changes, recipe in offers:
+            if recipe is not None:
+                # The planner's answer says where every parameter rests, even one that no graph has used.
+                self.decisions.made.setdefault(RECIPE, recipe)
+                moved.update(self._chosen)
+            for name, (before, after) in changes.items():
+                if (key := keys.get(name)) in self._chosen and self._chosen[key][1] == before:
+                    self._chosen[key] = self._chosen[key][0], after
+                    moved.add(key)
+        for parameter, choice in (self._chosen[key] for key in keys.values() if key in moved):
             if isinstance(parameter, DTensor) and self.device_mesh is not None:
                 relayout(parameter, self._at_rest(parameter, choice), self.device_mesh, self.rule)
-            self._chosen[key] = parameter, choice
-        return compilation

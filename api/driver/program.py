@@ -10,11 +10,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from ... import torch_internals as internals
+from ...codegen.host import HostProgram
 from ...errors import BackwardError, UnsupportedError
 from ...frontend.capture import Capture
 from ...frontend.python.guards import Match
 from ...runtime.step.autograd import Executable, Sizes, apply_step
 from ...runtime.step.loading import load_source
+from ...runtime.step.meetings import PhaseMeeting
+from ...runtime.step.phase import Phase
 from ...runtime.step.observers import Gradients, watch_gradient_requests
 from ...runtime.tensors.dtensors import address_span, layout_of, own_part
 from ...runtime.tensors.held import HeldDTensor
@@ -24,8 +27,9 @@ from ...runtime.tensors.whole import is_derived
 from ...sharding.ownership import with_sizes
 from ...sharding.sizes import Expr
 from ...sharding.tensor_type import TensorType
-from ..ranks.agreement import PHASES, data_traffic, phase_of
+from ..ranks.agreement import PHASES, traffic_of
 from ..ranks.facts import Facts
+from .cached_compilation import CachedCompilation
 from .compilation import assumed_slots, compiling
 from .derivatives import Derivatives, ProgramCall
 from .kept_arguments import are_flat, kept
@@ -56,11 +60,10 @@ class Program:
         # Its place among the programs that its module has compiled.
         self.number = 0
         # For comparing with other ranks: how the call that compiled it differs from the one before,
-        # its ops with their origins, and its collectives along the data axes.
+        # and its ops with their origins.
         self.change = "it is the first"
         self.graph: Facts = {}
         self.origins: Facts = {}
-        self.traffic: Facts = {}
         self._has_flat_arguments: bool | None = None
         # The inputs that the step gets copies of, since backward must read them as they were.
         self._copied = {index for _, index in self._writes} if self._is_differentiable else set()
@@ -125,16 +128,11 @@ class Program:
                 )
             elif example is not None and example.device != rt.device:
                 wrap_gradient[index] = _moving(example.device)
-        phases, graph, is_variant = {}, compilation.graph, bool(self._executables)
-
-        def change() -> str:
-            return "other outputs got gradients than before" if is_variant else self.change
-
-        for name in filter(namespace.__contains__, PHASES):
-            phases[name] = phase_of(host, namespace[name], rt, self._local_axes, graph, change)
-            self.traffic |= {} if is_variant else data_traffic(host, name, self._local_axes)
-        if not is_variant:
-            self.graph, self.origins = graph, compilation.origins
+        phases = {
+            name: self._phase(compilation, host, namespace[name]) for name in PHASES if name in namespace
+        }
+        if not self._executables:
+            self.graph, self.origins = compilation.graph, compilation.origins
         self._copied |= trace.cloned_inputs() & {compilation.inputs[index] for index in host.saved_arguments}
         behind = trace.inputs_behind([trace.outputs[slot] for slot in slots])
         needed = {i for i, index in enumerate(compilation.inputs) if index in behind} | {
@@ -170,6 +168,32 @@ class Program:
         )
         return self._executables[slots]
 
+    def _phase(
+        self, compilation: CachedCompilation, host: HostProgram, function: Callable[..., Any]
+    ) -> Phase:
+        owner, target, name = self.owner, self.capture.target, function.__name__
+        if owner.device_mesh is None or owner.model.rt.everyone is None:
+            return Phase(host.source, function)
+        own = [*target.module.parameters()] if target.module is not None else []
+        may_send = (
+            any(p.requires_grad for p in own) if name == "backward" else bool(own) and owner.rests_split
+        )
+        traffic = traffic_of(host, name, owner.model.rt, compilation.graph, may_send)
+        arguments, is_variant = compilation.func.info.arguments, bool(self._executables)
+        parameters = {a.name: x for a, x in zip(arguments, compilation.examples) if a.role == "param"}
+
+        def change() -> str:
+            if is_variant:
+                return "other outputs got gradients than before"
+            return self.change if self.number > 1 else ""
+
+        inputs = {
+            index: a.name for index, a in enumerate(arguments) if a.role == "input" and name == "forward"
+        }
+        return Phase(
+            host.source, function, PhaseMeeting(owner.model, target.path, traffic, parameters, change), inputs
+        )
+
     def _concrete(self, tensor: TensorType, symbols: tuple[str, ...], sizes: Sizes) -> TensorType:
         rt = self.owner.communicator()
         values = dict(zip(symbols, sizes)) | rt.mesh.rank_values(rt.coordinate)
@@ -204,7 +228,6 @@ class Program:
             given = [x.clone() if index in self._copied else x for index, x in enumerate(tensors)]
         arguments = self._arguments(given)
         if self._takes_seed:
-            step.forward.prepare()
             arguments.append(seed := step.rt.seed(self._local_axes) if seed is None else seed)
         if self._is_differentiable:
             if self._has_flat_arguments is None:

@@ -1,46 +1,38 @@
-"""Makes sure that the ranks which a program talks to run a program that answers."""
+"""Works out what the ranks compare before a generated forward or backward."""
 
-from collections.abc import Callable
-from typing import Any
-
-from ...codegen.host import HostProgram
+from ...codegen.host import HostProgram, Sent
 from ...runtime.comm.communicator import Communicator
-from ...runtime.step.phase import Phase
+from ...runtime.step.meetings import Traffic
 from .facts import Facts, digest
 
 PHASES = ("forward", "backward")
 
 
-def data_traffic(host: HostProgram, phase: str, local_axes: tuple[str, ...]) -> Facts:
-    """What ranks with their own batches must have in common, whatever their sizes."""
-    facts = {}
-    for axes, kind, parameters in sorted(host.collectives[PHASES.index(phase)]):
-        if not set(axes).isdisjoint(local_axes):
-            for name in parameters or ("a tensor",):
-                facts[f"the {kind} of {name!r} in {phase}"] = f"one of {len(parameters) or 1} in its bucket"
-    return facts
+def _obstacle(sent: Sent) -> str:
+    """Why ranks that do not run this collective's program cannot take part in it, if they cannot."""
+    if "f8" in sent.types:
+        return "float8 weights are scaled by all ranks together, in one program"
+    is_plain = sent.parameters and sent.kind in ("all_gather", "reduce_scatter", "all_reduce")
+    return (
+        "" if is_plain else f"an {sent.kind} over {sent.axes[0]!r} carries more than parameters or gradients"
+    )
 
 
-def phase_of(
-    host: HostProgram,
-    function: Callable[..., Any],
-    rt: Communicator,
-    local_axes: tuple[str, ...],
-    graph: Facts,
-    change: Callable[[], str],
-) -> Phase:
-    """A forward or backward that first waits until the ranks it talks to have compiled a matching one.
+def traffic_of(
+    host: HostProgram, phase: str, rt: Communicator, graph: Facts, others_may_send: bool
+) -> Traffic:
+    """The signature has the collectives along the data axes in their order, since NCCL has no tags.
 
-    A recompile for another local size changes no signature, and so waits for nobody.
+    It does not depend on a batch's size. `others_may_send` says that another path could have some.
     """
-    name = function.__name__
-    shared = {axis for axes, _, _ in host.collectives[PHASES.index(name)] for axis in axes} - set(local_axes)
-    signature = digest(graph) if shared else "0"
-
-    def await_agreement() -> None:
-        if rt.store is not None and shared:
-            rt.store.await_agreement(f"{name}-{signature}", rt.ranks_beside(local_axes), change())
-        if rt.store is not None and (traffic := data_traffic(host, name, local_axes)):
-            rt.store.await_agreement(digest(traffic), rt.ranks_beside(()), change())
-
-    return Phase(host.source, function, await_agreement, dict.fromkeys(shared, int(signature[:7], 16)))
+    everything = host.collectives[PHASES.index(phase)]
+    data = [sent for sent in everything if not set(sent.axes).isdisjoint(rt.local_axes)]
+    return Traffic(
+        signature=digest(data),
+        graph=digest((graph, everything)),
+        fetches=[sent.parameters if sent.kind == "all_gather" else () for sent in data],
+        obstacle=min(filter(None, map(_obstacle, data)), key=lambda text: "float8" not in text, default=""),
+        meets_everyone=rt.has_other_batches and (bool(data) or others_may_send),
+        meets_peers=len(data) < len(everything),
+        is_backward=phase == "backward",
+    )

@@ -11,17 +11,17 @@ import torch.distributed as dist
 from ... import torch_internals as internals
 from ...errors import CommunicationError, RankError
 from ...runtime.comm.rank_group import RankGroup
+from ...runtime.comm.rendezvous import Rendezvous
 
 # The others wait longer for the first rank, which often has work of its own.
 FIRST_RANK_SECONDS = 60.0
 _PAUSE_SECONDS = 0.01
 
 
-def _patience(group: RankGroup) -> float:
+def _patience(rendezvous: Rendezvous) -> float:
     """Half the timeout at most, so that this error comes before that of ranks in a barrier."""
-    timeouts = (internals.timeout_of(g, group.device) for g in (group.process_group, dist.group.WORLD))
-    seconds = min((timeout or dist.default_pg_timeout).total_seconds() for timeout in timeouts) / 2
-    return seconds if group.rank else min(seconds, FIRST_RANK_SECONDS)
+    seconds = rendezvous.timeout().total_seconds() / 2
+    return seconds if rendezvous.rank != rendezvous.ranks[0] else min(seconds, FIRST_RANK_SECONDS)
 
 
 def _all_came(ranks: list[int], call: str, seconds: float) -> bool:
@@ -39,11 +39,11 @@ def _all_came(ranks: list[int], call: str, seconds: float) -> bool:
 
 
 def require_all_ranks(group: RankGroup, call: str, remedy: str) -> None:
-    if group.process_group is None:
+    if group.rendezvous is None:
         return
-    seconds = _patience(group)
+    seconds = _patience(group.rendezvous)
     try:
-        came = _all_came(dist.get_process_group_ranks(group.process_group), call, seconds)
+        came = _all_came(list(group.rendezvous.ranks), call, seconds)
     except RuntimeError as error:
         raise CommunicationError.of(f"waiting for the other ranks in {call}", error) from error
     if not came:

@@ -1,20 +1,22 @@
 """Choices that depend on sizes, and that all ranks must nevertheless make alike.
 
-With local batches one rank may compile alone, for a new shape. So each choice is made once, in the
-first call that needs it, when all ranks compile together, and every later program reuses it.
+With local batches one rank may compile alone, for a new shape or another path. So each choice is made once,
+by the ranks that need it first. The others adopt it wherever they are, and every later program reuses it.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from ...errors import ShardwrightError
 from ...passes.pipeline import Decider
-from ...runtime.comm.rank_group import RankGroup
 
 _Value = TypeVar("_Value")
+# It takes a subject and this rank's item to all ranks, and returns the items of those that have that subject.
+MakeOffer: TypeAlias = Callable[[str, Any], Sequence[Any]]
+
+_BID = "who decides "
 
 
 def _outcome(compute: Callable[[], Any]) -> Any:
@@ -30,31 +32,34 @@ def _outcome(compute: Callable[[], Any]) -> Any:
 
 
 class Decisions(Decider):
-    """The decisions that a module's ranks have made. With no `device_mesh` there is nobody to agree with."""
+    """The decisions that a module's ranks have made. With no `make_offer` there is nobody to agree with."""
 
-    def __init__(self, device_mesh: DeviceMesh | None = None, made: dict[str, Any] | None = None) -> None:
-        self.device_mesh, self.made = device_mesh, dict(made or {})
+    def __init__(self, make_offer: MakeOffer | None = None, made: dict[str, Any] | None = None) -> None:
+        self.make_offer, self.made = make_offer, dict(made or {})
         self._failures: dict[str, ShardwrightError] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"make_offer": None}
 
     def forget_failures(self) -> None:
         """Begin a new call. Within one, failures stand, since ranks may retry a compile unequally."""
         self._failures.clear()
 
-    def _best(self, item: Any, key: Callable[[Any], Any]) -> Any:
-        """The least of all ranks' items, and of equal ones the first rank's."""
-        # Here a rank that has failed on the way says so.
-        RankGroup.on(self.device_mesh).gather(None, "settle the plan")
-        for group in self.device_mesh.get_all_groups()[::-1] if self.device_mesh is not None else ():
-            items = [item] * dist.get_world_size(group)
-            if "fake" not in dist.get_backend(group):
-                dist.all_gather_object(items, item, group=group)
-            item = min(items, key=key)
-        return item
-
-    def _once(self, name: str, agree: Callable[[], Any]) -> Any:
-        if name not in self.made and name not in self._failures:
-            outcome = agree()
+    def adopt(self, name: str, offers: Sequence[Any]) -> None:
+        """Take the least of the ranked outcomes that ranks have offered, and of equal ones the first."""
+        if not name.startswith(_BID) and name not in self.made:
+            _, outcome = min(filter(None, offers), key=lambda offer: offer[0])
             (self._failures if isinstance(outcome, ShardwrightError) else self.made)[name] = outcome
+
+    def _offer(self, name: str, item: Any) -> Sequence[Any]:
+        if self.make_offer is not None:
+            return self.make_offer(name, item)
+        self.adopt(name, [item])
+        return [item]
+
+    def _once(self, name: str, offer: Callable[[], Any]) -> Any:
+        if name not in self.made and name not in self._failures:
+            self._offer(name, offer())
         if name in self._failures:
             raise self._failures[name]
         return self.made[name]
@@ -64,17 +69,18 @@ class Decisions(Decider):
     ) -> _Value:
         """The least of the values that the ranks compute."""
 
-        def order(outcome: Any) -> tuple[Any, ...]:
-            return (0,) if isinstance(outcome, ShardwrightError) else (1, key(outcome) if key else outcome)
+        def offer() -> Any:
+            if isinstance(outcome := _outcome(compute), ShardwrightError):
+                return (0,), outcome
+            return (1, key(outcome) if key else outcome), outcome
 
-        return self._once(name, lambda: self._best(_outcome(compute), order))
+        return self._once(name, offer)
 
     def by_one_rank(self, name: str, compute: Callable[[], _Value], load: int) -> _Value:
         """The value that the rank with the largest `load` computes."""
 
-        def agree() -> Any:
-            bid = (-load, dist.get_rank() if self.device_mesh is not None else 0)
-            answers = [_outcome(compute)] if self._best(bid, lambda other: other) == bid else []
-            return self._best(answers, lambda other: not other)[0]
+        def offer() -> Any:
+            bid = (-load, dist.get_rank() if dist.is_available() and dist.is_initialized() else 0)
+            return ((), _outcome(compute)) if min(self._offer(_BID + name, bid)) == bid else None
 
-        return self._once(name, agree)
+        return self._once(name, offer)

@@ -151,6 +151,7 @@ def require_same(
     facts: Facts,
     remedy: str,
     *,
+    about: str = "compare their calls",
     among: object = None,
     causes: Facts | None = None,
     origins: Facts | None = None,
@@ -159,14 +160,14 @@ def require_same(
 
     `causes` may differ as long as the facts do not, and otherwise explain them better.
     """
-    if rank_group.process_group is None:
+    if rank_group.rendezvous is None:
         return
     me, firsts = dist.get_rank(), dict[object, tuple[int, str]]()
-    for rank, key, theirs in rank_group.gather((me, among, digest(facts)), "compare their calls"):
+    for rank, key, theirs in rank_group.gather((me, among, digest(facts)), about):
         other, expected = firsts.setdefault(key, (rank, theirs))
         if theirs != expected:
             details: Any = (causes or {}, facts, origins or {}) if me in (other, rank) else None
-            first, second = filter(None, rank_group.gather(details, "compare their calls"))
+            first, second = filter(None, rank_group.gather(details, about))
             label, ours, theirs = (
                 first_difference(first[0], second[0])
                 or first_difference(first[1], second[1])

@@ -1,7 +1,7 @@
 """One rank's view of the mesh. Generated code knows it as `rt`."""
 
-from collections.abc import Collection, Mapping, Sequence
-from datetime import timedelta
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -18,10 +18,14 @@ from .collectives import Collectives, Finish, Incoming
 from .cuts import Cut, geometry
 from .gloo_collectives import GlooCollectives
 from .native_collectives import NativeCollectives
-from .rank_store import RankStore
+from .intents import Activity, Details, Exact, short_digest
+from .process_groups import apply_timeout, device_group, device_of, rendezvous_on, timeout_for
+from .rendezvous import Rendezvous
+from .sections import SECTIONS
 from .torch_transport import BatchedTransport, GlooTransport, TorchTransport
 
 _SEED_STEP = 0x2545F4914F6CDD1D
+_EAGER_OP = Activity("run an op on a sharded tensor")
 
 
 class Handle(NamedTuple):
@@ -35,36 +39,10 @@ def mesh_of(device_mesh: DeviceMesh) -> Mesh:
     return Mesh(tuple(names), tuple(device_mesh.shape))
 
 
-def device_of(device_mesh: DeviceMesh) -> torch.device:
-    kind = device_mesh.device_type
-    return (
-        torch.device(kind)
-        if kind == "cpu"
-        else torch.device(kind, torch.get_device_module(kind).current_device())
-    )
-
-
-@cache
-def group_of(ranks: tuple[int, ...], world: Any) -> Any:
-    """The process group of these ranks. Only they need to call it."""
-    return dist.new_group(list(ranks), use_local_synchronization=True)
-
-
-def _timeout(group: Any, device: torch.device) -> timedelta:
-    """The group's timeout, or the world's if the group has only torch's default.
-
-    Torch gives a mesh's groups that default, and not what the user gave `init_process_group`.
-    """
-    own, worlds = (
-        internals.timeout_of(g, device) or dist.default_pg_timeout for g in (group, dist.group.WORLD)
-    )
-    return worlds if own == dist.default_pg_timeout else own
-
-
 def _collectives(group: Any, device: torch.device) -> Collectives:
     """The transport and the algorithms that suit a process group's backend."""
     if device.type == "cpu" and "gloo" in dist.get_backend_config(group):
-        return GlooCollectives(GlooTransport(group, _timeout(group, device)))
+        return GlooCollectives(GlooTransport(group, timeout_for(group, device)))
     return NativeCollectives(BatchedTransport(group, device))
 
 
@@ -72,6 +50,7 @@ class Communicator:
     """One rank's `collectives` along each axis of a mesh.
 
     `world` holds every rank of the mesh, whose numbers in it are `ranks`, in row-major order.
+    Outside a section, each collective first meets the other ranks, and then runs to its end.
     """
 
     def __init__(
@@ -93,43 +72,60 @@ class Communicator:
         # The axes over which they are averaged, and the gradients that the running backward sends at once.
         self.local_axes: tuple[str, ...] = ()
         self.direct: Collection[str] = ()
-        # By axis, what the running program mixes into its messages' tags.
-        self.salts: Mapping[str, int] = {}
+        # Where all ranks meet, and where those that share this rank's batch do. Either may have no others.
+        self.everyone: Rendezvous | None = None
+        self.peers: Rendezvous | None = None
 
     @staticmethod
     def alone(device: torch.device) -> "Communicator":
         return Communicator(Mesh(), (), device, {})
 
     @staticmethod
-    def on(device_mesh: DeviceMesh) -> "Communicator":
+    def on(device_mesh: DeviceMesh, local_axes: tuple[str, ...] = ()) -> "Communicator":
         mesh, device = mesh_of(device_mesh), device_of(device_mesh)
-        along = {axis: _collectives(device_mesh.get_group(dim), device) for dim, axis in enumerate(mesh.axes)}
+        groups = {axis: device_mesh.get_group(dim) for dim, axis in enumerate(mesh.axes)}
+        along = {axis: _collectives(group, device) for axis, group in groups.items()}
         coordinate, ranks = tuple(device_mesh.get_coordinate() or ()), device_mesh.mesh.flatten().tolist()
-        return Communicator(mesh, coordinate, device, along, _collectives(dist.group.WORLD, device), ranks)
+        rt = Communicator(mesh, coordinate, device, along, _collectives(dist.group.WORLD, device), ranks)
+        rt.local_axes, rt.everyone = local_axes, rendezvous_on(device_mesh, ranks)
+        if rt.everyone is not None:
+            rt.peers = rendezvous_on(device_mesh, rt.ranks_beside(local_axes))
+            for group in groups.values():
+                apply_timeout(group, device)
+        return rt
+
+    @property
+    def has_other_batches(self) -> bool:
+        """Whether there are ranks with batches of their own, which may take other paths."""
+        return self.everyone is not self.peers
 
     @cached_property
-    def store(self) -> RankStore | None:
-        """The store that the mesh's ranks share, or None unless there are other processes."""
-        transport = self._world and self._world.transport
-        if not isinstance(transport, TorchTransport) or self.mesh.ranks == 1 or "fake" in dist.get_backend():
-            return None
-        return RankStore(self._ranks, _timeout(transport.group, self.device).total_seconds())
-
-    @cached_property
-    def _everyone(self) -> tuple[Collectives | None, Sequence[int]]:
-        """A group for messages between any two ranks of the mesh, and their numbers in it.
-
-        NCCL needs all of a group's ranks in its first call, so it must hold no others.
-        """
-        if not isinstance(self._world, NativeCollectives) or self._world.size == len(self._ranks):
+    def _any_to_any(self) -> tuple[Collectives | None, Sequence[int]]:
+        """A group for messages between any two ranks of the mesh, and their numbers in it."""
+        if not isinstance(self._world, NativeCollectives):
             return self._world, self._ranks
-        members = tuple(sorted(self._ranks))
-        transport = BatchedTransport(group_of(members, dist.group.WORLD), self.device)
-        return NativeCollectives(transport), [*map(members.index, self._ranks)]
+        group = device_group(tuple(sorted(self._ranks)), self.device)
+        transport = BatchedTransport(group, self.device, is_connected=group.size() > len(self._ranks))
+        return NativeCollectives(transport), [dist.get_group_rank(group, rank) for rank in self._ranks]
 
     def recent_failure(self) -> str:
         """A line for an error about what another rank has reported, if one has."""
-        return self.store.recent_failure() if self.store else ""
+        return self.everyone.store.recent_failure() if self.everyone else ""
+
+    @contextmanager
+    def agreed(self, axes: Iterable[str], what: str, key: object = None) -> Iterator[None]:
+        """A section for collectives along `axes`, once their ranks have all come to `what` with this `key`."""
+        is_first = not SECTIONS.depth
+        with SECTIONS:
+            wide = [axis for axis in axes if self.mesh.size(axis) > 1] if is_first else []
+            if wide and self.everyone is not None:
+                needs_all = self.peers is None or not set(wide).isdisjoint(self.local_axes)
+                ranks: Any = self.everyone if needs_all else self.peers
+                request = Exact(short_digest((what, key)))
+                intent = ranks.intent(_EAGER_OP, request, details=lambda: Details(what))
+                intent = intent._replace(what=lambda: what)
+                ranks.meet(intent, self.peers) if needs_all else ranks.agree(intent, self.everyone)
+            yield
 
     def ranks_beside(self, fixed: Sequence[str]) -> list[int]:
         """The ranks whose coordinates along the `fixed` axes are this one's."""
@@ -158,7 +154,14 @@ class Communicator:
     def _start(
         self, kind: str, axis: str, tensors: list[Any], details: list[Any], tag: int, *more: Any
     ) -> Handle:
-        tag ^= self.salts.get(axis, 0)
+        if not SECTIONS.depth and self.everyone is not None:
+            # Shapes may differ along other axes, and pieces that are gathered along any.
+            has_sizes = len(self.mesh.axes) == 1
+            shapes = [x.shape for x in tensors if kind in ("all_reduce", "reduce_scatter")]
+            key = [x.dtype for x in tensors], has_sizes and (details, shapes)
+            with self.agreed([axis], f"the {kind} over {axis!r}", key):
+                results = self._start(kind, axis, tensors, details, tag, *more).wait()
+            return Handle(lambda: results)
         if self.syncing or all(tensor is not None for tensor in tensors):
             return Handle(getattr(self.collectives[axis], kind)(tensors, details, tag, *more))
         present = [index for index, tensor in enumerate(tensors) if tensor is not None]
@@ -196,27 +199,27 @@ class Communicator:
         first, second = map(self.mesh.index, axes)
         other = list(self.coordinate)
         other[first], other[second] = other[second], other[first]
-        everyone, numbers = self._everyone
-        if tuple(other) == self.coordinate or everyone is None:
-            if everyone is not None:
-                everyone.exchange({}, {}, tag)()
+        group, numbers = self._any_to_any
+        if tuple(other) == self.coordinate or group is None:
+            if group is not None:
+                group.exchange({}, {}, tag)()
             copies = [tensor.clone() for tensor in tensors]
             return Handle(lambda: copies)
         position = 0
         for index, size in zip(other, self.mesh.sizes):
             position = position * size + index
         peer = numbers[position]
-        receive = everyone.exchange({peer: tensors}, {peer: [*map(Incoming, shapes, tensors)]}, tag)
+        receive = group.exchange({peer: tensors}, {peer: [*map(Incoming, shapes, tensors)]}, tag)
         return Handle(lambda: receive()[peer])
 
     def from_first(self, tensor: Tensor, axes: Sequence[str], what: str) -> Tensor:
         """Overwrite a dense tensor with the first rank's along each of `axes`."""
-        for axis in axes:
-            transport = self.collectives[axis].transport
-            if transport.size > 1 and tensor.numel():
-                wait = transport.broadcast(tensor)
+        with self.agreed(axes, f"the broadcast of {what}", (tensor.shape, tensor.dtype)):
+            for axis in axes:
+                transport = self.collectives[axis].transport
                 try:
-                    wait()
+                    if transport.size > 1 and tensor.numel():
+                        transport.broadcast(tensor)()
                 except CommunicationError as error:
                     label, cause = f"the broadcast of {what} over {axis!r}", error.__cause__ or error
                     raise CommunicationError.of(label, cause, self.recent_failure()) from cause

@@ -5,43 +5,34 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ... import torch_internals as internals
-from ...errors import CommunicationError, RankError, ShardwrightError
-from .communicator import device_of, group_of
-
-
-class _Message(NamedTuple):
-    """What a rank adds to a gather: its item, or why it has none."""
-
-    rank: int
-    about: str
-    item: Any = None
-    failure: str | None = None
+from ...errors import ShardwrightError
+from .intents import Activity, Comparison, Exchange, Intent
+from .process_groups import device_of, host_group, rendezvous_on
+from .rendezvous import Rendezvous
+from .sections import SECTIONS
 
 
 class RankGroup(NamedTuple):
-    """The ranks that hold a module. With no `process_group` there is one process, or the others are fake."""
+    """The ranks that hold a module. With no `rendezvous` there is one process, or the others are fake.
 
-    process_group: Any
+    Unless it `needs_all`, it stands for those that come to the same gather, while the others go their way.
+    """
+
+    rendezvous: Rendezvous | None
     device: torch.device
+    peers: Rendezvous | None = None
+    needs_all: bool = True
 
     @staticmethod
     def on(device_mesh: DeviceMesh | None) -> "RankGroup":
         if device_mesh is None:
             return RankGroup(None, torch.device("cpu"))
-        ranks = tuple(sorted(device_mesh.mesh.flatten().tolist()))
-        if "fake" in dist.get_backend():
-            group = None
-        elif len(ranks) == dist.get_world_size():
-            group = dist.group.WORLD
-        else:
-            group = device_mesh.get_group() if device_mesh.ndim == 1 else group_of(ranks, dist.group.WORLD)
-        return RankGroup(group, device_of(device_mesh))
+        rendezvous = rendezvous_on(device_mesh, device_mesh.mesh.flatten().tolist())
+        return RankGroup(rendezvous, device_of(device_mesh), rendezvous and rendezvous.usual_peers)
 
     @staticmethod
     def of(module: nn.Module) -> "RankGroup":
@@ -57,52 +48,28 @@ class RankGroup(NamedTuple):
 
     @property
     def rank(self) -> int:
-        return 0 if self.process_group is None else dist.get_rank(self.process_group)
+        return 0 if self.rendezvous is None else self.rendezvous.ranks.index(self.rendezvous.rank)
 
-    def _exchange(self, message: _Message) -> list[_Message]:
-        messages = [message] * dist.get_world_size(self.process_group)
-        try:
-            with internals.without_transforms():
-                dist.all_gather_object(messages, message, group=self.process_group)
-        except RuntimeError as error:
-            raise CommunicationError.of(
-                f"the all_gather in which the ranks {message.about}", error
-            ) from error
-        return messages
+    @property
+    def process_group(self) -> Any:
+        return None if self.rendezvous is None else host_group(self.rendezvous.ranks)
 
     def gather(self, item: Any, about: str) -> list[Any]:
         """Every rank's `item`. `about` says what for, as in "save to run/"."""
-        if self.process_group is None:
+        if self.rendezvous is None:
             return [item]
-        messages = self._exchange(_Message(dist.get_rank(), about, item))
-        for message in messages:
-            if message.failure is not None:
-                raise RankError(f"{message.failure}\n  This happened on rank {message.rank}.")
-        for message in messages:
-            if message.about != messages[0].about:
-                raise RankError(
-                    f"the ranks are out of step: rank {messages[0].rank} is to {messages[0].about}, and rank "
-                    f"{message.rank} is to {message.about}.\n  Make the same calls on all ranks."
-                )
-        return [message.item for message in messages]
+        request = Exchange() if self.needs_all else Comparison(about)
+        with SECTIONS:
+            return self.rendezvous.meet(Intent(Activity(about), request, item=item), self.peers)
 
     @contextmanager
     def sharing_errors(self, what: str) -> Iterator[None]:
-        """Raise on all ranks if the block fails on any.
-
-        The others learn of it in their next `gather`, so the block must not communicate in any other way.
-        """
+        """Raise on all ranks if the block fails on any. The others learn of it in their next meeting."""
         try:
             yield
-        except (RankError, CommunicationError):
-            raise
         except Exception as error:
-            # In nested blocks, the others have left the outer one by the time it sees the error.
-            if self.process_group is not None and not hasattr(error, "is_shared"):
-                vars(error)["is_shared"] = True
-                is_ours = isinstance(error, ShardwrightError)
-                failure = str(error) if is_ours else f"cannot {what}: {type(error).__name__}: {error}"
-                self._exchange(_Message(dist.get_rank(), what, failure=failure))
+            if self.rendezvous is not None:
+                self.rendezvous.fail(Activity(what), error, self.peers)
             raise
         self.gather(None, what)
 

@@ -66,9 +66,9 @@ class GlooTransport(TorchTransport):
 class BatchedTransport(TorchTransport):
     """A transport that starts all messages of a transfer in one batch and without tags, as NCCL needs."""
 
-    def __init__(self, group: Any, device: torch.device) -> None:
+    def __init__(self, group: Any, device: torch.device, is_connected: bool = False) -> None:
         super().__init__(group)
-        self._device, self._is_connected = device, False
+        self._device, self._is_connected = device, is_connected
 
     def transfer(self, sends: Sequence[PeerTensor], receives: Sequence[PeerTensor], tag: int) -> Pending:
         if not self._is_connected:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,7 +10,9 @@ from torch import Tensor
 from ... import torch_internals as internals
 from ...errors import UnsupportedError
 from ..comm.communicator import Communicator
-from ..tensors.dtensors import cut_of, layout_of, own_part, type_with
+from ..tensors.dtensors import layout_of, own_part, type_with
+from ..tensors.requests import Term, averaged, request_average
+from ..tensors.sources import named
 from ..tensors.subclasses import with_shard
 
 
@@ -21,7 +23,7 @@ class GradWatch:
         if parameter.grad is None:
             # Adding to it changes nothing, and yet its bits show whether it was zeroed.
             parameter.grad = with_shard(torch.full_like(own_part(parameter), -0.0), parameter)
-        self._rt, self._name, self._parameter, self._grad = rt, name, parameter, parameter.grad
+        self._rt, self._name, self.parameter, self._grad = rt, name, parameter, parameter.grad
         self._version, self._was_cleared = internals.version_of(self._grad), False
         self._hooks = [
             parameter.register_hook(self._look),
@@ -35,7 +37,7 @@ class GradWatch:
             internals.after_backward(partial(send_held, self._rt))
 
     def _look(self, gradient: Tensor | None = None) -> None:
-        if self._parameter.grad is not self._grad:
+        if self.parameter.grad is not self._grad:
             self._was_cleared = True
         elif not self._was_cleared and internals.version_of(self._grad) != self._version:
             self._was_cleared = True
@@ -50,22 +52,6 @@ class GradWatch:
         self._look()
         return self._was_cleared
 
-    def send(self, held: Tensor) -> None:
-        """Average a gradient that lies as the parameter does in use, and add it to `.grad`."""
-        rt, resting = self._rt, type_with(self._parameter, layout_of(self._parameter) or ())
-        tensor, held = resting.without(rt.local_axes), held.contiguous()
-        for axis, placement in resting.layout:
-            if axis in rt.local_axes:
-                (held,) = rt.reduce_scatter(
-                    axis, [held], [("avg", cut_of(tensor, axis, placement, rt))], 0
-                ).wait()
-                tensor = tensor.placed(axis, placement)
-        for axis in rt.local_axes:
-            if not resting.placement(axis).is_split:
-                (held,) = rt.all_reduce(axis, [held], ["avg"], 0).wait()
-        with torch.no_grad():
-            self._grad.add_(with_shard(held.to(self._grad.device, self._grad.dtype), self._parameter))
-
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
@@ -76,6 +62,17 @@ def drop_cleared(rt: Communicator) -> None:
         if name not in rt.held or watch.was_cleared():
             rt.held.pop(name, None)
             rt.watches.pop(name).close()
+
+
+def require_nothing_held(rt: Communicator) -> None:
+    drop_cleared(rt)
+    if rt.held and rt.syncing:
+        name = next(iter(rt.held))
+        rt.held.clear()
+        raise UnsupportedError(
+            f"the gradient of {name!r} was accumulated under no_sync and never sent, so it is dropped.\n"
+            "  Run the last backward of each step outside no_sync."
+        )
 
 
 def _is_hooked(parameter: Tensor) -> bool:
@@ -123,10 +120,22 @@ def prepare_backward(
 def send_held(rt: Communicator) -> None:
     """Deliver the gradients that the last backward has not taken along, since it used other parameters."""
     drop_cleared(rt)
+    held = {}
     for name in sorted(rt.watches):
         watch = rt.watches.pop(name)
         watch.close()
-        watch.send(rt.held.pop(name))
+        held[watch.parameter] = rt.held.pop(name)
+    sources = {
+        named(getattr(parameter, "contents", None), rt.everyone): own for parameter, own in held.items()
+    }
+    if held and rt.has_other_batches and None not in sources:
+        request_average(rt, cast(Any, sources), False)
+        return
+    for parameter, own in held.items():
+        resting, gradient = type_with(parameter, layout_of(parameter) or ()), cast(Tensor, parameter.grad)
+        with rt.agreed(rt.local_axes, f"the average of a gradient {list(parameter.shape)}"), torch.no_grad():
+            mean = averaged({None: Term(rt, resting, own, own.dtype)})[None]
+            gradient.add_(with_shard(mean.to(gradient.device, gradient.dtype), parameter))
 
 
 def watch_held(rt: Communicator, names: Sequence[str], arguments: Sequence[Tensor]) -> None:

@@ -12,6 +12,7 @@ from ... import torch_internals as internals
 from ...errors import BackwardError
 from ..comm.communicator import Communicator
 from ..tensors.dtensors import whole_of
+from ..tensors.requests import fate_at
 from .accumulation import prepare_backward, spare_hooks, watch_held
 from .observers import StepCall, observe
 from .phase import Phase
@@ -158,12 +159,13 @@ def _backward(ctx: Any, incoming: Sequence[Any], is_repeated: bool) -> tuple[Any
         prepare_backward(step.rt, step.names, arguments, [node for node, _ in ctx.next_functions])
     grads, sizes = step.unwrapped(slots, incoming, ctx.sizes), ctx.sizes
     assert step.backward is not None
+    fates = partial(_fates, step, ctx)
     try:
         if internals.any_autocast_enabled():
             with internals.without_autocast():
-                outputs, made = step.backward(step.rt, sizes, saved, grads)
+                outputs, made = step.backward(step.rt, sizes, saved, grads, fates=fates)
         else:
-            outputs, made = step.backward(step.rt, sizes, saved, grads)
+            outputs, made = step.backward(step.rt, sizes, saved, grads, fates=fates)
     finally:
         if arguments is not None:
             watch_held(step.rt, step.names, arguments)
@@ -174,6 +176,11 @@ def _backward(ctx: Any, incoming: Sequence[Any], is_repeated: bool) -> tuple[Any
     if call.after_backward is not None:
         call.after_backward(dict(zip(step.backward_slots, outputs)))
     return tuple(gradients)
+
+
+def _fates(step: Executable, ctx: Any) -> dict[str, str]:
+    nodes = ctx.next_functions
+    return {step.names[index]: fate_at(nodes[index][0]) for index in step.gradients}
 
 
 def _saved_for(ctx: Any, slots: tuple[int, ...], keeps_graph: bool) -> tuple[Executable, list[Tensor]]:

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from types import FrameType
 from typing import Any
@@ -12,9 +12,13 @@ import torch.distributed as dist
 from ... import torch_internals as internals
 from ...errors import CommunicationError
 from ..comm.communicator import Communicator, Handle
-from .profiling import collective_at, named_frame, with_ranges
+from ..comm.host_channel import AbsenceError
+from ..comm.sections import SECTIONS
+from .meetings import Fates, PhaseMeeting
+from .profiling import collective_at, first_collective, named_frame, with_ranges
 
 _COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute")
+_MOST_INPUTS_NAMED = 4
 
 
 class _LabellingCommunicator:
@@ -38,44 +42,55 @@ class _LabellingCommunicator:
 class Phase:
     """A generated forward or backward: `function`, which `source` defines.
 
-    `await_agreement` is called once, before the first run. `salts` go into the tags of each axis's messages,
-    so that ranks that run different programs never take each other's.
+    If other ranks may take part, it begins with a `meeting`. `inputs` names those of its arguments.
     """
 
     def __init__(
         self,
         source: str,
         function: Callable[..., Any],
-        await_agreement: Callable[[], None],
-        salts: Mapping[str, int],
+        meeting: PhaseMeeting | None = None,
+        inputs: Mapping[int, str] | None = None,
     ) -> None:
-        self._source, self._function, self._salts = source, function, salts
-        self._await_agreement: Callable[[], None] | None = await_agreement
+        self._source, self._function, self._meeting, self._inputs = source, function, meeting, inputs or {}
         self._profiled: Callable[..., Any] | None = None
         self._labelling: _LabellingCommunicator | None = None
 
-    def prepare(self) -> None:
-        if self._await_agreement is not None:
-            self._await_agreement()
-            self._await_agreement = None
+    def __call__(
+        self, rt: Communicator, sizes: tuple[int, ...], *tensors: Any, fates: Fates | None = None
+    ) -> Any:
+        if self._meeting is None:
+            return self._run(rt, sizes, tensors)
+        with SECTIONS:
+            describe = partial(self._describe, self._meeting.traffic.graph, sizes, tensors[0])
+            return self._meeting.run(lambda rt: self._run(rt, sizes, tensors), rt, sizes, describe, fates)
 
-    def __call__(self, rt: Communicator, *arguments: Any) -> Any:
-        if self._await_agreement is not None:
-            self.prepare()
-        rt.salts, function = self._salts, self._function
+    def _describe(self, graph: str, sizes: tuple[int, ...], arguments: Sequence[Any]) -> tuple[str, str]:
+        """The program, and its first collective, in words."""
+        shapes = [f"{name} {list(arguments[index].shape)}" for index, name in self._inputs.items()]
+        given = ", ".join(shapes[:_MOST_INPUTS_NAMED]) or (sizes and f"the sizes {list(sizes)}")
+        phase = self._function.__name__
+        first = first_collective(self._source, phase) or f"the meeting before {phase}"
+        return f"program {graph[:6]}{f' for {given}' if given else ''}", first
+
+    def _run(self, rt: Any, sizes: tuple[int, ...], tensors: Sequence[Any]) -> Any:
+        function = self._function
         if internals.is_profiling():
             function = self._profiled = self._profiled or with_ranges(self._source, function)
-        if self._labelling is None and rt.fails_late:
-            self._labelling = _LabellingCommunicator(rt, self._name_of)
+        labelling = None
+        if type(rt) is Communicator and rt.fails_late:
+            labelling = self._labelling = self._labelling or _LabellingCommunicator(rt, self._name_of)
         try:
-            return function(self._labelling or rt, *arguments)
+            return function(labelling or rt, sizes, *tensors)
         except (CommunicationError, dist.DistError) as error:
+            if isinstance(error.__cause__, AbsenceError):
+                raise
             what = self._name_of(self._position(error)[1])
             cause = error.__cause__ if isinstance(error, CommunicationError) else error
             raise CommunicationError.of(what, cause or error, rt.recent_failure()) from cause
         except BaseException as error:
-            if rt.store is not None:
-                rt.store.report_failure(
+            if rt.everyone is not None:
+                rt.everyone.store.report_failure(
                     f"raised {type(error).__name__} in {function.__name__}: {error}"[:400]
                 )
                 self._finish_collectives(self._position(error)[0])

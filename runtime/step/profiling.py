@@ -28,6 +28,16 @@ def collective_at(source: str, number: int, phase: str) -> str | None:
     return f"{text} ({place})" if place else text
 
 
+def first_collective(source: str, phase: str) -> str | None:
+    """The first collective of a phase, as `collective_at` names it."""
+    lines = source.split("\n")
+    start = next(number for number, line in enumerate(lines, 1) if line.startswith(f"def {phase}("))
+    body = itertools.takewhile(lambda pair: pair[1].startswith(" "), enumerate(lines[start:], start + 1))
+    return next(
+        (collective_at(source, number, phase) for number, line in body if _COLLECTIVE.search(line)), None
+    )
+
+
 def named_frame(name: str) -> Callable[..., Any]:
     """A function that calls its argument, and shows in stack traces as `name`."""
 

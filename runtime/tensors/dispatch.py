@@ -9,16 +9,14 @@ from torch.distributed.tensor import DTensor
 from ... import torch_internals as internals
 
 
-def mapped(change: Any, value: Any) -> Any:
+def mapped(change: Any, value: Any, kind: Any = Tensor) -> Any:
+    """`value` with `change` applied to each item of this `kind` in its lists, tuples and dicts."""
     if isinstance(value, list | tuple):
-        return (
-            [mapped(change, item) for item in value]
-            if isinstance(value, list)
-            else tuple(mapped(change, list(value)))
-        )
+        items = [mapped(change, item, kind) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
-        return {key: mapped(change, item) for key, item in value.items()}
-    return change(value) if isinstance(value, Tensor) else value
+        return {key: mapped(change, item, kind) for key, item in value.items()}
+    return change(value) if isinstance(value, kind) else value
 
 
 def as_class(cls: type[DTensor], tensor: Any) -> DTensor:

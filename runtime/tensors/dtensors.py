@@ -109,10 +109,15 @@ def cut_of(tensor: TensorType, axis: str, placement: Placement, rt: Communicator
     return (placement.dim, *itertools.chain(*cut.placement(axis).parts_of(cut.shape[placement.dim])))
 
 
-def gather(local: Tensor, tensor: TensorType, rt: Communicator) -> Tensor:
+def gather(local: Tensor, tensor: TensorType, rt: Communicator, what: str = "") -> Tensor:
     """The whole tensor, from each rank's shard."""
-    for axis, placement in reversed(tensor.layout):
-        if placement.is_split:
+    splits = [(axis, placement) for axis, placement in reversed(tensor.layout) if placement.is_split]
+    if not splits:
+        return local
+    with rt.agreed(
+        [axis for axis, _ in splits], f"the gather of {what or list(tensor.shape)}", (tensor, local.dtype)
+    ):
+        for axis, placement in splits:
             tensor = tensor.without([axis])
             (local,) = rt.all_gather(axis, [local], [cut_of(tensor, axis, placement, rt)], 0).wait()
     return local

@@ -11,7 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from ... import torch_internals as internals
 from ...sharding.tensor_type import Layout, TensorType
 from ..comm.communicator import Communicator
+from ..comm.sections import SECTIONS
 from .dtensors import boxes, cut_of, gather, local_shape, placements_of
+from .requests import Term, Wanted, averaged, request_average, request_gather
+from .sources import Derived, Named, Source, named
 
 
 class ParameterRule(NamedTuple):
@@ -23,8 +26,8 @@ class ParameterRule(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _communicator(device_mesh: DeviceMesh, identity: int) -> Communicator:
-    return Communicator.on(device_mesh)
+def _communicator(device_mesh: DeviceMesh, local_axes: tuple[str, ...], identity: int) -> Communicator:
+    return Communicator.on(device_mesh, local_axes)
 
 
 class ShardForm:
@@ -48,7 +51,7 @@ class ShardForm:
 
     @cached_property
     def rt(self) -> Communicator:
-        return _communicator(self.device_mesh, id(self.device_mesh))
+        return _communicator(self.device_mesh, self.local_axes, id(self.device_mesh))
 
     @cached_property
     def scalar(self) -> "ShardForm":
@@ -74,13 +77,27 @@ class ShardForm:
         tensor.contents = Contents(local, self)
         return tensor
 
-    def gather(self, local: Tensor) -> Tensor:
-        """The whole tensor, which is `local` itself if nothing is split."""
-        if self.split_axes and local.is_meta:
-            return local.new_empty(self.shape)
-        if self.split_axes and local.device != self.rt.device:
-            return gather(local.to(self.rt.device), self.type, self.rt).to(local.device)
-        return gather(local, self.type, self.rt)
+    @cached_property
+    def rests_split(self) -> bool:
+        """Whether ranks with other batches hold a part of it."""
+        return self.rt.has_other_batches and not set(self.split_axes).isdisjoint(self.local_axes)
+
+    def gather(self, local: Tensor, dtype: torch.dtype | None = None, source: Source | None = None) -> Tensor:
+        """The whole tensor, which is `local` itself if nothing is split.
+
+        With a `source`, ranks that have no use for it send their shards all the same.
+        """
+        if not self.split_axes or local.is_meta:
+            return (
+                local.new_empty(self.shape, dtype=dtype)
+                if self.split_axes
+                else local.to(dtype or local.dtype)
+            )
+        if source is not None and self.rests_split and not SECTIONS.depth:
+            (whole,) = request_gather(self.rt, [Wanted(source, dtype or local.dtype)])
+        else:
+            whole = gather(local.to(self.rt.device, dtype), self.type, self.rt, str(source or ""))
+        return whole.to(local.device)
 
     def take(self, whole: Tensor) -> Tensor:
         """A copy of this rank's shard of `whole`."""
@@ -92,21 +109,29 @@ class ShardForm:
         for place, local_place in self._boxes:
             local[local_place] = whole[place]
 
-    def averaged(self, own: Tensor) -> Tensor:
-        """This rank's shard of the mean, over the ranks with their own batches, of a whole gradient."""
-        rt, dtype = self.rt, own.dtype
+    def averaged(self, own: Tensor, source: Named | None = None, obstacle: Any = str) -> Tensor:
+        """This rank's shard of the mean, over the ranks with their own batches, of a whole gradient.
+
+        That of the parameter `source` is zero if the ranks take different paths: the mean comes later.
+        """
+        rt, tensor = self.rt, self.type.whole
         if own.is_meta or not self.local_axes:
             return self.take(own)
-        own = own.to(self._reduce_dtype(dtype)).contiguous()
-        tensor = self.type.whole
         for axis, placement in self.layout:
-            cut = cut_of(tensor, axis, placement, rt)
-            if axis in self.local_axes:
-                (own,) = rt.reduce_scatter(axis, [own], [("avg", cut)], 0).wait()
-            else:
-                own = rt.shard(axis, own, cut)  # pyright: ignore[reportAssignmentType]
-            tensor = tensor.placed(axis, placement)
-        return self.averaged_replicas(own).to(dtype)
+            if axis not in self.local_axes:
+                own = rt.shard(axis, own, cut_of(tensor, axis, placement, rt))  # pyright: ignore
+                tensor = tensor.placed(axis, placement)
+        if source is not None and rt.has_other_batches and not SECTIONS.depth:
+            means = request_average(rt, {source: own}, True, obstacle)
+            shape = local_shape(self.type, rt.mesh, rt.coordinate)
+            return own.new_zeros(shape) if means is None else means[source].to(own)
+        with rt.agreed(
+            self.local_axes, f"the average of a gradient {list(self.shape)}", (self.type, own.dtype)
+        ):
+            return averaged({None: self.term(own, own.dtype)})[None].to(own)
+
+    def term(self, own: Tensor | None, dtype: torch.dtype) -> Term:
+        return Term(self.rt, self.type, own, self._reduce_dtype(dtype))
 
     def averaged_replicas(self, local: Tensor) -> Tensor:
         """The mean of a shard's gradient over the ranks that hold that shard and have their own batches."""
@@ -136,6 +161,21 @@ def form_of(
     return _form(shape, layout, device_mesh, rule, id(device_mesh))
 
 
+class Recipe(NamedTuple):
+    """A tensor's `source`, which holds while it and its `operands` have the `versions` that they had."""
+
+    source: Derived
+    operands: tuple["Contents", ...]
+    versions: list[int]
+
+    @staticmethod
+    def versions_of(contents: Sequence["Contents"]) -> list[int]:
+        return [item.version for item in contents]
+
+    def is_current(self, result: "Contents") -> bool:
+        return self.versions == self.versions_of((*self.operands, result))
+
+
 class Contents:
     """The memory of a `WholeDTensor`, which its `.data`, its detached forms and its views share.
 
@@ -143,14 +183,13 @@ class Contents:
     tensors into which the ranks have written values of their own. Those are whole, and `home` is their form.
     """
 
-    __slots__ = ("form", "home", "is_parameter", "local")
-
-    # What is told before a parameter is read, while an eager forward runs.
-    before_read: ClassVar[list[Callable[["Contents"], None]]] = []
+    __slots__ = ("form", "home", "is_parameter", "local", "recipe")
 
     def __init__(self, local: Tensor, form: ShardForm) -> None:
         self.local, self.home, self.is_parameter = local, form, False
         self.form: ShardForm | None = form
+        # How other ranks can make their shards of it, if it was derived where paths may differ.
+        self.recipe: Recipe | None = None
 
     @property
     def root(self) -> "Contents":
@@ -161,9 +200,16 @@ class Contents:
         return whole
 
     def whole(self, dtype: torch.dtype | None = None) -> Tensor:
-        for tell in self.before_read if self.is_parameter else ():
-            tell(self)
-        return self.home.gather(self.local if dtype is None else self.local.to(dtype))
+        return self.home.gather(self.local, dtype, self.source() if self.home.split_axes else None)
+
+    def source(self) -> Source | None:
+        """The name by which other ranks can find their shards of it, if it has one."""
+        if self.is_parameter:
+            return named(self, self.home.rt.everyone)
+        if self.recipe is not None and self.recipe.is_current(self):
+            return self.recipe.source
+        everyone = self.home.rt.everyone
+        return named(self, everyone, is_gradient=True) if everyone is not None and everyone.joined else None
 
     def make_own(self, whole: Tensor) -> None:
         self.local, self.home, self.form = whole, self.home.unsplit(whole.shape), None

@@ -14,10 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import patches
 from ... import torch_internals as internals
-from ...errors import UnsupportedError
 from ...sharding.tensor_type import Layout
 from ..comm.communicator import Communicator
-from ..step.accumulation import drop_cleared
+from ..step.accumulation import require_nothing_held
 from .dtensors import whole_of
 from .forms import ParameterRule
 from .references import current, pass_on
@@ -54,16 +53,13 @@ class ParameterTracker:
         if cls._seen_by.get(optimizer) != (state := (cls.version, len(optimizer.param_groups))):
             cls._seen_by[optimizer] = state
             rebind(optimizer)
+        first = next((p for group in optimizer.param_groups for p in group["params"]), None)
+        if isinstance(first, WholeDTensor) and (everyone := first.contents.home.rt.everyone) is not None:
+            if everyone.updater is not None:
+                everyone.updater.before_step(optimizer, (*args[1:], *kwargs.values()))
+            everyone.optimizer_steps += 1
         for rt in cls.communicators:
-            drop_cleared(rt)
-            if rt.held and rt.syncing:
-                name = next(iter(rt.held))
-                rt.held.clear()
-                raise UnsupportedError(
-                    f"the gradient of {name!r} was accumulated under no_sync and never sent, so it is "
-                    "dropped.\n"
-                    "  Run the last backward of each step outside no_sync."
-                )
+            require_nothing_held(rt)
 
 
 WholeDTensor.on_resize = ParameterTracker.note_change

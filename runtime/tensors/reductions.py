@@ -41,11 +41,13 @@ def _splits(forms: tuple[ShardForm, ...], device: torch.device) -> list[tuple[st
 def _over_ranks(own: Tensor, forms: Sequence[ShardForm], combine: Callable[[Tensor], Tensor]) -> Tensor:
     """Combine each item of `own` along the axes that split its form."""
     rt, device = forms[0].rt, own.device
-    for axis, is_split in _splits(tuple(forms), device):
-        cut: Any = (0, 1, rt.mesh.size(axis), 1)
-        (parts,) = rt.all_gather(axis, [own[None].to(rt.device)], [cut], 0).wait()
-        combined = combine(parts).to(device)
-        own = combined if is_split is None else torch.where(is_split, combined, own)
+    splits = _splits(tuple(forms), device)
+    with rt.agreed([axis for axis, _ in splits], f"a reduction of {len(forms)} sharded tensors", own.dtype):
+        for axis, is_split in splits:
+            cut: Any = (0, 1, rt.mesh.size(axis), 1)
+            (parts,) = rt.all_gather(axis, [own[None].to(rt.device)], [cut], 0).wait()
+            combined = combine(parts).to(device)
+            own = combined if is_split is None else torch.where(is_split, combined, own)
     return own
 
 

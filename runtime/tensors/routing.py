@@ -70,6 +70,13 @@ _SPECIAL: dict[Any, Route] = {
 }
 
 
+def is_elementwise(func: Any) -> bool:
+    is_pointwise = torch.Tag.pointwise in func.tags and torch.Tag.nondeterministic_seeded not in func.tags
+    returns = [str(result.type) for result in internals.schema(func).returns]
+    is_primitive = func not in _SPECIAL and not internals.is_composite(func)
+    return is_primitive and (is_pointwise or func.overloadpacket in _ELEMENTWISE) and returns == ["Tensor"]
+
+
 @cache
 def route_of(func: Any) -> Route:
     if func in _SPECIAL:
@@ -91,10 +98,7 @@ def route_of(func: Any) -> Route:
         return _either(partial(on_lists_of_shards, writes=writes), each)
     if func in REDUCTIONS:
         return _either(REDUCTIONS[func], general)
-    is_pointwise = torch.Tag.pointwise in func.tags and torch.Tag.nondeterministic_seeded not in func.tags
-    if (is_pointwise or func.overloadpacket in _ELEMENTWISE) and [str(r.type) for r in schema.returns] == [
-        "Tensor"
-    ]:
+    if is_elementwise(func):
         return _either(partial(on_shards, writes=writes), general)
     return general
 

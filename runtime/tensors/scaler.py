@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from .dtensors import own_part
+from .forms import contents_of
 
 UNSCALE: Any = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
@@ -18,10 +19,14 @@ UNSCALE: Any = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 def unscale(op: Any, args: Any, kwargs: Any) -> None:
     gradients, found, inverse_scale = args
     op([*map(own_part, gradients)], own_part(found), own_part(inverse_scale))
+    ours = [contents.home for contents in map(contents_of, gradients) if contents is not None]
+    for rt, axis in dict.fromkeys((form.rt, axis) for form in ours for axis in form.split_axes):
+        (anywhere,) = rt.all_reduce(axis, [own_part(found).to(rt.device)], ["max"], 0).wait()
+        own_part(found).copy_(anywhere)
     axes = {
         (gradient.device_mesh, dim): None
         for gradient in gradients
-        if isinstance(gradient, DTensor)
+        if isinstance(gradient, DTensor) and contents_of(gradient) is None
         for dim, placement in enumerate(gradient.placements)
         if not placement.is_replicate()
     }

@@ -13,6 +13,7 @@ from torch.autograd.graph import increment_version
 
 from ... import torch_internals as internals
 from .forms import ShardForm, contents_of
+from .mirror import has_joined_ranks
 from .reductions import norms_of
 
 _ADAM_LISTS = 5
@@ -23,14 +24,14 @@ def total_norm(usual: Callable[..., Any], tensors: Any, *args: Any, **kwargs: An
     if type(tensors) is not list or not tensors or type(tensors[0]) is not ShardForm.tensor_class or not args:
         return usual(tensors, *args, **kwargs)
     with torch.no_grad():
-        if (norms := norms_of(tensors, float(args[0]))) is None:
+        if has_joined_ranks() or (norms := norms_of(tensors, float(args[0]))) is None:
             return usual(tensors, *args, **kwargs)
         return tensors[0].contents.form.scalar.wrap(usual([norms], *args, **kwargs))
 
 
 def scale(usual: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands in for the function with which `clip_grad_norm_` scales the gradients."""
-    if type(parameters) is not list or len(args) < 2:
+    if type(parameters) is not list or len(args) < 2 or has_joined_ranks():
         return usual(parameters, *args, **kwargs)
     limit, norm, options = args[0], contents_of(args[1]), args[2:]
     if norm is None or norm.form is None:
@@ -56,7 +57,7 @@ def adam(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     lists: Any = args[:_ADAM_LISTS]
     is_ours = len(lists) == _ADAM_LISTS and lists[0] and type(lists[0][0]) is ShardForm.tensor_class
     has_odd_options = any(type(x) is not Tensor for x in kwargs.values() if isinstance(x, Tensor))
-    if not is_ours or has_odd_options or kwargs.get("differentiable"):
+    if not is_ours or has_odd_options or has_joined_ranks() or kwargs.get("differentiable"):
         return usual(*args, **kwargs)
     try:
         forms = [tensor.contents.form for tensor in lists[0]]

@@ -6,16 +6,19 @@ gives a plain tensor, and a plain gradient is averaged when it reaches a paramet
 
 import copy
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor, Replicate
 
 from ... import patches
 from ... import torch_internals as internals
 from ...sharding.tensor_type import Layout
+from ..comm.rendezvous import Rendezvous
+from ..comm.sections import SECTIONS
 from . import updates
 from .dispatch import plain
 from .dtensors import blocks_of, type_with, whole_of
@@ -23,7 +26,10 @@ from .forms import Contents, ParameterRule, ShardForm, ViewContents, contents_of
 from .gathered import from_first_rank
 from .held import HeldDTensor
 from .references import current
+from .mirror import has_joined_ranks, route_apart
+from .requests import RETURNED, fate_at
 from .routing import route_of
+from .sources import named
 from .scaler import UNSCALE, unscale
 
 _DATA: Any = Tensor.data
@@ -51,6 +57,8 @@ class WholeDTensor(DTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Rendezvous.apart and not SECTIONS.depth:
+            return route_apart(func, args, kwargs or {})
         return route_of(func)(func, args, kwargs or {})
 
     @property
@@ -259,9 +267,10 @@ class _GradientHook:
 
     def __call__(self, gradient: Any) -> Any:
         contents = self.attributes["contents"]
-        if gradient is None or (type(gradient) is WholeDTensor and gradient.contents.form is contents.home):
+        is_laid_out = type(gradient) is WholeDTensor and gradient.contents.form is contents.home
+        if gradient is None or (is_laid_out and not has_joined_ranks()):
             return None
-        return _Average.apply(gradient, contents.home)
+        return _Average.apply(gradient, contents.home, contents, torch.is_grad_enabled())
 
 
 def as_parameter(tensor: Any) -> Any:
@@ -277,15 +286,24 @@ class _Average(torch.autograd.Function):
     """Turns each rank's own gradient into its shard of the mean. That is also its own derivative."""
 
     @staticmethod
-    def forward(ctx: Any, gradient: Tensor, form: ShardForm) -> Tensor:
+    def forward(ctx: Any, gradient: Tensor, form: ShardForm, of: Contents | None, has_graph: bool) -> Tensor:
         ctx.form, theirs = form, contents_of(gradient)
         whole = whole_of(gradient.to_dense() if gradient.is_sparse else gradient)
         is_shared = theirs is not None and theirs.root.form is not None
-        return form.wrap(form.take(whole) if is_shared else form.averaged(whole))
+        if is_shared and not has_joined_ranks():
+            return form.wrap(form.take(whole))
+        source = named(of, form.rt.everyone)
+        return form.wrap(form.averaged(whole, source, partial(_obstacle, source, form, has_graph)))
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return _Average.apply(grads[0], ctx.form).full_tensor(), None  # pyright: ignore
+        return _Average.apply(grads[0], ctx.form, None, True).full_tensor(), None, None, None  # pyright: ignore
+
+
+def _obstacle(source: Any, form: ShardForm, has_graph: bool) -> str:
+    """Why the gradient of the parameter `source` cannot be put off until backward ends, if it cannot."""
+    node = get_gradient_edge(source.tensor(form.rt.everyone)).node
+    return RETURNED if has_graph or fate_at(node) == "returned" else ""
 
 
 class _ToLocal(torch.autograd.Function):
