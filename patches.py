@@ -35,6 +35,11 @@ def paused_gc() -> Iterator[None]:
             gc.enable()
 
 
+def unfreeze_gc() -> None:
+    """Undo `gc.freeze`, so that `gc.get_objects` lists every object."""
+    gc.unfreeze()
+
+
 @contextmanager
 def profile_hook(hook: Callable[[FrameType, str, Any], object] | None) -> Iterator[None]:
     """Make `hook` this thread's profile function. With None it has none."""

@@ -45,6 +45,7 @@ UNIQUE = torch.ops.aten._unique.default
 
 any_autocast_enabled = _C._is_any_autocast_enabled
 without_transforms = _C._DisableFuncTorch
+without_torch_function = _C.DisableTorchFunctionSubclass
 without_autocast = _C._DisableAutocast
 is_profiling = _C._autograd._profiler_enabled
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
@@ -146,6 +147,17 @@ def dense_strides(shape: Sequence[Any]) -> list[Any]:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return _C._storage_id(tensor)
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False for the wrappers of `torch.func`."""
+    return _C._has_storage(tensor) and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors lie in its storage."""
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(storage._cdata) - 1
 
 
 def last_autograd_node() -> int:

@@ -16,6 +16,7 @@ from ...frontend.python.guards import Match
 from ...runtime.step.autograd import Executable, Sizes, apply_step
 from ...runtime.step.loading import load_source
 from ...runtime.step.observers import Gradients, watch_gradient_requests
+from ...runtime.tensors.aliases import ParameterAlias, refresh
 from ...runtime.tensors.dtensors import address_span, layout_of, own_part
 from ...runtime.tensors.held import HeldDTensor
 from ...runtime.tensors.parameters import ParameterTracker
@@ -47,6 +48,7 @@ class Program:
         self._assumed = assumed_slots(capture)
         self._inputs: list[int] = []
         self._derived: list[int] = []
+        self._aliases: list[int] = []
         self._takes_seed = False
         self._local_axes = owner.settings.info.local_axes
         self._writes = [
@@ -104,6 +106,9 @@ class Program:
         self._takes_seed = None in compilation.inputs
         trace, examples = self.capture.trace, compilation.examples
         self._derived = [index for index, example in enumerate(examples) if is_derived(example)]
+        self._aliases = [
+            index for index, example in enumerate(examples) if isinstance(example, ParameterAlias)
+        ]
         examples = [x.new_empty(0) if x is not None and is_derived(x) else x for x in examples]
         wrap_output, unwrap_incoming, wrap_gradient = {}, {}, {}
         for slot in host.forward_slots:
@@ -226,6 +231,8 @@ class Program:
         arguments = [given[index] for index in self._inputs]
         for index in self._derived:
             arguments[index] = cast(DTensor, arguments[index]).full_tensor()
+        for index in self._aliases:
+            refresh(arguments[index])
         return arguments
 
     def backward_outputs(

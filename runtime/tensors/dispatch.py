@@ -21,6 +21,12 @@ def mapped(change: Any, value: Any) -> Any:
     return change(value) if isinstance(value, Tensor) else value
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    mapped(found.append, value)
+    return found
+
+
 def as_class(cls: type[DTensor], tensor: Any) -> DTensor:
     return internals.new_dtensor(cls, internals.local_of(tensor), internals.spec_of(tensor))
 

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from .forms import ShardForm
+from .forms import ShardForm, contents_of
+
+_COPY = torch.ops.aten.copy_.default
 
 
 def on_shards(func: Any, args: Sequence[Any], kwargs: dict[str, Any], writes: bool) -> Any:
@@ -37,7 +39,11 @@ def on_shards(func: Any, args: Sequence[Any], kwargs: dict[str, Any], writes: bo
         return form.take(whole.expand(form.shape)) if whole.dim() and form.split_axes else whole
 
     result = func(*map(shard, args), **{name: shard(value) for name, value in kwargs.items()})
-    return target if writes else form.wrap(result)
+    if not writes:
+        return form.wrap(result)
+    if func is not _COPY or contents_of(args[1]) is not target.contents:
+        target.contents.writes += 1
+    return target
 
 
 def _weight(tensor: Any) -> tuple[int, int]:
@@ -86,10 +92,16 @@ def on_lists_of_shards(func: Any, args: Sequence[Any], kwargs: dict[str, Any], w
         return NotImplemented
     results = func(*locals_, **options)
     if writes:
-        # Torch leaves this to the kernel, which saw only the shards. Backward needs it to notice the write.
-        increment_version(args[0])
+        count_writes(args[0])
         return results
     return [*map(ShardForm.wrap, forms or (), results)]
+
+
+def count_writes(tensors: list[Any]) -> None:
+    """Tell autograd and aliases of a write to the shards. Torch leaves that to the kernel, which saw those."""
+    increment_version(tensors)
+    for tensor in tensors:
+        tensor.contents.writes += 1
 
 
 def _combines(form: ShardForm | None, target: ShardForm) -> bool:

@@ -143,14 +143,24 @@ class Contents:
     tensors into which the ranks have written values of their own. Those are whole, and `home` is their form.
     """
 
-    __slots__ = ("form", "home", "is_parameter", "local")
+    __slots__ = ("form", "home", "is_parameter", "local", "writes")
 
     # What is told before a parameter is read, while an eager forward runs.
     before_read: ClassVar[list[Callable[["Contents"], None]]] = []
 
     def __init__(self, local: Tensor, form: ShardForm) -> None:
-        self.local, self.home, self.is_parameter = local, form, False
+        self.local, self.home, self.is_parameter, self.writes = local, form, False, 0
         self.form: ShardForm | None = form
+
+    @property
+    def version(self) -> int:
+        """It grows with each write, also with one through `.data`, which autograd does not count."""
+        return self.writes + internals.versions([self.local])[0]
+
+    def move(self, local: Tensor, form: ShardForm) -> None:
+        """Hold the same value in another layout."""
+        version, self.local, self.home, self.form = self.version, local, form, form
+        self.writes += version - self.version
 
     @property
     def root(self) -> "Contents":

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from ... import torch_internals as internals
 from ...errors import UnsupportedError
-from .dispatch import mapped
+from .dispatch import mapped, tensors_in
 from .dtensors import layout_of, whole_of
 from .forms import Contents, ShardForm, contents_of, form_of
 
@@ -23,12 +23,6 @@ _LOOKUPS = {aten.embedding, aten._embedding_bag, aten._embedding_bag_forward_onl
 _OVERWRITES = {aten.copy_, aten.normal_, aten.uniform_, aten.bernoulli_, aten.random_, aten.exponential_}
 _FACTORIES = {aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full}
 _CHECKSUM_BYTES = 1 << 20
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    mapped(found.append, value)
-    return found
 
 
 def _is_shared(tensor: Tensor) -> bool:
@@ -107,6 +101,7 @@ def _differs_by_rank(whole: Tensor, form: ShardForm) -> bool:
 
 def _store(root: Contents, whole: Tensor, is_random: bool, may_differ: bool) -> None:
     """Make `whole` the value of `root`."""
+    root.writes += 1
     if root.form is None:
         root.local = whole
     elif may_differ and not root.is_parameter and _differs_by_rank(whole, root.form):

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, ClassVar
 
@@ -14,14 +15,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import patches
 from ... import torch_internals as internals
-from ...errors import UnsupportedError
+from ...errors import ShardingError, UnsupportedError
 from ...sharding.tensor_type import Layout
 from ..comm.communicator import Communicator
 from ..step.accumulation import drop_cleared
+from . import aliases
+from .aliases import Mirror
 from .dtensors import whole_of
-from .forms import ParameterRule
+from .forms import ParameterRule, contents_of
 from .references import current, pass_on
 from .subclasses import distribute, in_layout, like
+from .views import tensor_with
 from .whole import WholeDTensor, as_parameter
 
 
@@ -85,9 +89,9 @@ def _is_per_element(key: object, value: object, parameter: Tensor) -> bool:
     return isinstance(value, Tensor) and value.shape == parameter.shape and key != "step"
 
 
-def _live_optimizers() -> list[Optimizer]:
-    """All optimizers of the process. Their next step is too late to rebind for `zero_grad` or `unscale_`."""
-    return [item for item in gc.get_objects() if issubclass(type(item), Optimizer)]
+def _live(cls: type) -> list[Any]:
+    """All objects of a class in the process."""
+    return [item for item in gc.get_objects() if issubclass(type(item), cls)]
 
 
 def _from_first_rank(tensor: Tensor, rt: Communicator) -> Tensor:
@@ -99,12 +103,50 @@ def _from_first_rank(tensor: Tensor, rt: Communicator) -> Tensor:
     return rt.from_first(copy, rt.mesh.axes, "the initial weights")
 
 
+def _sharded_twin(old: nn.Parameter, device_mesh: DeviceMesh, rule: ParameterRule) -> Tensor | None:
+    """Another module's parameter that had the very memory of `old`, if the two can share their shards."""
+    for mirror in aliases.mirrors_of(old):
+        form = mirror.sharded.contents.home
+        if mirror.is_exactly(old) and (form.device_mesh, form.rule) == (device_mesh, rule):
+            return mirror.sharded
+    return None
+
+
+def _require_shareable(name: str, old: nn.Parameter, device_mesh: DeviceMesh, rule: ParameterRule) -> None:
+    if (
+        isinstance(old, aliases.ParameterAlias)
+        and old.requires_grad
+        and _sharded_twin(old, device_mesh, rule) is None
+    ):
+        raise ShardingError(
+            f"{name!r} shares its memory with a parameter that is sharded already, with another shape, mesh "
+            "or precision, and sharding it too would untie them.\n  Clone it, or load it without assign=True."
+        )
+
+
 @torch.inference_mode(False)
 @torch.no_grad()
 def _replacement(
-    old: nn.Parameter, layout: Layout, device_mesh: DeviceMesh, rt: Communicator, rule: ParameterRule
+    old: nn.Parameter,
+    layout: Layout,
+    device_mesh: DeviceMesh,
+    rt: Communicator,
+    rule: ParameterRule,
+    mirrors: list[Mirror],
 ) -> nn.Parameter:
-    new = nn.Parameter(distribute(_from_first_rank(old, rt), layout, device_mesh, rule), old.requires_grad)
+    """The sharded form of `old`. If other tensors share its storage, `mirrors` gets one for it."""
+    twin = _sharded_twin(old, device_mesh, rule)
+    aliases.refresh(old)
+    aliases.release(old)
+    if twin is not None:
+        relayout(new := nn.Parameter(twin, old.requires_grad), layout, device_mesh, rule)  # pyright: ignore
+    else:
+        whole = _from_first_rank(old, rt)
+        new = nn.Parameter(distribute(whole, layout, device_mesh, rule), old.requires_grad)
+        if aliases.has_plain_memory(old) and internals.storage_users(old) > 1:
+            if not torch.equal(old, whole := whole.to(old.device)):
+                old.data.copy_(whole)
+            mirrors.append(Mirror(old.detach(), new.detach()))
     vars(new).update(vars(old))
     if old.grad is not None:
         new.grad = distribute(_from_first_rank(old.grad, rt), layout, device_mesh, rule)
@@ -120,6 +162,10 @@ def relayout(parameter: DTensor, layout: Layout, device_mesh: DeviceMesh, rule: 
     """Change a parameter's layout in place, so that all who hold the parameter keep holding it."""
     if (changed := in_layout(parameter, layout, device_mesh, rule)) is not parameter:
         gradient, parameter.grad = parameter.grad, None
+        if (contents := contents_of(parameter)) is not None and contents.form is not None:
+            # Its `.data`, its views and earlier state dicts have these very contents.
+            contents.move(changed.contents.local, changed.contents.home)  # pyright: ignore
+            changed = tensor_with(contents)
         internals.become(parameter, changed)
         as_parameter(parameter)
         parameter.grad = None if gradient is None else like(gradient, parameter)
@@ -136,6 +182,10 @@ def distribute_parameters(
     """Make DTensors of the parameters whose ids are the keys of `layouts`. Ties are kept."""
     # Holding them keeps their ids their own.
     replaced: list[nn.Parameter] = []
+    mirrors: list[Mirror] = []
+    for name, old in module.named_parameters():
+        if id(old) in layouts:
+            _require_shareable(name, old, device_mesh, rule)
     for owner in module.modules():
         for name, old in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
             if id(old) not in layouts:
@@ -144,15 +194,25 @@ def distribute_parameters(
             if isinstance(new := current(old), DTensor):
                 relayout(new, layouts[id(old)], device_mesh, rule)
             else:
-                new = _replacement(old, layouts[id(old)], device_mesh, rt, rule)
+                new = _replacement(old, layouts[id(old)], device_mesh, rt, rule, mirrors)
             if new is not old:
                 replaced.append(old)
                 setattr(owner, name, new)
             if not getattr(owner, "_loads_whole_tensors", False):
                 owner.register_load_state_dict_pre_hook(_accept_whole_tensors)
                 vars(owner)["_loads_whole_tensors"] = True
+    if mirrors := _still_shared(mirrors):
+        patches.unfreeze_gc()
+        aliases.follow_all(mirrors, _live(Tensor))
     if replaced:
-        ParameterTracker.note_change(_live_optimizers())
+        # An optimizer's next step is too late to rebind it for `zero_grad` or `unscale_`.
+        ParameterTracker.note_change(_live(Optimizer))
+
+
+def _still_shared(mirrors: list[Mirror]) -> list[Mirror]:
+    """Those whose storage holds more than mirrors, unlike a file that was mapped for the module alone."""
+    counts = Counter(internals.storage_id(mirror.memory) for mirror in mirrors)
+    return [m for m in mirrors if internals.storage_users(m.memory) > counts[internals.storage_id(m.memory)]]
 
 
 def install(module: nn.Module, values: Mapping[int, Tensor]) -> None:
@@ -181,6 +241,10 @@ def _accept_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str,
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         value = state.get(prefix + name)
         if isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.shape == parameter.shape:
+            for mirror in aliases.mirrors_of(value):
+                if mirror.sharded.contents is contents_of(parameter) and mirror.is_exactly(value):
+                    # Its own entry in a state dict from before sharding, so nothing is sent or changed.
+                    value = mirror.sharded.detach()
             on_device = (
                 value if parameter.is_meta or isinstance(value, DTensor) else value.to(parameter.device)
             )

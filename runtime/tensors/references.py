@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ... import torch_internals as internals
 from ...errors import ShardingError, UnsupportedError
+from .aliases import has_plain_memory
 from .dispatch import mapped
 from .dtensors import address_span
 from .forms import ViewContents, contents_of
@@ -59,11 +60,6 @@ def pass_on(old: Any, new: nn.Parameter) -> None:
     old.__class__, old.replacement = ReplacedParameter, new
 
 
-def _has_own_memory(tensor: Tensor) -> bool:
-    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_dense and not tensor.is_meta and tensor.numel() > 0
-
-
 def _share_elements(first: Tensor, second: Tensor) -> bool:
     """Whether tensors with overlapping spans have elements in common, unlike the columns of one matrix."""
     if first.dtype != second.dtype or (first.is_contiguous() and second.is_contiguous()):
@@ -95,8 +91,9 @@ def require_untied(tensors: Mapping[str, Tensor]) -> None:
             other, first = roots.setdefault(contents.root, (name, contents))
             if other != name and (isinstance(contents, ViewContents) != isinstance(first, ViewContents)):
                 refuse(other, name)
-        elif _has_own_memory(tensor):
-            spans.append((*address_span(tensor), name))
+        elif has_plain_memory(tensor):
+            with internals.without_torch_function():
+                spans.append((*address_span(tensor), name))
     open_spans: list[tuple[int, str]] = []
     for start, stop, name in sorted(spans):
         open_spans = [span for span in open_spans if span[0] > start]

@@ -8,6 +8,7 @@ import torch
 
 from ... import torch_internals as internals
 from . import gathered, views
+from .dispatch import tensors_in
 from .dtensors import whole_of
 from .elementwise import on_lists_of_shards, on_shards, one_by_one
 from .forms import contents_of, form_of
@@ -101,7 +102,7 @@ def route_of(func: Any) -> Route:
 
 def _any_one(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run a foreach op on lists of one tensor, which need not be ours."""
-    if not any(map(contents_of, gathered.tensors_in((args, kwargs)))):
+    if not any(map(contents_of, tensors_in((args, kwargs)))):
         return func(*args, **kwargs)
     return (gathered.writing if internals.schema(func).is_mutable else gathered.reading)(func, args, kwargs)
 

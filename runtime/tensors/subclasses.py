@@ -86,7 +86,7 @@ def in_layout(
         return distribute(whole_of(tensor), layout, device_mesh, rule)
     if rule is None or rule_of(tensor) == rule:
         return tensor
-    return wrapper(type_with(tensor, layout), device_mesh, rule)(internals.local_of(tensor).detach())
+    return wrapper(type_with(tensor, layout), device_mesh, rule)(own_part(tensor).detach())
 
 
 def like(tensor: Tensor, model: DTensor) -> DTensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ... import torch_internals as internals
+from .elementwise import count_writes
 from .forms import ShardForm, contents_of
 from .reductions import norms_of
 
@@ -68,5 +69,5 @@ def adam(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return usual(*args, **kwargs)
     if not all(forms) or [*map(len, shards)] != [*map(len, lists)]:
         return usual(*args, **kwargs)
-    increment_version(lists[0])
+    count_writes(lists[0])
     return usual(*shards, *args[_ADAM_LISTS:], **kwargs)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...errors import ShardwrightError
 from .dtensors import blocks_of, own_part
+from .forms import contents_of
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # A file is mapped into memory, and what is read of it stays resident until it is closed.
@@ -42,6 +43,9 @@ class StoredTensor(NamedTuple):
     def read_into(self, tensor: Tensor) -> None:
         """Read what this rank holds of `tensor`, and nothing else."""
         local = own_part(tensor)
+        if whole := contents_of(tensor):
+            # Also on a rank whose shard is empty.
+            whole.writes += 1
         if not self.shape:
             with safe_open(self.file, "pt") as file:
                 local.copy_(file.get_tensor(self.name))

@@ -5,6 +5,7 @@ gives a plain tensor, and a plain gradient is averaged when it reaches a paramet
 """
 
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, ClassVar
@@ -25,9 +26,12 @@ from .held import HeldDTensor
 from .references import current
 from .routing import route_of
 from .scaler import UNSCALE, unscale
+from .views import tensor_with
 
 _DATA: Any = Tensor.data
 _REQUIRES_GRAD: Any = Tensor.requires_grad
+# These functions take the shape of `to_local()` for that of the layer, which here computes as a whole one.
+_LAYER_SIZERS = {("peft.tuners.tuners_utils", "_get_in_out_features")}
 
 
 class _FlatContext(tuple[Any, ...]):
@@ -55,7 +59,18 @@ class WholeDTensor(DTensor):
 
     @property
     def pieces(self) -> Layout:
-        return self.contents.home.layout
+        return self._caught_up().contents.home.layout
+
+    @property
+    def placements(self) -> tuple[Any, ...]:
+        return internals.spec_of(self._caught_up()).placements
+
+    def _caught_up(self) -> "WholeDTensor":
+        """Itself, with the shard and the placements that it has since its parameter was last laid out."""
+        contents = self.contents
+        if contents.is_parameter and contents.form and internals.local_of(self) is not contents.local:
+            internals.become(self, tensor_with(contents))
+        return self
 
     @property
     def data(self) -> Tensor:
@@ -96,7 +111,9 @@ class WholeDTensor(DTensor):
         return whole.redistribute(device_mesh, placements, **options)
 
     def to_local(self, *, grad_placements: Any = None) -> Tensor:
-        contents = self.contents
+        contents, caller = self.contents, sys._getframe(1)
+        if (caller.f_globals.get("__name__"), caller.f_code.co_name) in _LAYER_SIZERS:
+            return torch.empty(self.shape, dtype=self.dtype, device="meta")
         if contents.form is None:
             return self.full_tensor() if self.requires_grad else contents.whole()
         if not torch.is_grad_enabled():

@@ -62,3 +62,19 @@ def test_lora(name, axes, from_meta, tmp_path):
     expected = train(eager, optimizer_of(eager), range(3))
     on_ranks(axes, check_training, name, eager, expected, tmp_path, from_meta)
     assert_same_state(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"), eager, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "axes", [{"tp": 2}, pytest.param({"dp": 2, "tp": 2}, marks=pytest.mark.slow)], ids=str
+)
+def test_adapters_that_are_added_after_the_layouts_have_settled(axes):
+    eager = with_adapters(build("llama")[0])
+    expected = train(eager, optimizer_of(eager), range(2))
+
+    def work(mesh):
+        base = sw.compile(build("llama")[0], mesh, plan_for(mesh), batch="global", example_inputs=batch_at(0))
+        model = with_adapters(base)
+        assert train(model, optimizer_of(model), range(2)) == pytest.approx(expected, rel=1e-5)
+        assert_same_state(model, eager, 1e-4)
+
+    on_ranks(axes, work)
