@@ -272,11 +272,11 @@ def unfused_rnns() -> Iterator[None]:
 
 
 def intercept_gradient_requests(
-    on_hook: Callable[[Any, Any], Any], on_retain: Callable[[Any], None], on_backward: Callable[..., Any]
+    on_hook: Callable[..., Any], on_retain: Callable[[Any], None], on_backward: Callable[..., Any]
 ) -> None:
-    """Tell `on_retain` of each `retain_grad`, and offer each hook to `on_hook`, which may return a handle.
+    """Tell `on_retain` of each `retain_grad`, and leave each hook and each backward pass to the other two.
 
-    `on_backward` runs each backward pass, and gets torch's entry to its engine first.
+    They get torch's own function before its arguments.
     """
     import torch
 
@@ -286,7 +286,7 @@ def intercept_gradient_requests(
 
     @wraps(plain_hook)
     def register_hook(self: Any, hook: Any) -> Any:
-        return on_hook(self, hook) or plain_hook(self, hook)
+        return on_hook(plain_hook, self, hook)
 
     @wraps(plain_retain)
     def retain_grad(self: Any) -> None:

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,6 +52,8 @@ is_profiling = _C._autograd._profiler_enabled
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 scaled_mm = torch._scaled_mm
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+# False while a backward runs that was given `inputs`, and so may leave parts of the graph out.
+is_whole_backward = torch.autograd._is_checkpoint_valid
 has_function_mode = _C._is_torch_function_mode_enabled
 
 # How to read and set the global switches that a program might leave changed.
@@ -139,6 +142,11 @@ def without_saved_tensor_hooks() -> Iterator[None]:
     finally:
         for hooks in reversed(suspended):
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def rebuilt_tuple(cls: Any, items: Sequence[Any]) -> tuple[Any, ...]:
+    """A tuple of class `cls`. Torch's take a sequence, and named ones must bypass their own constructor."""
+    return cls(items) if hasattr(cls, "n_fields") else tuple.__new__(cls, items)
 
 
 def dense_strides(shape: Sequence[Any]) -> list[Any]:
@@ -361,6 +369,23 @@ def move_hooks(old: Any, new: Any) -> None:
             set_first_hook(new, first)
     if after is not None:
         new._post_accumulate_grad_hooks = after
+
+
+def is_counting_hook(hook: Any) -> bool:
+    """Whether it is one of `register_multi_grad_hook`'s, which expects a call for each node that runs."""
+    return getattr(hook, "__qualname__", "").endswith("get_inner_hook.<locals>.inner_hook")
+
+
+def skip_if_all_absent(hook: Any) -> None:
+    """Keep a counting hook from calling the user's function with no gradient at all."""
+    cell = hook.__closure__[hook.__code__.co_freevars.index("fn")]
+    if getattr(cell.cell_contents, "func", None) is not _unless_all_absent:
+        cell.cell_contents = partial(_unless_all_absent, cell.cell_contents)
+
+
+def _unless_all_absent(function: Callable[[Any], None], gradients: Sequence[Any]) -> None:
+    if any(gradient is not None for gradient in gradients):
+        function(gradients)
 
 
 def will_accumulate(node: Any) -> bool:

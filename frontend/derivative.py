@@ -1,7 +1,8 @@
 """Captures a backward pass as a forward, so that it can have a backward of its own or stop half-way."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +10,12 @@ import torch
 from .. import torch_internals as internals
 from .capture import Capture, CapturedInput, CapturedOutput, Capturer, CaptureTarget
 from .python.effects import Effects
-from .symbolic import History, Symbols
+from .symbolic import Symbols
+from .trace import Traced
 
 
 class Derivative(NamedTuple):
-    """A backward pass of a call.
+    """A backward pass of a call that makes a graph.
 
     The outputs in `slots` get gradients, and those in `replaced` have their total gradient replaced, as by a
     hook. These are further inputs, in this order, and `differentiable` says which of them are. It returns the
@@ -25,7 +27,19 @@ class Derivative(NamedTuple):
     differentiable: tuple[bool, ...]
     of_slots: tuple[int, ...]
     of_inputs: tuple[str, ...]
-    creates_graph: bool
+
+
+@dataclass
+class _DerivativeCapture(Capture):
+    """The last of a `chain` of derivatives of `call`, each of the one before."""
+
+    call: CaptureTarget
+    chain: tuple[Derivative, ...]
+
+
+def chain_of(capture: Capture) -> tuple[Derivative, ...]:
+    """The derivatives that lead from a model's call to `capture`."""
+    return capture.chain if isinstance(capture, _DerivativeCapture) else ()
 
 
 def gradient_name(order: int, index: int) -> str:
@@ -60,12 +74,12 @@ class _DerivativeCapturer(Capturer):
             outputs[slot].register_hook(lambda _, gradient=gradient: gradient)
         leaves = {item.name: leaf for item, leaf in zip(self.inputs, self._leaves)}
         wanted = [outputs[slot] for slot in derivative.of_slots] + [leaves[x] for x in derivative.of_inputs]
-        with self._running(), internals.without_autocast(), torch.set_grad_enabled(derivative.creates_graph):
+        with self._running(), internals.without_autocast(), torch.enable_grad():
             gradients = torch.autograd.grad(
                 [outputs[slot] for slot in derivative.slots],
                 wanted,
                 given[: len(derivative.slots)],
-                create_graph=derivative.creates_graph,
+                create_graph=True,
                 allow_unused=True,
             )
             gradients = [None if gradient is None else gradient.clone() for gradient in gradients]
@@ -74,15 +88,13 @@ class _DerivativeCapturer(Capturer):
 
 
 def capture_derivative(
-    target: CaptureTarget,
-    chain: Sequence[Derivative],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    history: History,
-    reach: str,
+    capture: Capture, derivative: Derivative, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Capture:
-    """Trace one call of `target` and then each derivative of the one before, with none of their effects."""
-    return _DerivativeCapturer(target, Symbols(history, reach), chain).run(args, kwargs)
+    """Trace the call behind `capture` again, and then each derivative in turn, with none of their effects."""
+    call = capture.call if isinstance(capture, _DerivativeCapture) else capture.target
+    chain, symbols = (*chain_of(capture), derivative), capture.symbols
+    capturer = _DerivativeCapturer(call, Symbols(copy.deepcopy(symbols.history), symbols.reach), chain)
+    return _DerivativeCapture(**vars(capturer.run(args, kwargs)), call=call, chain=chain)
 
 
 def with_totals(capture: Capture, slots: Sequence[int]) -> Capture:
@@ -94,3 +106,32 @@ def with_totals(capture: Capture, slots: Sequence[int]) -> Capture:
         trace=replace(trace, outputs=[*trace.outputs, *totals], gradients={}),
         outputs=[*capture.outputs, *(CapturedOutput("state", None, False) for _ in totals)],
     )
+
+
+def with_given_totals(capture: Capture, slots: Sequence[int]) -> Capture:
+    """A capture whose backward takes the gradients of these outputs for their whole ones, as from a hook."""
+    trace = capture.trace
+    given = {slot: trace.totals[slot].again() for slot in slots}
+    new = {old[slot]: given[slot] for slot in slots for old in (trace.incoming, trace.totals)}
+
+    def renamed(argument: Any) -> Any:
+        if isinstance(argument, list | tuple) and any(isinstance(item, Traced) for item in argument):
+            return type(argument)(map(renamed, argument))
+        return new.get(argument, argument) if isinstance(argument, Traced) else argument
+
+    backward = []
+    for call in trace.backward:
+        # A value knows its call, so each is made anew. What led to a replaced total is left unused.
+        results = [result and result.again() for result in call.results]
+        arguments, mutates = [*map(renamed, call.arguments)], [*map(renamed, call.mutates)]
+        backward.append(replace(call, arguments=arguments, results=results, mutates=mutates))
+        for old, result in zip(filter(None, call.results), filter(None, results)):
+            new.setdefault(old, result)
+    trace = replace(
+        trace,
+        backward=backward,
+        incoming=trace.incoming | given,
+        gradients={index: renamed(value) for index, value in trace.gradients.items()},
+        totals={slot: renamed(value) for slot, value in trace.totals.items()},
+    )
+    return replace(capture, trace=trace)

@@ -5,8 +5,7 @@ backward does not hold is traced from the model again. The results are plain, so
 averages them.
 """
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -16,18 +15,26 @@ from torch.distributed.tensor import DTensor
 
 from ...errors import BackwardError
 from ...frontend.capture import Capture
-from ...frontend.derivative import Derivative, capture_derivative, gradient_name, with_totals
+from ...frontend.derivative import (
+    Derivative,
+    capture_derivative,
+    chain_of,
+    gradient_name,
+    with_given_totals,
+    with_totals,
+)
 from ...frontend.python.guards import Match, autocast_state
-from ...runtime.step.autograd import Sizes
-from ...runtime.step.observers import Gradients
+from ...runtime.step.autograd import Executable, Sizes
+from ...runtime.step.observers import Gradients, Upstream
 from ..ranks.facts import digest
 from .compilation import compiling
 from .kept_arguments import restored
+from .overwritten import Overwritten
 from .owner import Owner
 
 
 class Derivatives:
-    """Those of one capture, which is itself the `chain` of derivatives of a call of `target`.
+    """Those of one capture, which may itself be a derivative of a call.
 
     `inputs` are those of its inputs that the step takes, and `compile` makes a `Program`.
     """
@@ -35,26 +42,49 @@ class Derivatives:
     def __init__(
         self, capture: Capture, owner: Owner, inputs: Sequence[int], compile: Callable[..., Any]
     ) -> None:
-        self._capture, self._owner, self._compile = capture, owner, compile
-        self.target, self.chain = capture.target, list[Derivative]()
+        self._capture, self._owner, self._inputs, self._compile = capture, owner, inputs, compile
         self.names = [capture.inputs[index].name for index in inputs]
         self._autocast = autocast_state() or [(False, None)] * 2
         self._programs: dict[Derivative, list[Any]] = {}
-        self._totals: dict[tuple[object, ...], Any] = {}
+        self._edited: dict[tuple[object, ...], Any] = {}
+        self._upstream: dict[int, Upstream] = {}
+
+    def upstream(self, slot: int) -> Upstream:
+        if slot not in self._upstream:
+            trace = self._capture.trace
+            absent = trace.absent_without([slot])
+            reached = {index for index, gradient in trace.gradients.items() if gradient not in absent}
+            self._upstream[slot] = Upstream(
+                [place for place, index in enumerate(self._inputs) if index in reached],
+                {other for other, total in trace.totals.items() if total not in absent},
+            )
+        return self._upstream[slot]
+
+    def edited(self, slots: tuple[int, ...], replaced: Collection[int], totals: Sequence[int] = ()) -> Any:
+        """A program from the backward that is traced already, in which hooks have `replaced` some totals.
+
+        With `totals` it gives the whole gradients of those outputs, and none for the inputs.
+        """
+        if replaced and self._capture.backward_effects is not None:
+            raise BackwardError(
+                "a hook changes the gradient of an output that feeds others, but backward also has hooks "
+                "with effects.\n  Register the hook inside forward."
+            )
+        program = self._edited.get(key := (slots, tuple(replaced), tuple(totals)))
+        if program is None or not program.still_fits_parameters():
+            captured = with_given_totals(self._capture, [*replaced]) if replaced else self._capture
+            captured = with_totals(captured, totals) if totals else captured
+            program = self._edited[key] = self._agreed(captured, {tuple(captured.outputs): slots}, key)
+        return program
 
     def totals(
-        self, call: "ProgramCall", incoming: Gradients, of_slots: Sequence[int]
+        self, call: "ProgramCall", incoming: Gradients, replaced: Gradients, of_slots: Sequence[int]
     ) -> list[Tensor | None]:
-        """The whole gradients of some outputs, from the backward that is traced already."""
-        trace, slots = self._capture.trace, tuple(incoming)
-        if not incoming.keys() <= trace.incoming.keys():
-            raise BackwardError(f"backward could not be compiled: {self._capture.backward_error}")
-        reached = [slot for slot in of_slots if slot in trace.totals]
-        program = self._totals.get(key := (slots, *reached))
-        if program is None or not program.still_fits_parameters():
-            captured = with_totals(self._capture, reached)
-            program = self._totals[key] = self._agreed(captured, {tuple(captured.outputs): slots}, key)
-        made = program.backward_outputs(slots, call.given, call.sizes, call.seed, incoming)
+        """The whole gradients of some outputs."""
+        trace, incoming = self._capture.trace, {**incoming, **replaced}
+        slots, reached = tuple(sorted(incoming)), [slot for slot in of_slots if slot in trace.totals]
+        program = self.edited(slots, replaced, reached)
+        made = program.backward_outputs(slots, call.given, call.sizes, call.seed, incoming) if reached else {}
         totals = {slot: made.get(len(trace.outputs) + index) for index, slot in enumerate(reached)}
         return [*map(totals.get, of_slots)]
 
@@ -70,15 +100,17 @@ class Derivatives:
     def run(self, call: "ProgramCall", derivative: Derivative, gradients: list[Tensor]) -> Any:
         args, kwargs = restored(call.passed)
         with ExitStack() as modes:
+            if call.overwritten is not None:
+                modes.enter_context(call.overwritten.undone((args, kwargs)))
             modes.enter_context(torch.enable_grad())
             for kind, (is_on, dtype) in zip(("cpu", "cuda"), self._autocast):
                 modes.enter_context(torch.autocast(kind, dtype, enabled=is_on))
             self._require_repeatable(self._capture.guard(args, kwargs), call.sizes)
             program, (tensors, sizes, objects) = self._find(derivative, args, kwargs)
         given = {item.name: tensor for item, tensor in zip(self._capture.inputs, call.given)}
-        given |= {gradient_name(len(self.chain), index): x for index, x in enumerate(gradients)}
+        given |= {gradient_name(len(chain_of(self._capture)), index): x for index, x in enumerate(gradients)}
         tensors = [given.get(item.name, x) for item, x in zip(program.capture.inputs, tensors)]
-        return program((tensors, sizes, objects), args, kwargs, call.seed)
+        return program((tensors, sizes, objects), args, kwargs, call)
 
     def _require_repeatable(self, match: Match | None, sizes: Sizes) -> None:
         parameters = [item.example for item in self._capture.inputs if item.role == "param"]
@@ -91,8 +123,7 @@ class Derivatives:
         else:
             return
         raise BackwardError(
-            "double backward, or a hook that changes an output's gradient, must trace forward again, "
-            f"but {cause}.\n  Take the gradient, or register the hook, inside forward."
+            f"double backward must trace forward again, but {cause}.\n  Take the gradient inside forward."
         )
 
     def _find(self, derivative: Derivative, args: Any, kwargs: Any) -> tuple[Any, Match]:
@@ -103,12 +134,10 @@ class Derivatives:
                     return program, match
                 programs.remove(program)
                 break
-        symbols, chain = self._capture.symbols, [*self.chain, derivative]
         with compiling():
-            history = copy.deepcopy(symbols.history)
-            captured = capture_derivative(self.target, chain, args, kwargs, history, symbols.reach)
-            program = self._agreed(captured, {}, derivative)
-        program.derivatives.target, program.derivatives.chain = self.target, chain
+            program = self._agreed(
+                capture_derivative(self._capture, derivative, args, kwargs), {}, derivative
+            )
         programs.append(program)
         return program, program.guard(args, kwargs)
 
@@ -121,19 +150,23 @@ class ProgramCall(NamedTuple):
     sizes: Sizes
     seed: Tensor | None
     passed: Any
+    overwritten: Overwritten | None
     after_backward: Callable[[dict[int, Tensor]], None] | None
+
+    def upstream(self, slot: int) -> Upstream:
+        return self.derivatives.upstream(slot)
+
+    def step_with(self, slots: tuple[int, ...], replaced: Collection[int]) -> Executable:
+        return self.derivatives.edited(slots, replaced).executable(slots)
 
     def gradients(
         self, incoming: Gradients, replaced: Gradients, of_slots: Sequence[int], of_arguments: Sequence[int]
     ) -> list[Tensor | None]:
-        if not replaced and not of_arguments and not torch.is_grad_enabled():
-            return self.derivatives.totals(self, incoming, of_slots)
+        if not torch.is_grad_enabled():
+            return self.derivatives.totals(self, incoming, replaced, of_slots)
         given = [*incoming.values(), *replaced.values()]
         given = [(x.full_tensor() if isinstance(x, DTensor) else x).contiguous() for x in given]
-        creates_graph = torch.is_grad_enabled()
-        flags = tuple(creates_graph and x.requires_grad for x in given)
+        flags = tuple(x.requires_grad for x in given)
         names = tuple(self.derivatives.names[index] for index in of_arguments)
-        derivative = Derivative(
-            tuple(incoming), tuple(replaced), flags, tuple(of_slots), names, creates_graph
-        )
+        derivative = Derivative(tuple(incoming), tuple(replaced), flags, tuple(of_slots), names)
         return self.derivatives.run(self, derivative, given)

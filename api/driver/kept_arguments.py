@@ -7,27 +7,20 @@ graph, which Python cannot collect.
 import copy
 import dataclasses
 import weakref
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from ...frontend.python.state import rebuilt_tuple
+from ...runtime.tensors.dispatch import mapped
 
 
 class _WeakArgument(weakref.ref[Any]):
     """An object that is no container, which is kept only while the caller keeps it."""
 
 
-def _rebuilt(value: Any, convert: Any) -> Any:
-    if isinstance(value, tuple):
-        items = [_rebuilt(item, convert) for item in value]
-        return value if all(a is b for a, b in zip(items, value)) else rebuilt_tuple(type(value), items)
-    if type(value) is list:
-        return [_rebuilt(item, convert) for item in value]
-    if type(value) is dict:
-        return {key: _rebuilt(item, convert) for key, item in value.items()}
-    return convert(value)
+def _is_leaf(value: object) -> bool:
+    return not isinstance(value, tuple) and type(value) not in (list, dict)
 
 
 def _weakened(value: Any) -> Any:
@@ -43,9 +36,20 @@ def are_flat(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def kept(arguments: Any, copies: Mapping[int, Tensor]) -> Any:
     """`copies` stand in, by id, for the tensors that forward writes to."""
-    return _rebuilt(arguments, lambda value: copies[id(value)] if id(value) in copies else _weakened(value))
+    return mapped(lambda x: copies[id(x)] if id(x) in copies else _weakened(x), arguments, _is_leaf)
+
+
+def kept_loosely(value: Any, inputs: Container[int]) -> Any:
+    """As `kept`, for what may be an earlier call's output. Only tensors with ids in `inputs` are held."""
+
+    def loosened(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item if id(item) in inputs else None
+        return _WeakArgument(item) if hasattr(item, "__weakref__") and not callable(item) else item
+
+    return mapped(loosened, value, _is_leaf)
 
 
 def restored(arguments: Any) -> Any:
     """What `kept` was given, with None for each object that has gone."""
-    return _rebuilt(arguments, lambda value: value() if isinstance(value, _WeakArgument) else value)
+    return mapped(lambda x: x() if isinstance(x, _WeakArgument) else x, arguments, _is_leaf)

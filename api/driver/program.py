@@ -30,6 +30,7 @@ from ..ranks.facts import Facts
 from .compilation import assumed_slots, compiling
 from .derivatives import Derivatives, ProgramCall
 from .kept_arguments import are_flat, kept
+from .overwritten import Overwritten, argument_places
 from .owner import Owner
 
 Convert = Callable[[Tensor, Sizes], Tensor]
@@ -64,6 +65,7 @@ class Program:
         self.origins: Facts = {}
         self.traffic: Facts = {}
         self._has_flat_arguments: bool | None = None
+        self._argument_places: set[int] | None = None
         # The inputs that the step gets copies of, since backward must read them as they were.
         self._copied = {index for _, index in self._writes} if self._is_differentiable else set()
         if self._is_differentiable:
@@ -85,19 +87,20 @@ class Program:
         last = self._last_gradient_slots
         # When `checkpoint` repeats a call it must save the same tensors, whatever has happened since.
         follows_last = last and not internals.has_saved_tensor_hooks()
-        return self._executable(last.get(self._outputs, self._assumed) if follows_last else self._assumed)
+        return self.executable(last.get(self._outputs, self._assumed) if follows_last else self._assumed)
 
-    def _executable(self, slots: tuple[int, ...]) -> Executable:
+    def executable(self, slots: tuple[int, ...]) -> Executable:
         return self._executables.get(slots) or self._compile(slots)
 
     def _variant(self, slots: tuple[int, ...]) -> Executable:
+        step = self.executable(slots)
+        self._last_gradient_slots[self._outputs] = slots
+        return step
+
+    def _compile(self, slots: tuple[int, ...]) -> Executable:
         if not set(slots) <= self.capture.trace.incoming.keys():
             error = self.capture.backward_error
             raise BackwardError(f"backward could not be compiled: {error}") from error
-        self._last_gradient_slots[self._outputs] = slots
-        return self._executable(slots)
-
-    def _compile(self, slots: tuple[int, ...]) -> Executable:
         with compiling():
             compilation = self.owner.plan(self.capture, slots)
             host = compilation.lower()
@@ -199,9 +202,11 @@ class Program:
         return internals.local_of(in_layout(grad, self._concrete(tensor, symbols, sizes).layout, mesh))
 
     def __call__(
-        self, match: Match, args: tuple[Any, ...], kwargs: dict[str, Any], seed: Tensor | None = None
+        self, match: Match, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: ProgramCall | None = None
     ) -> Any:
+        """Run it. A derivative names the call that it has `repeated`."""
         tensors, sizes, objects = match
+        seed, overwritten = (None, None) if repeated is None else (repeated.seed, repeated.overwritten)
         step, given = self._current(), tensors
         if self._writes:
             self._require_apart(tensors)
@@ -218,14 +223,20 @@ class Program:
             if not self._has_flat_arguments:
                 passed = kept(passed, {id(tensors[index]): given[index] for _, index in self._writes})
             after = partial(self._after_backward, match) if self.capture.backward_effects else None
-            call = ProgramCall(self.derivatives, given, sizes, seed, passed, after)
+            overwritten = Overwritten() if objects and repeated is None else overwritten
+            call = ProgramCall(self.derivatives, given, sizes, seed, passed, overwritten, after)
             outputs = apply_step(step, sizes, call, *arguments)
         else:
             with torch.no_grad():
                 outputs = step.run(arguments, sizes)[0]
         if self._writes:
             self._write_back(dict(enumerate(outputs)), tensors)
-        return self.capture.effects(outputs, sizes, objects)
+        if overwritten is None or repeated is not None:
+            return self.capture.effects(outputs, sizes, objects)
+        if self._argument_places is None:
+            self._argument_places = argument_places(objects, (args, kwargs))
+        with overwritten.recording(objects, self._argument_places, tensors):
+            return self.capture.effects(outputs, sizes, objects)
 
     def _arguments(self, given: list[Tensor]) -> list[Tensor]:
         arguments = [given[index] for index in self._inputs]
@@ -244,7 +255,7 @@ class Program:
         incoming: Gradients,
     ) -> dict[int, Tensor]:
         """The outputs that backward makes, from a run outside autograd and with no effects."""
-        step = self._executable(slots)
+        step = self.executable(slots)
         seeds = [seed] if self._takes_seed and seed is not None else []
         saved = step.run([*self._arguments(given), *seeds], sizes)[1]
         assert step.backward is not None

@@ -94,6 +94,9 @@ class _UnlessAbsent(NamedTuple):
 
 def _spared(hook: Any) -> Any:
     is_ours = isinstance(hook, _UnlessAbsent) or isinstance(getattr(hook, "__self__", None), GradWatch)
+    if internals.is_counting_hook(hook):
+        internals.skip_if_all_absent(hook)
+        return hook
     return hook if is_ours else _UnlessAbsent(hook)
 
 

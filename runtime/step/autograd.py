@@ -1,6 +1,6 @@
 """A compiled step as one node of torch's autograd graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -13,7 +13,7 @@ from ...errors import BackwardError
 from ..comm.communicator import Communicator
 from ..tensors.dtensors import whole_of
 from .accumulation import prepare_backward, spare_hooks, watch_held
-from .observers import StepCall, observe
+from .observers import StepCall, observe, wanted_arguments
 from .phase import Phase
 
 Sizes: TypeAlias = tuple[int, ...]
@@ -139,12 +139,14 @@ def _backward(ctx: Any, incoming: Sequence[Any], is_repeated: bool) -> tuple[Any
         return tuple(gradients)
     given = ctx.arguments
     call, keeps_graph = ctx.step_call, is_repeated or internals.backward_keeps_graph()
+    replaced: dict[int, Tensor] = {}
     if ctx.observers or torch.is_grad_enabled():
         _require_unchanged(ctx, range(len(ctx.arguments)))
-        by_slot = {slot: incoming[slot] for slot in slots}
-        if (replaced := observe(ctx, call, by_slot)) or torch.is_grad_enabled():
-            nodes = enumerate(ctx.next_functions)
-            wanted = [index for index, (node, _) in nodes if internals.is_gradient_wanted(node)]
+        by_slot, wanted = {slot: incoming[slot] for slot in slots}, wanted_arguments(ctx)
+        replaced = observe(ctx, call, by_slot, wanted)
+        if not wanted:
+            return tuple(gradients)
+        if torch.is_grad_enabled():
             for index, gradient in zip(wanted, call.gradients(by_slot, replaced, (), wanted)):
                 gradients[3 + index] = gradient
             if not keeps_graph:
@@ -152,8 +154,10 @@ def _backward(ctx: Any, incoming: Sequence[Any], is_repeated: bool) -> tuple[Any
                 _spend(ctx, slots)
             spare_hooks(given, gradients[3:])
             return tuple(gradients)
+        incoming = [replaced.get(slot, gradient) for slot, gradient in enumerate(incoming)]
+        slots = tuple(sorted({*slots, *replaced}))
     arguments = ctx.arguments if ctx.step.rt.watches or not ctx.step.rt.syncing else None
-    step, saved = _saved_for(ctx, slots, keeps_graph)
+    step, saved = _saved_for(ctx, slots, replaced, keeps_graph)
     if arguments is not None:
         prepare_backward(step.rt, step.names, arguments, [node for node, _ in ctx.next_functions])
     grads, sizes = step.unwrapped(slots, incoming, ctx.sizes), ctx.sizes
@@ -176,10 +180,12 @@ def _backward(ctx: Any, incoming: Sequence[Any], is_repeated: bool) -> tuple[Any
     return tuple(gradients)
 
 
-def _saved_for(ctx: Any, slots: tuple[int, ...], keeps_graph: bool) -> tuple[Executable, list[Tensor]]:
+def _saved_for(
+    ctx: Any, slots: tuple[int, ...], replaced: Collection[int], keeps_graph: bool
+) -> tuple[Executable, list[Tensor]]:
     step: Executable = ctx.step
     is_intact = not ctx.spent and (not ctx.shown or internals.versions(ctx.shown) == ctx.shown_versions)
-    if slots == step.slots and is_intact:
+    if slots == step.slots and is_intact and not replaced:
         _require_unchanged(ctx, step.saved_arguments)
         saved = list(ctx.saved_tensors)
         for index in step.overwritten if keeps_graph else ():
@@ -188,12 +194,12 @@ def _saved_for(ctx: Any, slots: tuple[int, ...], keeps_graph: bool) -> tuple[Exe
             internals.release_saved_tensors(ctx)
     else:
         # Other outputs got gradients than forward assumed, or the caller wrote to one that was saved.
-        step = step.variant(slots)
+        step = ctx.step_call.step_with(slots, replaced) if replaced else step.variant(slots)
         _require_unchanged(ctx, step.needed_arguments)
         if not keeps_graph:
             internals.release_saved_tensors(ctx)
         saved = step.run(ctx.arguments, ctx.sizes)[1]
-    if not keeps_graph and step.is_last:
+    if not keeps_graph and step.is_last and (len(step.conflicts) == 1 or internals.is_whole_backward()):
         ctx.arguments = ctx.shown = ctx.step_call = None
     elif not keeps_graph:
         _spend(ctx, slots)
@@ -203,7 +209,12 @@ def _saved_for(ctx: Any, slots: tuple[int, ...], keeps_graph: bool) -> tuple[Exe
 def _spend(ctx: Any, slots: tuple[int, ...]) -> None:
     """Note a backward that frees its graph. Outputs that share none of it may still have their own."""
     conflicts = ctx.step.conflicts
-    ctx.spent, ctx.shown = frozenset(ctx.spent).union(*(conflicts[slot] for slot in slots)), None
+    spent = frozenset[int]().union(*(conflicts[slot] for slot in slots))
+    if not internals.is_whole_backward():
+        # It has not gone past the outputs behind which nothing was wanted.
+        wanted, upstream = set(wanted_arguments(ctx)), ctx.step_call.upstream
+        spent = {slot for slot in spent if not wanted.isdisjoint(upstream(slot).arguments)} or {*slots}
+    ctx.spent, ctx.shown = frozenset(ctx.spent).union(spent), None
     if len(ctx.spent) == len(conflicts):
         ctx.arguments = ctx.step_call = None
 

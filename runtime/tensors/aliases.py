@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -55,7 +55,7 @@ class Mirror:
 class SharedStorage:
     """The mirrors in one storage. It lives as long as any alias does."""
 
-    by_id: "weakref.WeakValueDictionary[int, SharedStorage]" = weakref.WeakValueDictionary()
+    by_id: ClassVar["weakref.WeakValueDictionary[int, SharedStorage]"] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self.mirrors: list[Mirror] = []

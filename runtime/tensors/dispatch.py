@@ -1,5 +1,7 @@
 """What the dispatch of our DTensor subclasses shares: walking operands, and changing a tensor's class."""
 
+import operator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,16 +11,22 @@ from torch.distributed.tensor import DTensor
 from ... import torch_internals as internals
 
 
-def mapped(change: Any, value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return (
-            [mapped(change, item) for item in value]
-            if isinstance(value, list)
-            else tuple(mapped(change, list(value)))
-        )
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, Tensor)
+
+
+def mapped(change: Any, value: Any, is_leaf: Callable[[Any], bool] = _is_tensor) -> Any:
+    """`value` with `change` applied to the leaves in its lists, tuples and dicts."""
+    if is_leaf(value):
+        return change(value)
+    if isinstance(value, list):
+        return [mapped(change, item, is_leaf) for item in value]
+    if isinstance(value, tuple):
+        items = [mapped(change, item, is_leaf) for item in value]
+        return value if all(map(operator.is_, items, value)) else internals.rebuilt_tuple(type(value), items)
     if isinstance(value, dict):
-        return {key: mapped(change, item) for key, item in value.items()}
-    return change(value) if isinstance(value, Tensor) else value
+        return {key: mapped(change, item, is_leaf) for key, item in value.items()}
+    return value
 
 
 def tensors_in(value: Any) -> list[Tensor]:

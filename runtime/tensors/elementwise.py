@@ -98,7 +98,7 @@ def on_lists_of_shards(func: Any, args: Sequence[Any], kwargs: dict[str, Any], w
 
 
 def count_writes(tensors: list[Any]) -> None:
-    """Tell autograd and aliases of a write to the shards. Torch leaves that to the kernel, which saw those."""
+    """Tell autograd and aliases of a write. Torch leaves that to the kernel, which saw only the shards."""
     increment_version(tensors)
     for tensor in tensors:
         tensor.contents.writes += 1

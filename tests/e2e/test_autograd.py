@@ -114,7 +114,51 @@ def offloaded(model, x):
     return loss, loss
 
 
+def hooks_on_every_output(model, x):
+    loss, high, low = outputs = model(x)
+    seen = []
+    for index, output in enumerate(outputs):
+        output.register_hook(lambda gradient, index=index: seen.append(gradient.sum() + 1000 * index))
+    low.retain_grad()
+    for root, inputs in [(loss + low.sum(), model.c.weight), (loss, high), (high.sum(), model.a.bias)]:
+        torch.autograd.grad(root, inputs, retain_graph=True)
+    assert low.grad.ne(0).any()
+    return loss, lambda: torch.stack([*seen, low.grad.sum()])
+
+
+def hooks_on_several_outputs_at_once(model, x):
+    loss, high, low = model(x)
+    seen = []
+
+    def note(gradients):
+        seen.extend(torch.tensor(-7.0) if gradient is None else gradient.sum() for gradient in gradients)
+
+    torch.autograd.graph.register_multi_grad_hook([high, low, model.a.weight, model.c.bias], note)
+    torch.autograd.graph.register_multi_grad_hook([high], lambda gradient: note([gradient]), mode="any")
+    with torch.autograd.graph.register_multi_grad_hook([loss, high], note):
+        low.sum().backward(retain_graph=True)
+    loss.backward(inputs=[model.b.weight], retain_graph=True)
+    return loss, lambda: torch.stack(seen).sort().values
+
+
+def backward_in_two_halves(model, x):
+    loss, high, _ = model(x)
+    slope, of_head = torch.autograd.grad(loss, [high, model.c.weight])
+    return (high * slope).sum(), of_head
+
+
+def backward_up_to_an_output(model, x):
+    loss, high, low = model(x)
+    (loss + high.sum()).backward(inputs=[high], retain_graph=True)
+    loss.backward(inputs=[low, model.b.bias])
+    return model(x)[0], lambda: torch.cat([high.grad, low.grad])
+
+
 SCRIPTS = [
+    hooks_on_every_output,
+    hooks_on_several_outputs_at_once,
+    backward_in_two_halves,
+    backward_up_to_an_output,
     gradient_penalty,
     third_derivative,
     hooks_that_change_gradients,
@@ -204,6 +248,52 @@ def test_double_backward_after_the_model_has_changed_is_refused():
     loss, model.power = model(x), 3
     with pytest.raises(sw.ShardwrightError, match="has changed since"):
         torch.autograd.grad(loss, x, create_graph=True)
+
+
+class History:
+    def __init__(self):
+        self.past, self.rows = torch.ones(1, 4), []
+
+
+@pytest.mark.parametrize(
+    "script",
+    [gradient_penalty, hooks_that_change_gradients, pytest.param(third_derivative, marks=pytest.mark.slow)],
+)
+def test_derivatives_see_the_state_that_forward_saw(script):
+    def body(m, x, history):
+        m.calls += 1
+        history.past = torch.cat([history.past, x.detach()])
+        history.rows.append(len(history.past))
+        return layers(m, x * m.calls / history.rows[-1] + history.past.mean(0))
+
+    def train(model):
+        history = History()
+
+        def twice(x):
+            first = model(x, history)
+            model(x * 2, history)
+            return first
+
+        return run(script, twice, rows(0)), model.calls, history.rows, history.past
+
+    model, eager = sw.compile(net(body, calls=0)), net(body, calls=0)
+    torch.testing.assert_close(train(model), train(eager), rtol=1e-4, atol=1e-4)
+    assert_same_gradients(model, eager, tolerance=1e-4)
+
+
+def test_overwritten_state_keeps_no_earlier_output_alive():
+    def body(m, x, history):
+        m.last = history.past = m.a(x)
+        return m.last.sum()
+
+    model, history = sw.compile(net(body, last=None)), History()
+    model(rows(0), history)
+    first = weakref.ref(model.last)
+    model(rows(0), history := History())
+    second, model.last = weakref.ref(model.last), None
+    del history
+    gc.collect()
+    assert first() is None and second() is None
 
 
 def test_a_hook_that_would_miss_a_part_is_refused():
