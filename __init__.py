@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from .api.check import check
     from .api.entry import compile, no_sync, shard
     from .api.explain import explain
-    from .api.plans import FSDP, Auto, DataParallel, TensorParallel
     from .api.join import join
+    from .api.plans import FSDP, Auto, DataParallel, TensorParallel
     from .api.state.checkpoint import load_checkpoint, save_checkpoint
     from .api.state.export import export
     from .api.state.materialize import materialize

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -10,19 +10,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ... import torch_internals as internals
 from ...errors import CommunicationError
 from ...sharding.mesh import Mesh
 from ..seeding import SEEDS, draw_seed, kept_with
 from .collectives import Collectives, Finish, Incoming
 from .cuts import Cut, geometry
 from .gloo_collectives import GlooCollectives
-from .native_collectives import NativeCollectives
 from .intents import Activity, Details, Exact, short_digest
+from .native_collectives import NativeCollectives
 from .process_groups import apply_timeout, device_group, device_of, rendezvous_on, timeout_for
 from .rendezvous import Rendezvous
 from .sections import SECTIONS
-from .torch_transport import BatchedTransport, GlooTransport, TorchTransport
+from .torch_transport import BatchedTransport, GlooTransport
 
 _SEED_STEP = 0x2545F4914F6CDD1D
 _EAGER_OP = Activity("run an op on a sharded tensor")

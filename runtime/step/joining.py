@@ -22,7 +22,7 @@ from ..comm.sections import SECTIONS
 from ..tensors.dispatch import mapped
 from ..tensors.dtensors import own_part
 from ..tensors.forms import contents_of
-from ..tensors.mirror import cannot_repeat, have_repeated, received, sent, with_all_ranks
+from ..tensors.repeats import cannot_repeat, have_repeated, received, sent, with_all_ranks
 from ..tensors.sources import Named, named
 
 # What `GradScaler` hands to a fused optimizer for one step.
@@ -201,11 +201,11 @@ class Updater:
         source, companions = missed.index(min(missed)), self._companions()
         own = None
         if self._everyone.ranks[source] == self._everyone.rank:
-            states = {key: mapped(sent, item.state_dict()) for key, item in companions.items()}
+            states = {key: item.state_dict() for key, item in companions.items()}
             own = {key: _settings(optimizer) for key, optimizer in self._optimizers.items()}, states
-        settings, states = received(self._exchanged(own)[source], self._everyone)
+        settings, states = self._exchanged(own)[source]
         for key, optimizer in self._optimizers.items() if self._repeated_steps else ():
-            for group, theirs in zip(optimizer.param_groups, settings.get(key, ())):
+            for group, theirs in zip(optimizer.param_groups, received(settings.get(key, ()), self._everyone)):
                 group.update(theirs)
         for key in states.keys() & companions.keys() if self._repeated_steps else ():
             companions[key].load_state_dict(states[key])

@@ -161,9 +161,13 @@ class Derived:
 
     def tensor(self, rendezvous: Rendezvous) -> Any:
         packet, overload = self.op.split(".")
-        args, kwargs = mapped(lambda x: x.tensor(rendezvous), (self.args, self.kwargs), (Named, Derived))
+        args, kwargs = mapped(lambda x: x.tensor(rendezvous), (self.args, self.kwargs), is_source)
         with torch.no_grad(), internals.without_autocast():
             return getattr(getattr(torch.ops.aten, packet), overload)(*args, **kwargs)
 
 
 Source = Named | Derived
+
+
+def is_source(value: object) -> bool:
+    return isinstance(value, Source)

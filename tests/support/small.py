@@ -37,7 +37,7 @@ def twins(mesh, model=None, **options):
     return sw.compile(model, mesh, plan_for(mesh), example_inputs=rows(0), **options), eager
 
 
-def _batches(mesh):
+def place_among_batches(mesh):
     """This rank's place among those with their own batches, and their number."""
     index, count = 0, 1
     for axis, size, place in zip(mesh.mesh_dim_names, mesh.shape, mesh.get_coordinate()):
@@ -47,9 +47,9 @@ def _batches(mesh):
 
 
 def own_batch(mesh, step=0):
-    return rows(10 * step + _batches(mesh)[0])
+    return rows(10 * step + place_among_batches(mesh)[0])
 
 
 def mean_over_batches(mesh, loss, step=0):
-    count = _batches(mesh)[1]
+    count = place_among_batches(mesh)[1]
     return sum(loss(rows(10 * step + index)) for index in range(count)) / count

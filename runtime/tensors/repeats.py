@@ -20,7 +20,7 @@ from .dtensors import whole_of
 from .forms import ShardForm, contents_of
 from .recipes import route_with_recipes
 from .routing import route_of
-from .sources import Derived, Named
+from .sources import Named, Source
 
 
 def has_joined_ranks() -> bool:
@@ -87,7 +87,9 @@ def sent(tensor: Tensor, like: Named | None = None) -> Any:
 
 
 def received(value: Any, rendezvous: Rendezvous) -> Any:
-    return mapped(lambda source: source.tensor(rendezvous), value, (Named, Derived, _Sent))
+    return mapped(
+        lambda source: source.tensor(rendezvous), value, lambda item: isinstance(item, Source | _Sent)
+    )
 
 
 def _write(op: str, operands: Any, rendezvous: Rendezvous, details: object) -> None:
