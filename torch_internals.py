@@ -233,10 +233,6 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
 def inner_schedulers(scheduler: object) -> Sequence[object]:
     return getattr(scheduler, "_schedulers", ())
 
@@ -436,6 +432,11 @@ def replace_hooks(tensor: torch.Tensor, change: Callable[[Any], Any]) -> None:
     """Map the hooks on its gradient, apart from our first. Their handles still remove them."""
     if hooks := tensor._backward_hooks:
         hooks.update({key: change(hook) for key, hook in hooks.items() if key != _FIRST_HOOK})
+
+
+def post_accumulate_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    """The hooks that run once its gradient has accumulated, to be replaced under their handles' keys."""
+    return tensor._post_accumulate_grad_hooks or {}
 
 
 def tensor_hooks(tensor: torch.Tensor) -> list[Any]:

@@ -36,7 +36,7 @@ aten = torch.ops.aten
 
 
 class Sent(NamedTuple):
-    """A collective: its axes, its kind, the parameters that it carries, and the types that go in and come out."""
+    """A collective: its axes, its kind, the parameters that it carries, and its types in and out."""
 
     axes: tuple[str, ...]
     kind: str

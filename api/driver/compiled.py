@@ -148,16 +148,11 @@ class Compiled(Transparent):
         if is_capturing():
             return self.__wrapped__(*args, **kwargs)
         if self.owner.device_mesh is not None and not self._fallback.is_running:
-            self._note_call()
+            self.owner.model.note_call(self.path, self.module is None or self.module.training)
         found = self._find_together(args, kwargs) if self._compares else self._find(args, kwargs)
         if found is None:
             return self._run_eagerly(args, kwargs)
         return found[0](found[1], args, kwargs)
-
-    def _note_call(self) -> None:
-        """Count a call that a backward is to follow, so that the ranks notice if one skips that."""
-        if torch.is_grad_enabled() and not internals.is_in_backward():
-            self.owner.model.note_call(self.path, self.module is None or self.module.training)
 
     @property
     def _name(self) -> str:

@@ -17,7 +17,6 @@ from ...frontend.origins import current_origin
 from ...frontend.python.state import rebuilt_tuple
 from ...runtime.comm.random_state import share_random_state
 from ...runtime.comm.rendezvous import Scope
-from ...runtime.step.meetings import forward_of
 from ...runtime.tensors.dispatch import tensors_in
 from ...runtime.tensors.sources import ShardedModel
 from .owner import Owner
@@ -110,12 +109,12 @@ class EagerRunner:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        """Run a `forward` that may send. The outermost is a scope, in which ranks may take different paths."""
+        """Run a `forward` that may send. The outermost is a scope, in which ranks' paths may differ."""
         owner = self.owner
         if self.is_running or owner.device_mesh is None:
             return self.run_alone(forward, args, kwargs)
         model, rests_split = owner.model, owner.rests_split
-        rt, activity = model.rt, forward_of(model, path)
+        rt, activity = model.rt, model.forward_of(path)
         ranks, peers = (rt.everyone, rt.peers) if rests_split else (rt.peers, None)
         if rests_split:
             model.enter_backward()

@@ -23,14 +23,14 @@ _SAME_BATCH = (
 
 def comparing_ranks(owner: Owner, path: str, is_from_outside: bool) -> RankGroup:
     """The ranks that make this call now, if it will need them all, and else those that share the batch."""
-    group = owner.rank_group
+    group = owner.rank_group._replace(needs_all=False)
     will_train = not path and torch.is_grad_enabled()
     if (
         is_from_outside
         and not internals.is_in_backward()
         and (owner.rests_split or will_train or owner.settings.debug)
     ):
-        return group._replace(needs_all=False)
+        return group
     return group._replace(rendezvous=group.peers)
 
 

@@ -113,7 +113,7 @@ class Communicator:
 
     @contextmanager
     def agreed(self, axes: Iterable[str], what: str, key: object = None) -> Iterator[None]:
-        """A section for collectives along `axes`, once their ranks have all come to `what` with this `key`."""
+        """A section for collectives along `axes`, once their ranks have come to `what` with this `key`."""
         is_first = not SECTIONS.depth
         with SECTIONS:
             wide = [axis for axis in axes if self.mesh.size(axis) > 1] if is_first else []

@@ -16,18 +16,19 @@ _MOST_RANKS_NAMED = 8
 class Activity(NamedTuple):
     """What all ranks must be doing at one time, such as "run the forward of" some model.
 
-    It `is_partial` if it is a call of one submodule from outside, which other ranks may have left out.
+    Some are parts of a forward that ranks may leave out, such as a call of one submodule from outside. Ranks
+    that are at a later `part` of the same model's step serve those at an earlier one.
     """
 
     action: str
     model: str = ""
-    is_partial: bool = False
+    part: int | None = None
 
     def __str__(self) -> str:
         return f"{self.action} {self.model}".strip()
 
 
-BACKWARD, BACKWARD_UNDER_NO_SYNC = "run the backward of", "run, under no_sync, the backward of"
+PARAMETER_USE, SUBMODULE_CALL, BACKWARD = range(3)
 
 
 @dataclass(frozen=True)
@@ -196,7 +197,8 @@ def _with_calls(note: Note) -> str:
 
 
 def _with_steps(note: Note) -> str:
-    return f"{note.activity} after {note.optimizer_steps} more step{'s' * (note.optimizer_steps != 1)} of optimizers"
+    count = note.optimizer_steps
+    return f"{note.activity} after {count} more optimizer step{'s' * (count != 1)}"
 
 
 def require_same_activity(notes: Sequence[Note]) -> None:
@@ -205,13 +207,13 @@ def require_same_activity(notes: Sequence[Note]) -> None:
         raise out_of_step(notes, lambda note: str(note.activity), remedy)
 
 
-def require_same_counts(notes: Sequence[Note], joined: Sequence[Note]) -> None:
+def require_same_counts(notes: Sequence[Note], everyone: Sequence[Note]) -> None:
     """Raise unless these ranks are in the same step and train the same parameters, whatever their paths."""
     counts = {call for note in notes for call in note.calls}
     if len(counts) > len(dict(counts)):
         raise out_of_step(notes, _with_calls, "Call backward on all ranks or on none.")
-    if len({note.optimizer_steps for note in (*notes, *joined)}) > 1:
-        raise out_of_step([*notes, *joined], _with_steps, "Step the optimizer on all ranks or on none.")
+    if len({note.optimizer_steps for note in everyone}) > 1:
+        raise out_of_step(everyone, _with_steps, "Step the optimizer on all ranks or on none.")
     frozen = {note.rank: set(note.details.frozen) for note in notes if note.details.frozen is not None}
     if frozen and (odd := set.union(*frozen.values()) - set.intersection(*frozen.values())):
         name = min(odd)

@@ -22,8 +22,6 @@ from ... import torch_internals as internals
 from ...errors import CommunicationError, RankError, ShardwrightError
 from .host_channel import AbsenceError, HostChannel
 from .intents import (
-    BACKWARD,
-    BACKWARD_UNDER_NO_SYNC,
     Activity,
     Alike,
     Details,
@@ -174,8 +172,8 @@ class Rendezvous:
             if own.was_interrupted or own.activity[:2] in current:
                 raise _WithdrawnError
             raise RankError(
-                f"{ranks_named([note.rank for note in told])} gave up the step for Ctrl-C, while this rank was "
-                f"to {own.activity}.\n  Start the step again."
+                f"{ranks_named([note.rank for note in told])} gave up the step for Ctrl-C, while this rank "
+                f"was to {own.activity}.\n  Start the step again."
             )
 
     def _conclude(self) -> None:
@@ -188,7 +186,7 @@ class Rendezvous:
                 pass
         except _WithdrawnError:
             raise
-        except BaseException as error:
+        except Exception as error:
             self._abandon()
             self._note_known(error)
             raise
@@ -203,7 +201,7 @@ class Rendezvous:
 
     def _require_alike(self, intent: Intent, everyone: "Rendezvous | None", is_for_more_ranks: bool) -> None:
         """Raise unless these ranks, which share a batch, have one intent. `everyone` may await them."""
-        alike = Alike(short_digest((intent.request, intent.shared)))
+        alike = Alike(short_digest((intent.request, intent.shared, is_for_more_ranks)))
         try:
             self._served(intent._replace(request=alike, item=None, is_for_more_ranks=is_for_more_ranks))
         except RankError as error:
@@ -226,7 +224,7 @@ class Rendezvous:
         while True:
             with suppress(_WithdrawnError):
                 if peers is not None:
-                    peers._require_alike(intent, self, True)
+                    peers._require_alike(intent, self, peers is not self)
                 return self._served(intent)
 
     def _abandon(self) -> None:
@@ -250,14 +248,13 @@ class Rendezvous:
             return result if kind is own or (own is Joined and kind.is_for_joined) else _AGAIN
         require_same_activity(active := _active(notes))
         if not any(note.was_interrupted for note in notes):
-            require_same_counts(active, [note for note in notes if note.rank in self.joined])
+            require_same_counts(active, notes)
         if not active:
             self._conclude()
             self.set_joined(frozenset())
             return None
         is_active = any(note.rank == self.rank for note in active)
-        if is_active or own is Joined:
-            self._conclude()
+        self._conclude()
         if len({note.request for note in active}) == 1 and (
             len(active) == len(notes) or type(active[0].request) is Finish
         ):
@@ -286,6 +283,8 @@ class Rendezvous:
         # In nested blocks, the others have left the outer one by the time that it sees the error.
         if self._note_known(error) or isinstance(error, CommunicationError):
             return
+        if peers is not None and peers is not self and peers._note_known(error):
+            peers = None
         is_ours = isinstance(error, ShardwrightError)
         failure = str(error) if is_ours else f"cannot {activity}: {type(error).__name__}: {error}"
         with SECTIONS, suppress(RankError):
@@ -377,11 +376,9 @@ def _raise_failure(notes: Sequence[Note]) -> None:
 
 
 def _active(notes: Sequence[Note]) -> list[Note]:
-    """The notes of the ranks that have neither joined, nor reached backward before others' last submodule."""
-    behind = {note.activity.model for note in notes if note.activity.is_partial}
-    return [
-        note
-        for note in notes
-        if type(note.request) is not Joined
-        and not (note.activity.action in (BACKWARD, BACKWARD_UNDER_NO_SYNC) and note.activity.model in behind)
-    ]
+    """The notes of the ranks that have neither joined, nor left out a part of the step that others are at."""
+    present = [note for note in notes if type(note.request) is not Joined]
+    parts: set[Any] = {note.activity.part for note in present}
+    if None in parts or len({note.activity.model for note in present}) != 1:
+        return present
+    return [note for note in present if note.activity.part == min(parts)]

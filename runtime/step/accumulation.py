@@ -75,9 +75,12 @@ def require_nothing_held(rt: Communicator) -> None:
         )
 
 
+def _is_ours(hook: Any) -> bool:
+    return isinstance(getattr(hook, "__self__", None), GradWatch | _AfterGradient)
+
+
 def _is_hooked(parameter: Tensor) -> bool:
-    owners = (getattr(hook, "__self__", None) for hook in internals.tensor_hooks(parameter))
-    return not all(isinstance(owner, GradWatch) for owner in owners)
+    return not all(map(_is_ours, internals.tensor_hooks(parameter)))
 
 
 class _UnlessAbsent(NamedTuple):
@@ -89,12 +92,22 @@ class _UnlessAbsent(NamedTuple):
         return None if gradient is None else self.hook(gradient)
 
 
+class _AfterGradient:
+    """A user's post-accumulate hook that is not called if nothing came to accumulate."""
+
+    def __init__(self, hook: Callable[[Tensor], None], parameter: Tensor) -> None:
+        self._hook, self._has_come = hook, True
+        parameter.register_hook(self._look)
+
+    def _look(self, gradient: Tensor | None) -> None:
+        self._has_come = gradient is not None
+
+    def __call__(self, parameter: Tensor) -> None:
+        return self._hook(parameter) if self._has_come else None
+
+
 def _spared(hook: Any) -> Any:
-    is_ours = isinstance(hook, _UnlessAbsent) or isinstance(getattr(hook, "__self__", None), GradWatch)
-    if internals.is_counting_hook(hook):
-        internals.skip_if_all_absent(hook)
-        return hook
-    return hook if is_ours else _UnlessAbsent(hook)
+    return hook if isinstance(hook, _UnlessAbsent) or _is_ours(hook) else _UnlessAbsent(hook)
 
 
 def spare_hooks(arguments: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
@@ -102,6 +115,10 @@ def spare_hooks(arguments: Sequence[Tensor], gradients: Sequence[Tensor | None])
     for argument, gradient in zip(arguments, gradients):
         if gradient is None and argument.requires_grad:
             internals.replace_hooks(argument, _spared)
+            after = internals.post_accumulate_hooks(argument)
+            for key, hook in after.items():
+                if not isinstance(hook, _AfterGradient) and not _is_ours(hook):
+                    after[key] = _AfterGradient(hook, argument)
 
 
 def prepare_backward(

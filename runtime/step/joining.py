@@ -56,9 +56,9 @@ def _clear(sources: Sequence[Named], rendezvous: Rendezvous, zeros: Sequence[dic
         source.tensor(rendezvous).grad = None
     for source, version in zeros[0].items():
         gradient = source.tensor(rendezvous).grad
-        if all(source in theirs for theirs in zeros) and gradient is not None:
-            if internals.version_of(gradient) != version:
-                gradient.zero_()
+        is_zeroed = gradient is not None and all(source in theirs for theirs in zeros)
+        if is_zeroed and internals.version_of(gradient) != version:
+            gradient.zero_()
 
 
 def _step(

@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
 
 from ..comm.communicator import Handle
-from ..comm.intents import BACKWARD, Activity, Details, Intent, Request
+from ..comm.intents import Details, Intent, Request
 from ..comm.rendezvous import Scope
 from ..tensors.requests import RETURNED, Wanted, request_average, request_gather
 from ..tensors.sources import Named, ShardedModel, named
@@ -30,14 +29,10 @@ class RunPhase(Request):
     held_back: tuple[str, ...] | None
 
 
-def forward_of(model: ShardedModel, path: str) -> Activity:
-    action = "run the forward of" if torch.is_grad_enabled() else "run, without gradients, the forward of"
-    return Activity(action, model.name, bool(path))
-
-
 class Traffic(NamedTuple):
-    """What a phase sends. `fetches` has, for each collective along a data axis, the parameters that it gathers.
+    """What a phase sends.
 
+    `fetches` has, for each collective along a data axis, the parameters that it gathers.
     `signature` is that of those collectives, and `graph` that of all that ranks with one batch must share.
     `obstacle` says why the phase cannot run unless all ranks run it.
     """
@@ -101,14 +96,14 @@ class PhaseMeeting:
             change = "" if self._has_run else self._change()
             return Details(describe()[0], change, self._obstacle(fates))
 
-        usual = forward_of(model, self._path)
+        usual = model.forward_of(self._path)
         held_back = None if rt.syncing or not traffic.is_backward else tuple(sorted(rt.direct))
         more: dict[str, Any] = {"details": details, "what": lambda: describe()[1]}
         if not traffic.meets_everyone or (held_back == () and not any(traffic.fetches)):
             if traffic.is_backward:
                 model.answer_calls()
             if traffic.meets_peers:
-                activity = Activity(BACKWARD, model.name) if traffic.is_backward else usual
+                activity = model.backward() if traffic.is_backward else usual
                 request = RunPhase(traffic.signature, True, held_back)
                 peers.agree(Intent(activity, request, (traffic.graph, sizes), **more), everyone)
             self._has_run = True

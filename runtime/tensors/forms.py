@@ -214,11 +214,11 @@ class Contents:
 
     def source(self) -> Source | None:
         """The name by which other ranks can find their shards of it, if it has one."""
-        if self.is_parameter:
-            return named(self, self.home.rt.everyone)
+        everyone = self.home.rt.everyone
+        if self.is_parameter and (parameter := named(self, everyone)) is not None:
+            return parameter
         if self.recipe is not None and self.recipe.is_current(self):
             return self.recipe.source
-        everyone = self.home.rt.everyone
         return named(self, everyone, is_gradient=True) if everyone is not None and everyone.joined else None
 
     def make_own(self, whole: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Has the ranks that have joined repeat, on their shards, what the others write to parameters and gradients."""
+"""Has the ranks that have joined repeat what the others write to parameters and gradients."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

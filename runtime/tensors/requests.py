@@ -13,7 +13,7 @@ from torch import Tensor
 from ... import torch_internals as internals
 from ...sharding.tensor_type import TensorType
 from ..comm.communicator import Communicator
-from ..comm.intents import Activity, Details, Request
+from ..comm.intents import PARAMETER_USE, Activity, Details, Request
 from ..comm.rendezvous import Rendezvous
 from ..comm.sections import SECTIONS
 from .dtensors import cut_of, local_shape
@@ -47,7 +47,7 @@ def _run(tensors: dict[_Key, Tensor], chains: Mapping[_Key, Sequence[_Step]]) ->
 
 
 class Wanted(NamedTuple):
-    """A tensor to gather in `dtype`: whole, or from the innermost axis up to `last_axis`."""
+    """A tensor to gather in `dtype`: whole, or along the data axes from the innermost to `last_axis`."""
 
     source: Source
     dtype: torch.dtype
@@ -69,6 +69,8 @@ class Gather(Request):
             tensor, rt = contents.home.type, contents.home.rt
             shards[item], chains[item] = contents.local.to(rt.device, item.dtype), []
             for axis, placement in reversed(tensor.layout):
+                if item.last_axis is not None and axis not in rt.local_axes:
+                    continue
                 tensor = tensor.without([axis])
                 chains[item].append(_Step(rt, "all_gather", axis, cut_of(tensor, axis, placement, rt)))
                 if axis == item.last_axis:
@@ -158,7 +160,7 @@ def _listed(sources: Iterable[Source]) -> str:
 def _ask(rt: Communicator, model: str, request: Request, step: Any, obstacle: Any = str) -> Any:
     assert rt.everyone is not None
     model_named(model, rt.everyone).enter_backward()
-    usual = Activity("use a parameter of", model)
+    usual = Activity("use a parameter of", model, PARAMETER_USE)
     intent = rt.everyone.intent(usual, request, details=lambda: Details(step(), obstacle=obstacle()))
     with SECTIONS:
         return rt.everyone.meet(intent, rt.peers)

@@ -1,4 +1,4 @@
-"""Names for sharded tensors that mean the same on every rank, so that one rank can ask the others for shards."""
+"""Names for models and their tensors that mean the same on every rank, so that one can ask for shards."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from torch import nn
 from ... import torch_internals as internals
 from ...errors import RankError
 from ..comm.communicator import Communicator
-from ..comm.intents import BACKWARD, BACKWARD_UNDER_NO_SYNC, Activity, Intent, Request
+from ..comm.intents import BACKWARD, SUBMODULE_CALL, Activity, Intent, Request
 from ..comm.rendezvous import Rendezvous, Scope
 from ..comm.sections import SECTIONS
 from .dispatch import mapped
@@ -29,6 +29,7 @@ class ShardedModel:
         self.name, self.root, self.rt, self.adopter = name, root, rt, adopter
         # By mode and path, the calls from outside since the last backward.
         self._calls: tuple[Counter[str], Counter[str]] = Counter(), Counter()
+        self._has_gradients, self._interrupts = True, SECTIONS.interrupts
         # For parameters and for gradients, by the ids of their contents.
         self._names: list[dict[int, str]] = [{}, {}]
         if rt.everyone is not None:
@@ -42,7 +43,7 @@ class ShardedModel:
         module, (*path, last) = self.root, name.split(".")
         for step in path:
             module = None if module is None else internals.children_of(module).get(step)
-        return None if module is None else internals.own_parameters(module).get(last)
+        return None if module is None else internals.tensor_tables(module)[0].get(last)
 
     def name_of(self, contents: object, is_gradient: bool, looks_again: bool) -> str | None:
         def contents_in(parameter: Any) -> object:
@@ -56,7 +57,22 @@ class ShardedModel:
         return name if name and contents_in(self.parameter(name)) is contents else None
 
     def note_call(self, path: str, is_training: bool) -> None:
-        self._calls[is_training][path] += 1
+        """Note a call from outside. If a backward is to follow, the ranks notice when one skips that."""
+        self._has_gradients = torch.is_grad_enabled()
+        if self._interrupts != SECTIONS.interrupts:
+            # Ctrl-C may have found the ranks on either side of a call.
+            self._interrupts = SECTIONS.interrupts
+            self.answer_calls()
+        if self._has_gradients and not internals.is_in_backward():
+            self._calls[is_training][path] += 1
+
+    def forward_of(self, path: str) -> Activity:
+        action = "run the forward of" if self._has_gradients else "run, without gradients, the forward of"
+        return Activity(action, self.name, SUBMODULE_CALL if path else None)
+
+    def backward(self) -> Activity:
+        action = "run the backward of" if self.rt.syncing else "run, under no_sync, the backward of"
+        return Activity(action, self.name, BACKWARD)
 
     def answer_calls(self) -> tuple[tuple[str, int], ...]:
         """The calls that the running backward follows. Those in eval mode count if there are no others."""
@@ -84,8 +100,7 @@ class ShardedModel:
             return
         calls = self.answer_calls()
         if everyone.scope is None:
-            activity = Activity(BACKWARD if self.rt.syncing else BACKWARD_UNDER_NO_SYNC, self.name)
-            everyone.open_backward(Scope(activity, self.rt.peers, calls, self._frozen))
+            everyone.open_backward(Scope(self.backward(), self.rt.peers, calls, self._frozen))
 
 
 @dataclass(frozen=True)
@@ -142,7 +157,7 @@ def named(contents: object, rendezvous: Rendezvous | None, is_gradient: bool = F
 
 @dataclass(frozen=True)
 class Derived:
-    """The result of an ATen op. Where the operands have a `Named` or a `Derived`, it stands for its tensor."""
+    """The result of an ATen op. A `Source` among the operands stands for its tensor."""
 
     model: str
     op: str

@@ -1,7 +1,9 @@
 """Ranks that disagree, fail, die or stall: every rank gets an error, and none hangs."""
 
 import contextlib
+import copy
 import gc
+import itertools
 import os
 import signal
 import time
@@ -18,6 +20,7 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 import shardwright as sw
+from shardwright.runtime.comm.host_channel import HostChannel
 from shardwright.runtime.comm.torch_transport import GlooTransport
 
 
@@ -134,7 +137,7 @@ def test_a_failure_reaches_ranks_that_wait_for_the_planner():
     on_ranks({"tp": 2}, work)
 
 
-def test_debug_compares_every_call_and_otherwise_nothing_does():
+def test_debug_compares_the_values_in_every_call_and_otherwise_in_the_first():
     def work(mesh):
         net, eager = compiled_beside_eager(Net(), mesh, debug=True)
         assert_same_step(net, eager, IDS)
@@ -143,7 +146,7 @@ def test_debug_compares_every_call_and_otherwise_nothing_does():
         with raises("the mode of the module: it is training"):
             net.train(not is_last())(IDS)
         assert_same_step(sw.compile(net.train(), batch="global"), eager, IDS)
-        with mock.patch.object(dist, "all_gather_object", side_effect=AssertionError("they compared")):
+        with mock.patch.object(HostChannel, "all_gather", side_effect=AssertionError("they compared")):
             assert_same_step(net, eager, IDS)
             assert_same_step(net, eager, IDS[:2])
 
@@ -171,7 +174,80 @@ def test_a_later_change_on_one_rank_is_named_on_all(axis):
         with raises("compiled a program that rank 0 has not: requires_grad of 'up.bias' is False"):
             net(IDS).backward()
 
-    on_ranks({axis: 2}, work, timeout=6)
+    on_ranks({axis: 2}, work)
+
+
+def skip_backward(net, other, optimizer):
+    for step in range(2):
+        loss = net(IDS)
+        if step or not is_last():
+            loss.backward()
+
+
+def skip_backward_and_clip(net, other, optimizer):
+    loss = net(IDS)
+    if not is_last():
+        loss.backward()
+    torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+
+
+def skip_the_update(net, other, optimizer):
+    if not is_last():
+        optimizer.step()
+    net(IDS).backward()
+
+
+def swap_two_models(net, other, optimizer):
+    for model in (net, other) if is_last() else (other, net):
+        model(IDS).backward()
+
+
+def validate_alone(net, other, optimizer):
+    with torch.set_grad_enabled(not is_last()):
+        net(IDS).backward()
+
+
+def pass_more_rows(net, other, optimizer):
+    net(IDS.repeat(2 + is_last(), 1)).backward()
+
+
+def save_alone(net, other, optimizer):
+    sw.export(net, "never written") if is_last() else net(IDS).backward()
+
+
+FORWARD, BACKWARD = "to run the forward of model 1 .Net.", "to run the backward of model 1 .Net."
+SLIPS = {
+    skip_backward: {
+        "dp": f"rank 0 is {BACKWARD}, and rank 1 is {FORWARD}.*Rank 1 is at .*test_faults.py",
+        "tp": f"rank 0 is {BACKWARD}, and rank 1 is {FORWARD}",
+        "ddp": f"rank 0 is {BACKWARD} after 1 call of it, and rank 1 is {BACKWARD} after 2 calls",
+        "dp tp": f"rank 2 is {BACKWARD}, and rank 3 is {FORWARD}",
+    },
+    skip_backward_and_clip: {"dp": f"{BACKWARD}, and rank 1 is to run an op on a sharded tensor"},
+    skip_the_update: dict.fromkeys(["dp", "ddp", "tp"], "after 1 more optimizer step, and rank 1 .* after 0"),
+    swap_two_models: dict.fromkeys(
+        ["dp", "ddp", "tp"], r"of copy 1 of model 1 .Net. at test_faults.py:\d+, and"
+    ),
+    validate_alone: {"dp": "rank 1 is to run, without gradients, the forward"},
+    pass_more_rows: dict.fromkeys(["tp", "dp tp"], r"args\[0\] \[8, 3\].*args\[0\] \[12, 3\].*same batch"),
+    save_alone: dict.fromkeys(["dp", "ddp"], "rank 1 is to export to"),
+}
+
+
+@pytest.mark.parametrize("axes", ["dp", "ddp", "tp", "dp tp"])
+def test_ranks_that_fall_out_of_step_all_say_so_and_then_go_on(axes):
+    def work(mesh):
+        net, eager = compiled_beside_eager(Net(), mesh, batch="local", example_inputs=(IDS,))
+        other, optimizer = copy.deepcopy(net), torch.optim.SGD(net.parameters(), lr=0.0)
+        for model, rows in ((other, 4), (net, 4), (net, 3)):
+            model(IDS[:rows]).backward()
+        for slip, messages in SLIPS.items():
+            if axes in messages:
+                with raises(f"out of step.*{messages[axes]}"):
+                    slip(net, other, optimizer)
+                assert_same_step(net, eager, IDS)
+
+    on_ranks(dict.fromkeys(axes.split(), 2), work)
 
 
 def die():
@@ -214,7 +290,9 @@ def test_a_rank_stalls():
         net(IDS).backward()
         if is_last():
             time.sleep(1000)
-        with raises(r"(all|reduce)_\w+ over '[dt]p' in the \w+ward of the module '\w+'"):
+        with raises(
+            r"(all|reduce)_\w+ over '[dt]p' in the \w+ward of the module '\w+'.*[Rr]anks? (2, )?3 did not"
+        ):
             net(IDS).backward()
 
     on_ranks({"dp": 2, "tp": 2}, work, timeout=10, dying=[3])
@@ -264,6 +342,39 @@ def test_the_step_after_ctrl_c_is_right():
             assert_same_step(module, eager, torch.ones(3, 4))
 
     on_ranks({"dp": 2}, work, timeout=20)
+
+
+@pytest.mark.parametrize("axis", ["dp", "ddp", "tp"])
+def test_the_step_after_a_real_ctrl_c_is_right_wherever_it_finds_the_ranks(axis):
+    """The last rank gets it in its own code, and the first while it waits, or in a collective."""
+
+    def interrupt():
+        signal.raise_signal(signal.SIGINT)
+
+    def interrupting(owner, name, skipped):
+        usual, calls = getattr(owner, name), itertools.count()
+        return mock.patch.object(
+            owner, name, lambda *a: (next(calls) == skipped and interrupt(), usual(*a))[1]
+        )
+
+    def work(mesh):
+        plan = [sw.FSDP("dp", bucket_bytes=0)] if axis == "dp" else plan_for(mesh, {"up": "colwise"})
+        net, eager = compiled_beside_eager(Net(), mesh, plan, batch="local")
+        assert_same_step(net, eager, IDS)
+        for place in ("forward", "backward"):
+            with pytest.raises(KeyboardInterrupt):
+                loss = net(IDS) if place == "backward" else None
+                with interrupting(HostChannel, "all_equal", 0):
+                    interrupt() if is_last() else (loss or net(IDS)).backward()
+            assert_same_step(net, eager, IDS)
+        with (
+            pytest.raises(KeyboardInterrupt),
+            interrupting(GlooTransport, "transfer", is_last() and axis == "dp"),
+        ):
+            net(IDS).backward()
+        assert_same_step(net, eager, IDS)
+
+    on_ranks({axis: 2}, work, timeout=30)
 
 
 def test_nothing_piles_up_over_two_thousand_steps_of_varying_shapes():

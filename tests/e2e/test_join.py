@@ -1,6 +1,7 @@
 """`sw.join`: ranks with different numbers of batches train one model."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -77,6 +78,10 @@ class Factored(Usual):
         self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 1, 0.8)
 
 
+def mean_loss(model, batches, count):
+    return sum(map(model, batches)) / count
+
+
 def check_epochs(mesh, loop, epochs):
     """`epochs` has each rank's number of batches. A rank that has none left counts as a gradient of zero."""
     eager = Attention()
@@ -85,12 +90,12 @@ def check_epochs(mesh, loop, epochs):
     for batches in epochs:
         with sw.join(model):
             for step in range(batches[index]):
-                ours.step(lambda: model(rows(10 * step + index)))
+                ours.step(partial(model, rows(10 * step + index)))
     theirs = loop(eager)
     for batches in epochs:
         for step in range(max(batches[:count])):
             present = [other for other in range(count) if step < batches[other]]
-            theirs.step(lambda: sum(eager(rows(10 * step + other)) for other in present) / count)
+            theirs.step(partial(mean_loss, eager, [rows(10 * step + other) for other in present], count))
     assert_same_state(model, eager, 1e-4)
 
 

@@ -1,4 +1,4 @@
-"""Ranks along a data axis take their own paths. The gradient is the mean, with zeros where one was not used."""
+"""Ranks along a data axis take their own paths. The gradient is the mean, with zeros for what one skips."""
 
 import copy
 
@@ -73,8 +73,10 @@ def backward(mesh, model, eager, loss, step):
 def train(mesh, model, eager, steps, **options):
     optimizers = [torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9) for net in (model, eager)]
     for step, routes in enumerate(steps):
-        routes = routes.split("|")
-        assert_close(*backward(mesh, model, eager, lambda net, x, i: net(x, routes[i], **options), step))
+        routes = routes.split("|") * 2
+        assert_close(
+            *backward(mesh, model, eager, lambda net, x, i, routes=routes: net(x, routes[i], **options), step)
+        )
         assert_same_gradients(model, eager)
         for optimizer in optimizers:
             optimizer.step()
@@ -184,7 +186,7 @@ def test_gradients_of_the_inputs_alone_and_of_parameters():
         x, route = rows(dist.get_rank(), 0), "ab"[dist.get_rank()]
         assert_close(*(torch.autograd.grad(net(x, route), x)[0] for net in (model, eager)))
         assert all(parameter.grad is None for parameter in model.parameters())
-        with pytest.raises(sw.ShardwrightError, match="autograd.grad and create_graph need"):
+        with pytest.raises(sw.ShardwrightError, match=r"autograd\.grad and create_graph need"):
             torch.autograd.grad(model(x, route), [*model.parameters()], allow_unused=True)
         train(mesh, model, eager, ["a|b"])
 
