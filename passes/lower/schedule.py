@@ -1,14 +1,15 @@
 """`sw-schedule`: splits each collective into a start and a wait, with other work in between."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...dialects.analysis.purposes import delivered_gradients
+from ...dialects.analysis.purposes import delivered_gradients, relayed
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, collective_of, primitive_of, producer, types_of
-from ...dialects.primitives import Grad, Wait
+from ...dialects.primitives import Average, Collective, Grad, Wait
 from ..analysis.traffic import is_parameter_gather
 from ..func_pass import FuncPass
 
@@ -59,6 +60,41 @@ def _overlapped(ops: Sequence[Op], blocking: set[Op]) -> list[Op]:
     return order
 
 
+def _fixed_order(ops: Sequence[Op], deliveries: set[Op], prefetch: int) -> list[Op]:
+    """An order for the gathers of parameters and the reductions of gradients that no layout changes.
+
+    A reduction follows the last gather that its gradients depend on, and those that are fetched ahead.
+    """
+    gathers = [op for op in ops if is_parameter_gather(op)]
+    needs = {op: count for count, op in enumerate(gathers, 1)}
+    order: list[Op] = []
+    # The steps after a reduction's first, which start just before the next one does.
+    later_steps: list[Op] = []
+    reduced, started = set[Op](), 0
+    for op in ops:
+        makers = [maker for value in op.operands if isinstance(maker := value.owner, Op)]
+        needs.setdefault(op, max((needs.get(maker, 0) for maker in makers), default=0))
+        collective = collective_of(op)
+        if not reduced.isdisjoint(makers):
+            reduced.add(op)
+            later_steps += [op] if collective else []
+        elif op in deliveries and collective and _is_averaged(op):
+            order += [*gathers[started : (started := max(started, needs[op] + prefetch))], *later_steps, op]
+            reduced.add(op)
+            later_steps.clear()
+    return [*order, *gathers[started:], *later_steps]
+
+
+def _is_averaged(op: Op) -> bool:
+    """Whether it is the first collective after an `sw.average`."""
+    value = op.operands[0]
+    while (primitive := primitive_of(value)) is not None and not isinstance(primitive, Average | Collective):
+        if not primitive.relays:
+            return False
+        value = relayed(value)
+    return isinstance(primitive, Average)
+
+
 class _Scheduler(Rewriter):
     def __init__(self, func: FuncOp, prefetch: int) -> None:
         super().__init__(func)
@@ -67,12 +103,19 @@ class _Scheduler(Rewriter):
         self.done: set[Op] = set()
         self.gathers: deque[Op] = deque()
         self.prefetched: set[Op] = set()
+        # The collective that must have started before each, and those that have.
+        self.previous: dict[Op, Op] = {}
+        self.started: set[Op] = set()
 
     def run_phase(self, ops: Sequence[Op], is_backward: bool) -> None:
         self.gathers.extend(op for op in ops if is_parameter_gather(op))
         deliveries = _delivers_gradients(ops)
         blocking = {op for op in ops if collective_of(op)} - deliveries - set(self.gathers)
-        gathers = set(self.gathers)
+        gathers, local = set(self.gathers), self.func.info.local_axes
+        if local and self.func.mesh.ranks > math.prod(map(self.func.mesh.size, local)):
+            # What overlaps the other axes' collectives depends on the batch, and NCCL has no tags.
+            order = _fixed_order(ops, deliveries, self.prefetch)
+            self.previous = dict(zip(order[1:], order))
         ops = _hoisted(ops, {op for op in blocking if not self._reads_parameters(op, gathers)})
         self._prefetch()
         held: list[Op] = []
@@ -84,6 +127,8 @@ class _Scheduler(Rewriter):
                 # One bucket of whole gradients is in flight at a time, which bounds their memory.
                 held = self._advance(held)
             self.place(op)
+            if op in self.previous:
+                self._prefetch()
         for op in held:
             self.place(op)
         for op in list(self.in_flight):
@@ -103,9 +148,16 @@ class _Scheduler(Rewriter):
     def _prefetch(self) -> None:
         while self.gathers and len(self.prefetched) < self.prefetch:
             op = self.gathers[0]
-            if self._must_follow_current(op) or any(value.owner in self.in_flight for value in op.operands):
+            if (
+                self._is_early(op)
+                or self._must_follow_current(op)
+                or any(value.owner in self.in_flight for value in op.operands)
+            ):
                 return
             self.place(op)
+
+    def _is_early(self, op: Op) -> bool:
+        return op in self.previous and self.previous[op] not in self.started
 
     def _must_follow_current(self, op: Op) -> bool:
         """Whether it is, or needs, an op that is being placed and still waits for its operands."""
@@ -115,6 +167,11 @@ class _Scheduler(Rewriter):
         return any(self._must_follow_current(producer(value)) for value in missing)
 
     def place(self, op: Op) -> None:
+        earlier = [op]
+        while op not in self.done and self._is_early(earlier[-1]):
+            earlier.append(self.previous[earlier[-1]])
+        for other in earlier[:0:-1]:
+            self.place(other)
         if op in self.done:
             return
         self.done.add(op)
@@ -130,6 +187,7 @@ class _Scheduler(Rewriter):
                 self.wait(producer(value))
         if collective := collective_of(op):
             self.in_flight[op] = self.emit(replace(collective, start=True), *self.operands(op))
+            self.started.add(op)
         else:
             self.copy(op)
 

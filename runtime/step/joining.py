@@ -56,8 +56,8 @@ def _clear(sources: Sequence[Named], rendezvous: Rendezvous, zeros: Sequence[dic
         source.tensor(rendezvous).grad = None
     for source, version in zeros[0].items():
         gradient = source.tensor(rendezvous).grad
-        is_zeroed = gradient is not None and all(source in theirs for theirs in zeros)
-        if is_zeroed and internals.version_of(gradient) != version:
+        is_zeroed = all(source in theirs for theirs in zeros)
+        if is_zeroed and gradient is not None and internals.version_of(gradient) != version:
             gradient.zero_()
 
 
@@ -83,7 +83,7 @@ class Updater:
     def __init__(self, rt: Communicator, everyone: Rendezvous) -> None:
         self.peers, self.device, self._everyone = rt.peers, rt.device, everyone
         # The contents of each parameter and of its gradient, as the joined ranks have them.
-        self._known: dict[Named, tuple[object, object]] | None = None
+        self._known: dict[Named, tuple[Any, Any]] | None = None
         self._optimizers: dict[_Key, Optimizer] = {}
         self._stepped: dict[int, Optimizer] = {}
         self._has_joined, self._repeated_steps = False, 0

@@ -54,7 +54,7 @@ class PhaseMeeting:
         model: ShardedModel,
         path: str,
         traffic: Traffic,
-        parameters: Mapping[str, Tensor],
+        parameters: Mapping[str, Tensor | None],
         change: Callable[[], str],
     ) -> None:
         self.model, self.traffic, self._path = model, traffic, path

@@ -11,9 +11,12 @@ import traceback
 
 import torch
 import torch.distributed as dist
+from strict import use_strict_transport
 from torch.distributed.device_mesh import init_device_mesh
 
 TIMEOUT_SECONDS = 240
+# `make test-strict` sets it.
+IS_STRICT = "SHARDWRIGHT_TEST_STRICT" in os.environ
 
 
 def _main(rank, axes, store, work, arguments, pipe, timeout):
@@ -32,6 +35,8 @@ def _main(rank, axes, store, work, arguments, pipe, timeout):
             world_size=torch.Size(axes.values()).numel(),
             timeout=datetime.timedelta(seconds=timeout or TIMEOUT_SECONDS),
         )
+        if IS_STRICT:
+            use_strict_transport()
         mesh = init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes))
         result = work(mesh, *arguments)
         pipe.send((True, result))

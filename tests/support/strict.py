@@ -1,0 +1,73 @@
+"""A strict transport: the NCCL path's calls over gloo, with no tags, and none that the ranks differ in.
+
+Before each call its group compares the kind and the size, and blocks. So ranks that start calls on two groups
+in different orders wait for each other until the timeout, as NCCL's would.
+"""
+
+import torch.distributed as dist
+
+from shardwright.errors import CommunicationError
+from shardwright.runtime.comm import communicator, native_collectives
+from shardwright.runtime.comm.native_collectives import NativeCollectives
+from shardwright.runtime.comm.torch_transport import BatchedTransport
+
+
+def _of_all_ranks(own, group):
+    calls = [None] * dist.get_world_size(group)
+    try:
+        dist.all_gather_object(calls, own, group=group)
+    except RuntimeError as error:
+        raise CommunicationError.of("a collective", error) from error
+    return calls
+
+
+def _require_same(call, group):
+    calls = _of_all_ranks(call, group)
+    assert all(other == call for other in calls), f"the ranks start different calls: {calls}"
+
+
+def _size(tensor):
+    return tensor.numel(), tensor.dtype
+
+
+class StrictTransport(BatchedTransport):
+    def transfer(self, sends, receives, tag):
+        messages = [[(peer, tensor.nbytes) for peer, tensor in side] for side in (sends, receives)]
+        calls = _of_all_ranks(("transfer", *messages), self.group)
+        assert all(call[0] == "transfer" for call in calls), f"the ranks start different calls: {calls}"
+        for peer, (_, theirs, _) in enumerate(calls):
+            sent = [size for to, size in theirs if to == self.index]
+            assert sent == [size for source, size in messages[1] if source == peer], (
+                f"messages differ: {calls}"
+            )
+        return super().transfer(sends, receives, 0)
+
+    def broadcast(self, tensor):
+        _require_same(("broadcast", tensor.nbytes), self.group)
+        return super().broadcast(tensor)
+
+
+class StrictCollectives(NativeCollectives):
+    def native_all_reduce(self, tensors, reductions, spent, limit):
+        _require_same(("all_reduce", [*map(_size, tensors)], [*reductions]), self.group)
+        return super().native_all_reduce(tensors, reductions, spent, limit)
+
+
+def use_strict_transport():
+    """From now on, in this process. Call it on a rank, before anything is compiled."""
+    all_gather, reduce_scatter = native_collectives._all_gather, native_collectives._reduce_scatter
+
+    def checked_all_gather(whole, piece, group, **options):
+        _require_same(("all_gather", _size(piece)), group)
+        return all_gather(whole, piece, group, **options)
+
+    def checked_reduce_scatter(piece, whole, reduction, group, **options):
+        _require_same(("reduce_scatter", _size(whole), str(reduction)), group)
+        return reduce_scatter(piece, whole, reduction, group, **options)
+
+    native_collectives._all_gather, native_collectives._reduce_scatter = (
+        checked_all_gather,
+        checked_reduce_scatter,
+    )
+    communicator.BatchedTransport = StrictTransport
+    communicator._collectives = lambda group, device: StrictCollectives(StrictTransport(group, device))
