@@ -216,6 +216,37 @@ def observed_fakes(
 
 
 @contextmanager
+def disguised_fakes(answer: Callable[[Any, str, Any, FrameType], Any]) -> Iterator[None]:
+    """Make a fake's class, dict and text `answer(fake, name, the true one, caller's frame)`."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    bases, plain_repr = FakeTensor.__bases__, FakeTensor.__repr__
+    plain_dict = next(vars(base)["__dict__"] for base in FakeTensor.__mro__ if "__dict__" in vars(base))
+
+    def get_class(fake: FakeTensor) -> Any:
+        # Each `isinstance` that fails asks for it, and torch has many.
+        names = (frame := sys._getframe(1)).f_globals
+        is_torch = "__name__" in names and names["__name__"][:6] == "torch."
+        return type(fake) if is_torch else answer(fake, "__class__", type(fake), frame)
+
+    def get_dict(fake: FakeTensor) -> Any:
+        return answer(fake, "__dict__", plain_dict.__get__(fake), sys._getframe(1))
+
+    def get_text(fake: FakeTensor) -> Any:
+        return answer(fake, "__repr__", plain_repr(fake), sys._getframe(1))
+
+    # These two cannot be set on a class that exists, but it can be given another base.
+    members = {"__class__": property(get_class, vars(object)["__class__"].__set__), "__slots__": ()}
+    members["__dict__"] = property(get_dict, plain_dict.__set__)
+    FakeTensor.__bases__ = (type("Tensor", bases, members),)
+    try:
+        with _replaced(FakeTensor, __repr__=get_text):
+            yield
+    finally:
+        FakeTensor.__bases__ = bases
+
+
+@contextmanager
 def redirected_symbols(names: Iterable[str], call: Callable[..., Any]) -> Iterator[None]:
     """Turn these methods of symbolic numbers into `call(caller's frame, name, plain method, *arguments)`."""
     import torch

@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 __all__ = [
     "FakeTensor",
@@ -47,6 +48,7 @@ UNIQUE = torch.ops.aten._unique.default
 any_autocast_enabled = _C._is_any_autocast_enabled
 without_transforms = _C._DisableFuncTorch
 without_torch_function = _C.DisableTorchFunctionSubclass
+leaves_of = tree_leaves
 without_autocast = _C._DisableAutocast
 is_profiling = _C._autograd._profiler_enabled
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_

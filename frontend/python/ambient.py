@@ -53,3 +53,17 @@ def array_state(name: str, array: Any) -> AmbientState:
     return AmbientState(
         name, lambda: contents(array), contents(array), lambda: array.__setitem__(whole, copy)
     )
+
+
+class GeneratorState(torch.Tensor):
+    """What `torch.get_rng_state` gives a traced program. It is only good for putting back."""
+
+    on_use: Callable[[], None]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with internals.without_torch_function():
+            for state in internals.leaves_of((args, kwargs)):
+                if isinstance(state, GeneratorState):
+                    state.on_use()
+            return func(*args, **(kwargs or {}))

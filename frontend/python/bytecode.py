@@ -22,6 +22,8 @@ class CodeInfo(NamedTuple):
     imports: tuple[tuple[str, tuple[str, ...]], ...]
     # The offsets at which the arguments of torch's assertions are computed.
     assertion_offsets: frozenset[int]
+    # Those at which an error is made that is about to be raised.
+    raising_offsets: frozenset[int]
 
 
 def _loads_attribute(step: dis.Instruction) -> bool:
@@ -37,6 +39,18 @@ def _assertion_offsets(steps: list[dis.Instruction]) -> Iterator[int]:
                 if call.opname == "CALL" and call.positions and call.positions[::2] == start:
                     yield from range(step.offset, call.offset)
                     break
+
+
+def _raising_offsets(steps: list[dis.Instruction]) -> Iterator[int]:
+    """Those of the straight code that ends in a `raise`, from the start of that statement."""
+    for index, last in enumerate(steps):
+        if last.opname == "RAISE_VARARGS" and last.positions and (line := last.positions.lineno):
+            first = last
+            for step in reversed(steps[:index]):
+                if step.opcode in dis.hasjrel or not step.positions or (step.positions.lineno or 0) < line:
+                    break
+                first = step
+            yield from range(first.offset, last.offset)
 
 
 @lru_cache(maxsize=4096)
@@ -65,4 +79,5 @@ def code_info(code: CodeType) -> CodeInfo:
         tuple(dict.fromkeys(chains)),
         tuple(imports),
         frozenset(_assertion_offsets(steps)),
+        frozenset(_raising_offsets(steps)),
     )

@@ -9,12 +9,15 @@ import keyword
 import logging
 import sys
 from collections.abc import Callable, Iterable
+from copy import copy
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import torch
+
 from ..origins import is_library
 from . import kinds
-from .guards import GuardWriter
+from .guards import BY_VALUE, UNIQUE, GuardWriter, same_value
 from .places import Place
 from .snapshots import CLASS_ATTRIBUTES, ITEMS, MISSING, Accessor, Entries, Items
 from .stand_ins import is_shadow
@@ -29,6 +32,16 @@ class _Namespace(NamedTuple):
     contents: Any
     source: str
     label: str
+
+
+def _same_defaults(now: Any, before: Any) -> bool:
+    """Whether a function has as many defaults as before, and the plain ones have the same values."""
+    if now is None or len(now) != len(before):
+        return False
+    keys = before if isinstance(before, dict) else range(len(before))
+    return all(
+        same_value(now[key], before[key]) for key in keys if isinstance(before[key], UNIQUE + BY_VALUE)
+    )
 
 
 class Namespaces:
@@ -48,6 +61,9 @@ class Namespaces:
         self._waiting: dict[CodeType, list[tuple[_Namespace, Iterable[str]]]] = {}
         self._entered: set[CodeType] = set()
         self._seen: set[object] = set()
+        self._functions: dict[CodeType, list[tuple[FunctionType, Place]]] = {}
+        # What the caller would find, since tracing turns it off.
+        self.is_in_inference_mode = torch.is_inference_mode_enabled()
 
     def _is_first(self, *key: object) -> bool:
         is_first = key not in self._seen
@@ -96,6 +112,23 @@ class Namespaces:
         self._entered.add(code)
         for namespace, names in self._waiting.pop(code, ()):
             self._watch_once_run(code, namespace, names)
+        for function, place in self._functions.pop(code, ()):
+            self._watch_defaults(function, place)
+
+    def _watch_defaults(self, function: FunctionType, place: Place) -> None:
+        """Guard which defaults a function has, and the plain ones' values. The walk visits the others."""
+        guards, source, code = self._guards, place.source, function.__code__
+        if code not in self._entered:
+            self._functions.setdefault(code, []).append((function, place))
+            return
+        for name in ("__defaults__", "__kwdefaults__"):
+            if defaults := getattr(function, name):
+                same = (
+                    f"{guards.constant(_same_defaults)}({source}.{name}, {guards.constant(copy(defaults))})"
+                )
+                # A tuple cannot have changed while it is the same one.
+                is_unchanged = f"{source}.{name} is {guards.constant(defaults)} or "
+                guards.require(is_unchanged + same if isinstance(defaults, tuple) else same)
 
     def add_class(self, cls: type) -> None:
         for base in (*cls.__mro__, *inspect.getmro(type(cls))):
@@ -119,6 +152,8 @@ class Namespaces:
         self.add_class(cls)
 
     def add_attributes(self, owner: Any, place: Place) -> _Namespace:
+        if isinstance(owner, FunctionType):
+            self._watch_defaults(owner, place)
         if id(contents := vars(owner)) in self._namespaces:
             return self._namespaces[id(contents)]
         source = "" if isinstance(owner, ModuleType) else f"{place.source}.__dict__"

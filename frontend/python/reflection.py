@@ -177,7 +177,5 @@ class Reflection(Shadow):
             return sys._getframe(1).f_locals
         if isinstance(owner[0], ModuleType) and self._state.is_watching and not is_library(owner[0].__name__):
             return _NamespaceView(self._state, vars(owner[0]))
-        if id(owner[0]) in self._state.real_tensors and self._state.is_watching:
-            raise self._state.refusal("forward lists a tensor's attributes.", "Ask for each with getattr.")
         self._look_up(owner[0], "__dict__")
         return vars(owner[0])

@@ -1,5 +1,6 @@
 """Follows what a tensor carries besides its values: attributes, `grad` and `requires_grad`."""
 
+from collections.abc import Iterator, MutableMapping
 from types import FrameType
 from typing import Any
 
@@ -7,9 +8,46 @@ import torch
 from torch import nn
 
 from ... import torch_internals as internals
-from ..origins import acts_for_program, is_own_frame
+from ..origins import acts_for_program, is_library_frame, is_own_frame
+from .bytecode import code_info
 from .snapshots import MISSING
 from .state import PythonState
+
+# What a parameter's attributes gain when it is sharded.
+_OF_SHARDING = ("contents", "_is_param")
+
+
+def _formats_for_caller(frame: FrameType) -> bool:
+    return is_library_frame(frame) and "format" in frame.f_code.co_name
+
+
+class _AttributeView(MutableMapping[str, Any]):
+    """A traced tensor's `__dict__`."""
+
+    def __init__(self, tensors: "TensorState", fake: torch.Tensor) -> None:
+        self._tensors, self._state, self._fake = tensors, tensors.state, fake
+
+    def __iter__(self) -> Iterator[str]:
+        with self._state.working():
+            return iter(self._tensors.attribute_names(self._fake))
+
+    def __len__(self) -> int:
+        return len([*iter(self)])
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in iter(self):
+            raise KeyError(name)
+        if (known := self._state.real_tensors.get(id(self._fake))) is None:
+            return vars(self._fake)[name]
+        with self._state.working():
+            return self._state.namespaces.read_own_attribute(*known, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if not self._tensors.assign(self._fake, name, value):
+            vars(self._fake)[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        raise self._state.refusal("forward deletes an attribute of a tensor.", "Set it to None.")
 
 
 class TensorState:
@@ -46,6 +84,11 @@ class TensorState:
             self._write_autograd_state(fake, name, value, frame)
         if hasattr(torch.Tensor, name) or not state.is_watching or not acts_for_program(frame):
             return False
+        return self.assign(fake, name, value)
+
+    def assign(self, fake: torch.Tensor, name: str, value: Any) -> bool:
+        """Set an attribute of the real tensor, and say whether there is one."""
+        state = self.state
         if id(fake) not in state.real_tensors:
             state.tensor_attributes.setdefault(id(fake), (fake, set()))[1].add(name)
             return False
@@ -93,6 +136,43 @@ class TensorState:
             cause = f"the program reads the gradient that {place.path!r} has accumulated."
             raise state.refusal(cause, "Read it outside the module, and pass it in as an argument.")
         state.guards.require(f"{place.source}.grad is None")
+
+    def disguise(self, fake: torch.Tensor, name: str, true: Any, frame: FrameType) -> Any:
+        """What the code in `frame` is told of a fake's `__class__`, `__dict__` or `__repr__`."""
+        while name == "__repr__" and frame.f_back is not None and _formats_for_caller(frame):
+            frame = frame.f_back
+        if not acts_for_program(frame) or not self.state.is_watching:
+            return true
+        if name == "__class__":
+            return self.eager_type(fake)
+        if name == "__dict__":
+            return _AttributeView(self, fake)
+        info = code_info(frame.f_code)
+        if frame.f_lasti in info.assertion_offsets or frame.f_lasti in info.raising_offsets:
+            return true
+        cause = "a tensor is formatted as text, and its values are not known when the step is compiled."
+        raise self.state.refusal(cause, "Pass the tensor itself, or format it outside the module.")
+
+    def attribute_names(self, fake: torch.Tensor) -> list[str]:
+        """The keys that its `__dict__` would have in eager."""
+        if id(fake) not in self.state.real_tensors:
+            return sorted(vars(fake).keys() & self.state.tensor_attributes.get(id(fake), (fake, ()))[1])
+        real, place = self.state.real_tensors[id(fake)]
+        snapshot = self.state.snapshots.get(id(vars(real)))
+        added = [key for key, value in getattr(snapshot, "original", {}).items() if value is MISSING]
+        before = [key for key in vars(real) if key not in added]
+        self.state.guards.require(f"[*{place.source}.__dict__] == {self.state.guards.constant(before)}")
+        return [key for key in vars(real) if not (internals.is_dtensor(real) and key in _OF_SHARDING)]
+
+    def note_inference_read(self, function: Any) -> None:
+        """Guard or refuse a question about inference mode, which tracing turns off."""
+        real, place = self.state.real_tensors.get(id(function.__self__), (None, None))
+        if self.state.namespaces.is_in_inference_mode or (real is not None and real.is_inference()):
+            cause = "forward asks about inference mode, in which a step cannot be traced."
+            raise self.state.refusal(cause, "Ask torch.is_grad_enabled(), or call it under torch.no_grad().")
+        self.state.guards.require_unchanged(torch.is_inference_mode_enabled)
+        if place is not None:
+            self.state.guards.require(f"not {place.source}.is_inference()")
 
     def eager_id(self, value: object) -> int:
         """The id by which a table outside the call may know a parameter or a buffer."""

@@ -11,12 +11,15 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
 from ... import patches
 from ... import torch_internals as internals
-from ..errors import value_dependence
+from ...dialects.attributes import Origin
+from ..errors import refusal, value_dependence
 from ..origins import acts_for_program, is_library, is_library_frame, is_own_frame
+from .ambient import GeneratorState
 from .bytecode import CodeInfo, code_info
 from .caches import call_cached
 from .numbers import NUMBER_METHODS, call_as_number
@@ -30,6 +33,8 @@ from .tensor_state import TensorState
 _lock = threading.RLock()
 _local = threading.local()
 _MEMORY_READS = frozenset({"numpy", "tolist", "data_ptr"})
+_INFERENCE_READS = frozenset({"is_inference_mode_enabled", "is_inference"})
+_GENERATOR_READS = frozenset(id(module.get_rng_state.__code__) for module in (torch, torch.cuda))
 
 
 def is_capturing() -> bool:
@@ -56,6 +61,9 @@ class _Watcher:
                 if frame.f_code not in self._outside.handlers:
                     self._note_code(frame)
                 self._handle(self._on_call, frame)
+        elif event == "return":
+            if id(frame.f_code) in _GENERATOR_READS and argument is not None and not self.state.is_busy:
+                self._handle(self._on_generator_state, frame, argument)
         elif event == "c_exception" and argument.__name__ in _MEMORY_READS:
             # Torch raises these itself, and the program may catch that.
             if (
@@ -68,8 +76,22 @@ class _Watcher:
                 return
             if argument.__name__ == "requires_grad_":
                 self.tensors.note_requires_grad(argument.__self__)
+            elif argument.__name__ in _INFERENCE_READS and acts_for_program(frame):
+                self._handle(self.tensors.note_inference_read, argument)
+            elif argument.__name__ == "get_state" and argument.__self__ is torch.default_generator:
+                if acts_for_program(frame):
+                    self._handle(self._refuse_generator_state, self.state.locate())
             elif argument.__module__ != "builtins" or argument.__name__ in ("input", "breakpoint"):
                 self._handle(self._outside.on_native_call, frame, argument)
+
+    def _on_generator_state(self, frame: FrameType, state: Any) -> None:
+        if acts_for_program(frame.f_back):
+            state.__class__ = GeneratorState
+            state.on_use = functools.partial(self._refuse_generator_state, self.state.locate())
+
+    def _refuse_generator_state(self, origin: Origin) -> None:
+        cause = "forward uses the state of torch's generator, which is not known when the step is compiled."
+        raise refusal(cause, origin, "Only pass it to torch.set_rng_state, or read it outside the module.")
 
     def _note_code(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -216,6 +238,7 @@ def watching(state: PythonState) -> Iterator[None]:
         enter(patches.unfused_rnns())
         enter(patches.observed_modules(watcher.is_watched, watcher.on_read, watcher.on_write))
         enter(patches.observed_fakes(tensors.read_missing, tensors.write, tensors.read_autograd_state))
+        enter(patches.disguised_fakes(tensors.disguise))
         enter(patches.redirected_print(redirect))
         enter(patches.redirected_logging(watcher.on_log_level, watcher.on_log_record))
         enter(patches.redirected_imports(watcher.on_import))
