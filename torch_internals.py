@@ -193,6 +193,18 @@ def running_autograd_node() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def is_in_op_backward() -> bool:
+    """Whether autograd is running the backward of an op, and not the hooks of a leaf."""
+    node = _C._current_autograd_node()
+    return node is not None and not hasattr(node, "variable")
+
+
+def recomputed_region() -> tuple[object, bool]:
+    """A value that changes on entering `checkpoint` or a custom function's forward."""
+    is_in_function = not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return _C._autograd._top_saved_tensors_default_hooks(True), is_in_function
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """It grows with each write."""
     return tensor._version

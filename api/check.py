@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..errors import MismatchError, ShardingError, UnsupportedError
 from ..frontend.errors import UntraceableError
 from ..passes.propagate.relayout import is_derived
 from ..runtime.tensors.dtensors import layout_of
+from .check_parts import Call, PartPlanner, for_each_compiled_call
 from .driver.compilation import Compilation
 from .driver.compiled import Compiled
 from .entry import require_callable
@@ -27,6 +29,8 @@ from .simulation import Simulation, run_primitive, run_whole
 # Sums are taken in another order, so results differ by a few roundings of the largest element.
 _TOLERANCE = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _SEED = 0x5EED
+# Plans a call of a copy of a module: as the user asked, or alone on one device.
+_Planner = Callable[[Any, Call, bool], Compilation]
 
 
 def difference(actual: Tensor, expected: Tensor, tolerance: float = 0.0, scale: float = 0.0) -> str | None:
@@ -181,9 +185,9 @@ class _Run:
         return "No op differs when it is split on its own, so the cause is in the import or in a kernel."
 
 
-def _observe(call: Callable[..., Any], module: object, inputs: Any) -> dict[str, Tensor | None]:
+def _observe(call: Callable[..., Any], module: object, inputs: Call) -> dict[str, Tensor | None]:
     """The outputs, what was written, and the gradients of a loss that weighs each element differently."""
-    args, kwargs = split_inputs(inputs)
+    args, kwargs = inputs
     given = dict(_tensors({"args": args, "kwargs": kwargs}, "the input ", set()))
     trained = dict(module.named_parameters()) if isinstance(module, nn.Module) else {}
     trained = {name: tensor for name, tensor in (trained | given).items() if tensor.requires_grad}
@@ -198,11 +202,9 @@ def _observe(call: Callable[..., Any], module: object, inputs: Any) -> dict[str,
     return seen | given | {f"the buffer {name!r}": buffer for name, buffer in buffers}
 
 
-def _compiled(
-    module: Any, mesh: Any, plan: Any, inputs: Any, options: Mapping[str, Any]
-) -> tuple[_Run, Any, Any]:
-    module, inputs = _plain_copy(module, inputs)
-    compilation = dry_compilation(module, mesh, plan, inputs, options, all_gradients=True)
+def _compiled(module: Any, call: Call, plan: _Planner, is_alone: bool) -> tuple[_Run, Any, Call]:
+    module, inputs = _plain_copy(module, call)
+    compilation = plan(module, inputs, is_alone)
     for op in compilation.func.ops() if compilation.settings.mesh.ranks > 1 else ():
         if isinstance(op.primitive, Attention) and op.primitive.dropout:
             raise UnsupportedError(
@@ -233,24 +235,53 @@ def check(
     """Raise an error that names the first op that differs, unless the plan gives eager's answer.
 
     It needs no process group, and leaves the module as it was. `options` are those of `compile`.
-    A program that draws random numbers is compared with its own compiled form on one device.
+    A program that draws random numbers is compared with its own compiled form on one device. Of a module
+    that runs eagerly in part, each submodule that compiles is checked.
     """
     require_callable(module)
     # Outputs that are dropped or left split are computed all the same, so compare them too.
     options = options | ({"outputs": "whole"} if options.get("outputs") == "loss" else {})
+    call = split_inputs(example_inputs)
+
+    def plan_whole(subject: Any, given: Call, is_alone: bool) -> Compilation:
+        inputs = given[0] or given[1]
+        if is_alone:
+            return dry_compilation(subject, None, (), inputs, {"kernels": "aten"}, all_gradients=True)
+        return dry_compilation(subject, mesh, plan, inputs, options, all_gradients=True)
+
     try:
-        run, ours, our_inputs = _compiled(module, mesh, plan, example_inputs, options)
+        _check_call(module, call, plan_whole)
+        return
     except UntraceableError as error:
         if options.get("fullgraph"):
             raise
+        refusal = error
+    if not isinstance(module, nn.Module) or not _check_parts(module, mesh, plan, call, options):
         raise UnsupportedError(
-            f"check needs a call that compiles whole, and this one runs eagerly in part: {error}\n"
-            "  Or check the children of that module, each with its own inputs."
-        ) from error
+            f"there is nothing to check, since all of it runs eagerly: {refusal}"
+        ) from refusal
+
+
+def _check_parts(module: nn.Module, mesh: Any, plan: Any, call: Call, options: Mapping[str, Any]) -> int:
+    """Check each submodule that compiles, on what it gets in an eager run. Returns how many calls that is."""
+    root, call = _plain_copy(module, call)
+    planner = PartPlanner(root, mesh, plan, call[0] or call[1], {**options, "outputs": "whole"})
+
+    def check_part(path: str, part: nn.Module, given: Call) -> None:
+        try:
+            _check_call(part, given, partial(planner.compilation, path))
+        except MismatchError as error:
+            raise MismatchError(f"in {path!r}, {error}") from None
+
+    return for_each_compiled_call(root, call, check_part)
+
+
+def _check_call(module: Any, call: Call, plan: _Planner) -> None:
+    run, ours, our_inputs = _compiled(module, call, plan, is_alone=False)
     if None in run.compilation.inputs:
-        reference, theirs, their_inputs = _compiled(module, None, (), example_inputs, {"kernels": "aten"})
+        reference, theirs, their_inputs = _compiled(module, call, plan, is_alone=True)
     else:
-        theirs, their_inputs = _plain_copy(module, example_inputs)
+        theirs, their_inputs = _plain_copy(module, call)
         reference = theirs.forward if isinstance(theirs, nn.Module) else theirs
     expected = _observe(reference, theirs, their_inputs)
     dtypes = {

@@ -34,7 +34,7 @@ class _DryRun(NamedTuple):
     estimate: GuessedCapture
 
 
-def _dry_run(
+def dry_run(
     module: Callable[..., Any],
     mesh: DeviceMesh | Mapping[str, int] | None,
     plan: PlanItem | Iterable[PlanItem],
@@ -85,7 +85,7 @@ def dry_compilation(
 ) -> Compilation:
     """A whole call that has been planned. With no mesh, a compiled module brings its own settings."""
     options = {**options, "fullgraph": True}
-    return _dry_run(module, mesh, plan, example_inputs, options, None, all_gradients).compilation
+    return dry_run(module, mesh, plan, example_inputs, options, None, all_gradients).compilation
 
 
 def explain(
@@ -104,7 +104,7 @@ def explain(
     """
     profile = find_hardware(hardware)
     with compiling(), progress.shown():
-        dry = _dry_run(module, mesh, plan, example_inputs, options, profile)
+        dry = dry_run(module, mesh, plan, example_inputs, options, profile)
         title = (
             type(module).__name__ if isinstance(module, nn.Module) else getattr(module, "__name__", "step")
         )

@@ -18,6 +18,7 @@ from ...frontend.python.state import rebuilt_tuple
 from ...runtime.comm.random_state import share_random_state
 from ...runtime.tensors.forms import Contents, contents_of
 from ..ranks.facts import digest
+from .eager_dtype import casting_parameters
 from .owner import Owner
 
 logger = logging.getLogger("shardwright")
@@ -103,6 +104,7 @@ class EagerRunner:
             return forward(*args, **kwargs)
         with ExitStack() as undo:
             args, kwargs = _cast((args, dict(kwargs)), dtype, undo)
+            undo.enter_context(casting_parameters())
             return forward(*args, **kwargs)
 
     def run(

@@ -39,9 +39,8 @@ def _same_defaults(now: Any, before: Any) -> bool:
     if now is None or len(now) != len(before):
         return False
     keys = before if isinstance(before, dict) else range(len(before))
-    return all(
-        same_value(now[key], before[key]) for key in keys if isinstance(before[key], UNIQUE + BY_VALUE)
-    )
+    plain = [key for key in keys if isinstance(before[key], UNIQUE + BY_VALUE)]
+    return all(same_value(now[key], before[key]) for key in plain)
 
 
 class Namespaces:
@@ -123,12 +122,9 @@ class Namespaces:
             return
         for name in ("__defaults__", "__kwdefaults__"):
             if defaults := getattr(function, name):
-                same = (
-                    f"{guards.constant(_same_defaults)}({source}.{name}, {guards.constant(copy(defaults))})"
-                )
-                # A tuple cannot have changed while it is the same one.
-                is_unchanged = f"{source}.{name} is {guards.constant(defaults)} or "
-                guards.require(is_unchanged + same if isinstance(defaults, tuple) else same)
+                now, before = f"{source}.{name}", guards.constant(copy(defaults))
+                # The copy of a tuple is that tuple, so this is mostly quick.
+                guards.require(f"{now} is {before} or {guards.constant(_same_defaults)}({now}, {before})")
 
     def add_class(self, cls: type) -> None:
         for base in (*cls.__mro__, *inspect.getmro(type(cls))):

@@ -1,7 +1,9 @@
 """What cannot be traced runs eagerly, in the innermost module that holds it, and gives eager's answer."""
 
+import builtins
 import copy
 import logging
+import os
 import pickle
 import random
 
@@ -117,7 +119,7 @@ UNTRACEABLE = {
     "backward alone": lambda m, x: x.index_fill(0, torch.tensor([0, 0]), m.layer(x).sum()),
     "caught item": caught(lambda x: float(x.max())),
     "caught numpy": caught(lambda x: float(np.asarray(x).max())),
-    "a plain tensor is required": lambda m, x: m.layer(x) * {torch.Tensor: 2}[x.__class__],
+    "a plain tensor is required": lambda m, x: m.layer(x) * {torch.Tensor: 2}[builtins.type(x)],
     "raised anew": caught(lambda x: float(x.max()), reraise),
 }
 
@@ -186,6 +188,38 @@ def test_mixed_precision():
         plan, seen = sw.FSDP("dp", param_dtype=torch.bfloat16), [rows(0)]
         sw.compile(Program(body, layer=nn.Linear(4, 4)), mesh, plan)(seen)
         assert [tensor.dtype for tensor in seen] == [torch.float32, torch.bfloat16]
+
+    on_ranks({"dp": 2}, work)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_an_eager_module_sees_its_weights_as_a_compiled_one_does(reentrant):
+    def inner(m, x):
+        weight = m.layer.weight
+        parts = [x.float().to(weight.dtype), x.float().type_as(weight), x.float().to(weight.t())]
+        parts += [weight.new_ones(3, 4), x @ (weight * 2), x * torch.ones_like(m.gain), x * m.gain.exp()]
+        m.seen = [part.dtype for part in parts], weight.float().dtype, next(m.parameters()).dtype
+        return torch.cat(parts).sin() @ weight
+
+    def forward(m, x):
+        if m.is_eager:
+            os.urandom(1)
+        x = m.layer(x)
+        return (inner(m, x) if reentrant is None else checkpoint(inner, m, x, use_reentrant=reentrant)).sum()
+
+    def work(mesh):
+        results = []
+        for is_eager in (True, False):
+            torch.manual_seed(0)
+            model = Program(
+                forward, layer=nn.Linear(4, 4), gain=nn.Parameter(torch.rand(4)), is_eager=is_eager
+            )
+            sw.compile(model, mesh, sw.FSDP("dp", param_dtype=torch.bfloat16))(own_batch(mesh)).backward()
+            assert model.gain.dtype == (model.gain * 2).dtype == model.gain.grad.dtype == torch.float32
+            results.append((model.seen, [p.grad.full_tensor() for p in model.parameters()]))
+        assert results[0][0] == results[1][0] == ([torch.bfloat16] * 7, torch.float32, torch.bfloat16)
+        for ours, theirs in zip(results[0][1], results[1][1], strict=True):
+            assert_close(ours, theirs, tolerance=0.05)
 
     on_ranks({"dp": 2}, work)
 

@@ -1,5 +1,7 @@
 """`sw.check`, on random programs with random layouts and on rules that users give."""
 
+import contextlib
+import os
 import random
 
 import pytest
@@ -118,6 +120,31 @@ def test_a_wrong_rule_is_named():
     with pytest.raises(sw.ShardwrightError, match=r"(?s)differs is tests\.squashed.*test_check\.py"):
         sw.check(module, {"tp": 2}, PLAN, example_inputs=inputs)
     assert module.gain.grad is None and "forward" not in vars(module)
+
+
+class Retrying(nn.Module):
+    """It runs eagerly, around a child that compiles."""
+
+    def __init__(self, child):
+        super().__init__()
+        self.blocks = nn.ModuleDict({"child": child, "drop": nn.Dropout()})
+
+    def forward(self, x):
+        os.urandom(1)
+        return self.blocks.drop(self.blocks.child(x=x * 2))
+
+
+@pytest.mark.fallback
+def test_the_children_of_an_eager_module_are_checked():
+    for name, function in [("linear", lambda x, w: x @ w), ("bent", lambda x, w: (x @ w).tanh())]:
+        sw.register_rule(op := custom_op(f"{name}_child", function), "... k, k n -> ... n")
+        child, inputs = module_with(op)
+        plan = sw.TensorParallel("tp", {"blocks.child.weight": Shard(0)})
+        wrong = pytest.raises(sw.ShardwrightError, match=r"(?s)in 'blocks.child'.*differs is tests\.bent")
+        with wrong if name == "bent" else contextlib.nullcontext():
+            sw.check(Retrying(child), {"tp": 2}, plan, example_inputs=inputs)
+    with pytest.raises(sw.ShardwrightError, match="nothing to check"):
+        sw.check(lambda x: x * os.urandom(1)[0], {"tp": 2}, (sw.TensorParallel("tp"),), example_inputs=inputs)
 
 
 def test_malformed_rules_are_refused():
