@@ -45,6 +45,7 @@ def export(module: Any, folder: Path, group: RankGroup, dtype: torch.dtype | Non
     state = {
         name: whole_of(tensor).to("cpu", dtype if tensor.is_floating_point() else None)
         for name, tensor in module.state_dict(keep_vars=True).items()
+        if isinstance(tensor, torch.Tensor)
         if tensor.requires_grad or not set(name.split(".")).isdisjoint(module.peft_config)
     }
     what = f"export to {folder}"

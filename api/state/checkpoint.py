@@ -42,7 +42,7 @@ def save_checkpoint(
     plain values such as `step=100`, and objects with a `state_dict` such as a scheduler or a scaler.
     """
     group = RankGroup.of(module)
-    optimizer = extras.pop("optimizer", optimizer)
+    optimizer = extras.pop("optimizer", None) if optimizer is None else optimizer
     with group.sharing_io_errors(f"save to {folder}"):
         path = local_path(folder)
         require_values(module, "save")
@@ -72,7 +72,7 @@ def load_checkpoint(
     Checkpoints hold pickles, so load only those that you trust.
     """
     group, what = RankGroup.of(module), f"read {folder}"
-    optimizer = objects.pop("optimizer", optimizer)
+    optimizer = objects.pop("optimizer", None) if optimizer is None else optimizer
     require_settled_layouts(module)
     with group.sharing_io_errors(what):
         folder = local_path(folder)

@@ -13,7 +13,7 @@ from ... import torch_internals as internals
 from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors.dtensors import own_part
 from ...runtime.tensors.parameters import install
-from ...runtime.tensors.subclasses import empty_on
+from ...runtime.tensors.subclasses import empty_on, with_shard
 
 _Undo = Callable[[], object]
 
@@ -25,8 +25,11 @@ def _refill(table: dict[Any, Any], items: dict[Any, Any]) -> None:
 
 def _module_undo(module: nn.Module) -> _Undo:
     tensors, parts = [*module.parameters(), *module.buffers()], list(module.modules())
+    # Each with an outline, which keeps the shape and the layout that it has now.
     copies = [
-        (tensor, own_part(tensor).detach().to("cpu", copy=True)) for tensor in tensors if not tensor.is_meta
+        (tensor, empty_on(tensor, torch.device("meta")), own_part(tensor).detach().to("cpu", copy=True))
+        for tensor in tensors
+        if not tensor.is_meta
     ]
     unfilled = {id(p): empty_on(p, p.device) for p in module.parameters() if p.is_meta}
     tables = [
@@ -46,9 +49,9 @@ def _module_undo(module: nn.Module) -> _Undo:
         for table, items in tables:
             _refill(table, items)
         install(module, {id(p): unfilled[id(p)] for p in tensors if id(p) in unfilled and not p.is_meta})
-        for tensor, values in copies:
-            if own_part(tensor).shape != values.shape:
-                tensor.data = values.to(tensor.device)
+        for tensor, outline, values in copies:
+            if (tensor.shape, tensor.dtype) != (outline.shape, outline.dtype):
+                tensor.data = with_shard(values.to(tensor.device), outline)
             else:
                 own_part(tensor).detach().copy_(values)
 

@@ -19,19 +19,26 @@ from .dtensors import address_span
 
 # The attribute under which an alias keeps its `SharedStorage` alive.
 _STORAGE = "_shared_storage"
-# These read no element. `__get__` is any property.
+# These read no element. `__get__` is any property but those that hand the memory out.
 _METADATA = frozenset(
     """__get__ __set__ __len__ __hash__ size dim ndimension numel nelement stride storage_offset element_size
     is_contiguous is_floating_point is_complex is_inference get_device register_hook requires_grad_
     register_post_accumulate_grad_hook""".split()
 )
+_MEMORY_PROPERTIES = (Tensor.data, Tensor.__cuda_array_interface__)
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """The bytes between which it lies in its storage, which `share_memory_` may move."""
+    (start, stop), base = address_span(tensor), tensor.untyped_storage().data_ptr()
+    return start - base, stop - base
 
 
 class Mirror:
     """The `memory` that a parameter had, and a detached form of the parameter that replaced it."""
 
     def __init__(self, memory: Tensor, sharded: Any) -> None:
-        self.memory, self.sharded, self.span = memory, sharded, address_span(memory)
+        self.memory, self.sharded, self.span = memory, sharded, _span(memory)
         self._seen = sharded.contents.version
 
     def is_exactly(self, tensor: Tensor) -> bool:
@@ -39,7 +46,7 @@ class Mirror:
             return self.memory.is_set_to(tensor) and self.memory.dtype == tensor.dtype
 
     def overlaps(self, tensor: Tensor) -> bool:
-        start, stop = address_span(tensor)
+        start, stop = _span(tensor)
         return max(start, self.span[0]) < min(stop, self.span[1])
 
     def refresh(self) -> None:
@@ -70,7 +77,8 @@ class ParameterAlias:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        with _as_plain(tensors_in((args, kwargs)), name not in _METADATA) as aliases:
+        is_read = name not in _METADATA or (name == "__get__" and func.__self__ in _MEMORY_PROPERTIES)
+        with _as_plain(tensors_in((args, kwargs)), is_read) as aliases:
             before = internals.versions(aliases)
             result = func(*args, **kwargs)
             # Collectives and fused optimizers do not count their writes.

@@ -69,6 +69,9 @@ def on_lists_of_shards(func: Any, args: Sequence[Any], kwargs: dict[str, Any], w
     def shards(value: Any) -> Any:
         nonlocal forms
         if isinstance(value, cls):
+            if not writes and value.contents.root.form is None:
+                # A number that each rank has its own of.
+                raise _UnlikeError
             return value.contents.whole()
         if not isinstance(value, list) or not value or not isinstance(value[0], Tensor):
             return value

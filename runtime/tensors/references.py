@@ -1,5 +1,6 @@
 """What becomes of references to a parameter from before it was sharded."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,6 +39,19 @@ class ReplacedParameter(nn.Parameter):
             raise AttributeError(name)
         return getattr(self.replacement, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.replacement, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.replacement, name)
+
+    # A copy is the replacement's copy, so that it stays tied to it.
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.replacement, memo)
+
+    def __reduce_ex__(self, proto: Any) -> Any:
+        return current, (self.replacement,)
+
 
 def current(tensor: Any) -> Any:
     """The replacement of a parameter that has one, and any other tensor itself."""
@@ -54,10 +68,12 @@ def _refuse_gradient(gradient: Tensor) -> None:
 def pass_on(old: Any, new: nn.Parameter) -> None:
     """Move the hooks of `old` to `new`, free its memory, and make it stand for `new` from now on."""
     internals.move_hooks(old, new)
-    old.grad, old.data = None, old.detach().new_zeros(()).expand(old.shape)
+    # Native code that still gets at it must not find a plausible number.
+    filling = torch.nan if old.is_floating_point() else 0
+    old.grad, old.data = None, old.detach().new_full((), filling).expand(old.shape)
     # A custom autograd.Function takes its arguments as they are.
     internals.set_first_hook(old, _refuse_gradient)
-    old.__class__, old.replacement = ReplacedParameter, new
+    old.__dict__, old.__class__ = {"replacement": new}, ReplacedParameter
 
 
 def _share_elements(first: Tensor, second: Tensor) -> bool:

@@ -17,6 +17,7 @@ from ..comm.communicator import mesh_of
 from .dtensors import layout_of, own_part, placements_of, shard_of, type_with, whole_of
 from .forms import ParameterRule, contents_of, form_of
 from .held import HeldDTensor
+from .references import current
 from .whole import WholeDTensor, patch_dtensor
 
 
@@ -110,5 +111,5 @@ def with_shard(local: Tensor, model: Tensor) -> Tensor:
     return internals.new_dtensor(DTensor, local, spec)
 
 
-for _stored in (HeldDTensor, WholeDTensor, Placement, Part, internals.StridedShard):
+for _stored in (HeldDTensor, WholeDTensor, Placement, Part, internals.StridedShard, current):
     patches.allow_loading(_stored, released_names.old_names_of(_stored))

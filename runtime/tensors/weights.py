@@ -106,7 +106,7 @@ def header(tensors: Mapping[str, Tensor]) -> bytes:
 
 
 def contents(tensor: Tensor) -> Iterator[bytearray]:
-    for part in tensor.reshape(-1).view(torch.uint8).split(_MAPPED_BYTES) if tensor.numel() else ():
+    for part in tensor.contiguous().view(-1).view(torch.uint8).split(_MAPPED_BYTES) if tensor.numel() else ():
         data = bytearray(len(part))
         torch.frombuffer(data, dtype=torch.uint8).copy_(part)
         yield data

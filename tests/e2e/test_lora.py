@@ -67,7 +67,7 @@ def test_lora(name, axes, from_meta, tmp_path):
 @pytest.mark.parametrize(
     "axes", [{"tp": 2}, pytest.param({"dp": 2, "tp": 2}, marks=pytest.mark.slow)], ids=str
 )
-def test_adapters_that_are_added_after_the_layouts_have_settled(axes):
+def test_adapters_that_are_added_after_the_layouts_have_settled(axes, tmp_path):
     eager = with_adapters(build("llama")[0])
     expected = train(eager, optimizer_of(eager), range(2))
 
@@ -76,5 +76,11 @@ def test_adapters_that_are_added_after_the_layouts_have_settled(axes):
         model = with_adapters(base)
         assert train(model, optimizer_of(model), range(2)) == pytest.approx(expected, rel=1e-5)
         assert_same_state(model, eager, 1e-4)
+        sw.export(model, tmp_path)
+        with torch.no_grad():
+            assert_close(
+                model.merge_and_unload()(**batch_at(0)).loss, eager(**batch_at(0)).loss, tolerance=1e-4
+            )
 
     on_ranks(axes, work)
+    assert_same_state(peft.PeftModel.from_pretrained(build("llama")[0], tmp_path), eager, 1e-4)

@@ -311,3 +311,20 @@ def test_a_mesh_in_another_order_is_right_or_refused(tmp_path):
         assert_same_state(loaded, eager)
 
     on_ranks({"x": 4}, work)
+
+
+def test_a_failed_load_undoes_the_resizing_of_a_sharded_parameter(tmp_path):
+    class Growing(nn.Linear):
+        def _load_from_state_dict(self, *arguments):
+            self.weight.data = torch.zeros(8, 4)
+            raise OSError("half-way")
+
+    def work(mesh):
+        model = sw.compile(Growing(4, 6), mesh, sw.FSDP("dp"))
+        before = model.weight.full_tensor().detach()
+        sw.save_checkpoint(tmp_path, model)
+        with pytest.raises(sw.ShardwrightError, match="half-way"):
+            sw.load_checkpoint(tmp_path, model)
+        assert torch.equal(model.weight.full_tensor(), before)
+
+    on_ranks({"dp": 2}, work)

@@ -1,6 +1,7 @@
 """References from before sharding keep working or raise, and the model may change afterwards."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -35,6 +36,19 @@ def check_lists_and_handles(mesh):
     model, eager = script(lambda m: sw.compile(m, mesh, plan_for(mesh))), script(lambda m: m)
     assert_same_gradients(model, eager)
     assert_same_state(model, eager)
+
+
+def check_attributes_and_copies(mesh):
+    model = Attention()
+    old = model.qkv.weight
+    old.note, old.gone = 1, 1
+    sw.compile(model, mesh, plan_for(mesh))
+    model.qkv.weight.note, old.added = 2, 3
+    del old.gone
+    assert (old.note, model.qkv.weight.added, hasattr(model.qkv.weight, "gone")) == (2, 3, False)
+    torch.save([old, model.qkv.weight], file := io.BytesIO())
+    for first, second in (copy.deepcopy([old, model.qkv.weight]), torch.load(io.BytesIO(file.getvalue()))):
+        assert first is second and torch.equal(first, model.qkv.weight)
 
 
 def check_ties(mesh):
@@ -105,7 +119,13 @@ def check_to_empty(mesh):
 @pytest.mark.parametrize("axes", [{"dp": 2}, pytest.param({"tp": 2}, marks=pytest.mark.slow)], ids=str)
 def test_references_and_changes(axes):
     def work(mesh):
-        for check in (check_lists_and_handles, check_ties, check_changes, check_to_empty):
+        for check in (
+            check_lists_and_handles,
+            check_attributes_and_copies,
+            check_ties,
+            check_changes,
+            check_to_empty,
+        ):
             check(mesh)
 
     on_ranks(axes, work)

@@ -18,8 +18,11 @@ from shardwright.runtime.step.loading import load_source
 from shardwright.runtime.tensors.dispatch import as_class
 from shardwright.runtime.tensors.held import HeldDTensor
 from shardwright.runtime.tensors.whole import WholeDTensor
+from shardwright.versions import release
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "ae0cb87"
+# A pickled DTensor holds torch's own mesh, which an older torch cannot open.
+PICKLES = SAMPLES / "torch-2.11" if release(torch.__version__) < (2, 13) else SAMPLES
 
 
 def whole(tensors):
@@ -46,7 +49,7 @@ def assert_same_step(model, eager):
 def test_a_state_dict_loads_without_trust():
     def work(mesh):
         expected = trained_eager()[0].state_dict()
-        state = torch.load(SAMPLES / f"state_dict-{dist.get_rank()}.pt")
+        state = torch.load(PICKLES / f"state_dict-{dist.get_rank()}.pt")
         assert type(state["qkv.weight"]) is WholeDTensor
         model = sw.compile(Decoder(), mesh, plan())
         model.load_state_dict(state)
@@ -87,7 +90,7 @@ assert "triton" not in sys.modules
     "setup", ["import shardwright as sw; sw.compile", "import shardwright.runtime.piecewise"]
 )
 def test_a_state_dict_loads_in_a_fresh_process(setup):
-    command = [sys.executable, "-P", "-c", FRESH.format(setup=setup), SAMPLES / "state_dict-0.pt"]
+    command = [sys.executable, "-P", "-c", FRESH.format(setup=setup), PICKLES / "state_dict-0.pt"]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
 
@@ -95,7 +98,7 @@ def test_a_state_dict_loads_in_a_fresh_process(setup):
 @pytest.mark.parametrize("sample", ["module", "auto-module"])
 def test_a_pickled_sharded_module_trains(sample):
     def work(mesh):
-        model = torch.load(SAMPLES / f"{sample}-{dist.get_rank()}.pt", weights_only=False)
+        model = torch.load(PICKLES / f"{sample}-{dist.get_rank()}.pt", weights_only=False)
         assert_same_step(model, trained_eager()[0])
 
     on_ranks(MESH, work)

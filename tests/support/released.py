@@ -1,6 +1,7 @@
 """The model behind the frozen samples of a release, and the script that writes them.
 
 `python tests/support/released.py tests/samples/NAME` freezes what the checkout at hand stores.
+Run it with the oldest torch too, and keep the pickles of each rank in a subfolder.
 """
 
 import os

@@ -131,7 +131,7 @@ class Retrying(nn.Module):
 
     def forward(self, x):
         os.urandom(1)
-        return self.blocks.drop(self.blocks.child(x=x * 2))
+        return self.blocks.drop(self.blocks.child(x * 2))
 
 
 @pytest.mark.fallback
