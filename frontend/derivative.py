@@ -2,13 +2,16 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import torch_internals as internals
 from .capture import Capture, CapturedInput, CapturedOutput, Capturer, CaptureTarget
+from .output_graph import edges_behind
 from .python.effects import Effects
 from .symbolic import Symbols
 from .trace import Traced
@@ -18,12 +21,14 @@ class Derivative(NamedTuple):
     """A backward pass of a call that makes a graph.
 
     The outputs in `slots` get gradients, and those in `replaced` have their total gradient replaced, as by a
-    hook. These are further inputs, in this order, and `differentiable` says which of them are. It returns the
+    hook. A later backward stops at the `watched` outputs, and hands their gradients to the caller's tensors.
+    All these are further inputs, in this order, and `differentiable` says which of them are. It returns the
     gradients of the outputs in `of_slots`, and then of the inputs named in `of_inputs`.
     """
 
     slots: tuple[int, ...]
     replaced: tuple[int, ...]
+    watched: tuple[int, ...]
     differentiable: tuple[bool, ...]
     of_slots: tuple[int, ...]
     of_inputs: tuple[str, ...]
@@ -35,6 +40,7 @@ class _DerivativeCapture(Capture):
 
     call: CaptureTarget
     chain: tuple[Derivative, ...]
+    bypassed: frozenset[int]
 
 
 def chain_of(capture: Capture) -> tuple[Derivative, ...]:
@@ -42,15 +48,29 @@ def chain_of(capture: Capture) -> tuple[Derivative, ...]:
     return capture.chain if isinstance(capture, _DerivativeCapture) else ()
 
 
+def bypassed_by(capture: Capture) -> frozenset[int]:
+    """The outputs of the call before a derivative that its own backward passes without a stop."""
+    return capture.bypassed if isinstance(capture, _DerivativeCapture) else frozenset()
+
+
 def gradient_name(order: int, index: int) -> str:
     """The name of a further input of the derivative of this order. The guard gives None for these."""
     return f"<gradient {order}.{index}>"
+
+
+def _hand_over(leaf: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """A hook that makes a gradient that of `leaf`, and lets none of it go on."""
+    leaf.grad = gradient
+    return None if gradient is None else torch.zeros_like(gradient)
 
 
 class _DerivativeCapturer(Capturer):
     def __init__(self, target: CaptureTarget, symbols: Symbols, chain: Sequence[Derivative]) -> None:
         super().__init__(target, symbols)
         self._chain = chain
+        self.bypassed = frozenset[int]()
+        # The watched outputs, by the names of the inputs that take their gradients.
+        self._watched: dict[str, torch.Tensor] = {}
 
     def _gradient_input(self, name: str, like: torch.Tensor, is_differentiable: bool) -> torch.Tensor:
         example = torch.empty(0, dtype=like.dtype, device=like.device, requires_grad=is_differentiable)
@@ -65,24 +85,36 @@ class _DerivativeCapturer(Capturer):
 
     def _differentiate(self, order: int, derivative: Derivative) -> Effects:
         outputs = [slot.tensor for slot in self._slots]
-        slots = zip((*derivative.slots, *derivative.replaced), derivative.differentiable)
+        slots = zip((*derivative.slots, *derivative.replaced, *derivative.watched), derivative.differentiable)
         given = [
             self._gradient_input(gradient_name(order, index), outputs[slot], flag)
             for index, (slot, flag) in enumerate(slots)
         ]
-        for slot, gradient in zip(derivative.replaced, given[len(derivative.slots) :]):
-            outputs[slot].register_hook(lambda _, gradient=gradient: gradient)
         leaves = {item.name: leaf for item, leaf in zip(self.inputs, self._leaves)}
-        wanted = [outputs[slot] for slot in derivative.of_slots] + [leaves[x] for x in derivative.of_inputs]
-        with self._running(), internals.without_autocast(), torch.enable_grad():
-            gradients = torch.autograd.grad(
-                [outputs[slot] for slot in derivative.slots],
-                wanted,
-                given[: len(derivative.slots)],
-                create_graph=True,
-                allow_unused=True,
+        wanted = [outputs[slot] for slot in derivative.of_slots]
+        wanted += [self._watched.get(name, leaves[name]) for name in derivative.of_inputs]
+        with ExitStack() as stack:
+            for slot, total in zip(derivative.replaced, given[len(derivative.slots) :]):
+                stack.enter_context(outputs[slot].register_hook(lambda _, total=total: total))
+            for context in (self._running(), internals.without_autocast(), torch.enable_grad()):
+                stack.enter_context(context)
+            roots = [outputs[slot] for slot in derivative.slots]
+            found = torch.autograd.grad(
+                roots, wanted, given[: len(roots)], create_graph=True, allow_unused=True
             )
-            gradients = [None if gradient is None else gradient.clone() for gradient in gradients]
+            names = [*(None for _ in derivative.of_slots), *derivative.of_inputs]
+            found = [leaves[name].grad if name in self._watched else x for name, x in zip(names, found)]
+            gradients = [None if gradient is None else gradient.clone() for gradient in found]
+        for name in self._watched:
+            leaves[name].grad = None
+        for index, slot in enumerate(derivative.watched, len(given) - len(derivative.watched)):
+            self._watched[gradient_name(order, index)] = outputs[slot]
+            # Before the hooks that forward registered, which the first step runs.
+            outputs[slot].register_hook(lambda gradient: None)
+            internals.set_first_hook(outputs[slot], partial(_hand_over, given[index]))
+        passed = edges_behind([gradient for gradient in gradients if gradient is not None])
+        reached = {slot for slot, x in enumerate(outputs) if (x.grad_fn, x.output_nr) in passed and x.grad_fn}
+        self.bypassed = frozenset(reached.difference(derivative.watched))
         self.target = replace(self.target, outputs="whole")
         return self._only_returning(gradients)
 
@@ -94,7 +126,8 @@ def capture_derivative(
     call = capture.call if isinstance(capture, _DerivativeCapture) else capture.target
     chain, symbols = (*chain_of(capture), derivative), capture.symbols
     capturer = _DerivativeCapturer(call, Symbols(copy.deepcopy(symbols.history), symbols.reach), chain)
-    return _DerivativeCapture(**vars(capturer.run(args, kwargs)), call=call, chain=chain)
+    fields = vars(capturer.run(args, kwargs))
+    return _DerivativeCapture(**fields, call=call, chain=chain, bypassed=capturer.bypassed)
 
 
 def with_totals(capture: Capture, slots: Sequence[int]) -> Capture:

@@ -1,7 +1,7 @@
 """How the outputs of a call hang together in eager's autograd graph, which one node cannot show."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -24,20 +24,26 @@ def _saves_tensors(node_type: type) -> bool:
     return any(name.startswith("_raw_saved") for name in dir(node_type))
 
 
+def edges_behind(tensors: Iterable[torch.Tensor]) -> set[tuple[Any, int]]:
+    """The edges along which a backward from these tensors goes on, each as a node and one of its outputs."""
+    edges: set[tuple[Any, int]] = set()
+    queue: list[Any] = [tensor.grad_fn for tensor in tensors]
+    while queue:
+        following = set(node.next_functions) - edges if (node := queue.pop()) is not None else set()
+        edges |= following
+        queue += [node for node, _ in following]
+    return edges
+
+
 def output_graph(outputs: Mapping[int, torch.Tensor]) -> OutputGraph:
     roots: dict[int, Any] = {slot: x.grad_fn for slot, x in outputs.items() if x.grad_fn is not None}
-    nodes, queue = set(roots.values()), list(roots.values())
-    while queue:
-        following = {node for node, _ in queue.pop().next_functions if node is not None} - nodes
-        nodes |= following
-        queue += following
+    edges = edges_behind(outputs.values())
+    nodes = {*roots.values(), *(node for node, _ in edges if node is not None)}
     # By node, the outputs whose backward runs it.
     reaching: dict[Any, frozenset[int]] = defaultdict(frozenset)
     for slot, node in roots.items():
         reaching[node] |= {slot}
-    edges = set()
     for node in sorted(nodes, key=internals.sequence_number, reverse=True):
-        edges.update(node.next_functions)
         for following, _ in node.next_functions:
             reaching[following] |= reaching[node]
     groups = {reaching[node] for node in nodes if _saves_tensors(type(node))}

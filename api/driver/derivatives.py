@@ -5,7 +5,7 @@ backward does not hold is traced from the model again. The results are plain, so
 averages them.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from ...errors import BackwardError
 from ...frontend.capture import Capture
 from ...frontend.derivative import (
     Derivative,
+    bypassed_by,
     capture_derivative,
     chain_of,
     gradient_name,
@@ -44,6 +45,7 @@ class Derivatives:
     ) -> None:
         self._capture, self._owner, self._inputs, self._compile = capture, owner, inputs, compile
         self.names = [capture.inputs[index].name for index in inputs]
+        self.bypassed = bypassed_by(capture)
         self._autocast = autocast_state() or [(False, None)] * 2
         self._programs: dict[Derivative, list[Any]] = {}
         self._edited: dict[tuple[object, ...], Any] = {}
@@ -159,14 +161,24 @@ class ProgramCall(NamedTuple):
     def step_with(self, slots: tuple[int, ...], replaced: Collection[int]) -> Executable:
         return self.derivatives.edited(slots, replaced).executable(slots)
 
-    def gradients(
-        self, incoming: Gradients, replaced: Gradients, of_slots: Sequence[int], of_arguments: Sequence[int]
+    @property
+    def bypassed(self) -> Collection[int]:
+        return self.derivatives.bypassed
+
+    def totals(self, incoming: Gradients, replaced: Gradients, slots: Sequence[int]) -> list[Tensor | None]:
+        return self.derivatives.totals(self, incoming, replaced, slots)
+
+    def derivative(
+        self,
+        incoming: Gradients,
+        replaced: Gradients,
+        watched: Mapping[int, Tensor],
+        of_slots: Sequence[int],
+        of_arguments: Sequence[int],
     ) -> list[Tensor | None]:
-        if not torch.is_grad_enabled():
-            return self.derivatives.totals(self, incoming, replaced, of_slots)
-        given = [*incoming.values(), *replaced.values()]
+        given = [*incoming.values(), *replaced.values(), *watched.values()]
         given = [(x.full_tensor() if isinstance(x, DTensor) else x).contiguous() for x in given]
         flags = tuple(x.requires_grad for x in given)
         names = tuple(self.derivatives.names[index] for index in of_arguments)
-        derivative = Derivative(tuple(incoming), tuple(replaced), flags, tuple(of_slots), names)
+        derivative = Derivative((*incoming,), (*replaced,), (*watched,), flags, (*of_slots,), names)
         return self.derivatives.run(self, derivative, given)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ... import torch_internals as internals
 from ...frontend.origins import is_library_frame, is_own_frame
+from ...runtime.step.observers import BACKWARD_CONTEXTS, watch_gradient_requests
 from ...runtime.tensors.dispatch import mapped, tensors_in
 from ...runtime.tensors.forms import contents_of
 from ...runtime.tensors.whole import WholeDTensor
@@ -27,13 +28,11 @@ _CONVERSIONS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
 
 
 class _Casting:
-    """The eager forwards that are running. `WholeDTensor` has a `__torch_function__` only for them."""
+    """The eager forwards that are running, and backwards that repeat them."""
 
     lock, count = threading.Lock(), 0
     # Where the innermost one of this thread started.
     region: ClassVar[ContextVar[object]] = ContextVar("region", default=None)
-    # Whether `checkpoint` or a custom function inside one has seen a cast, which backward then needs too.
-    reaches_backward = False
 
 
 def _compute_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -48,8 +47,8 @@ def _computes(name: str) -> bool:
     """Whether the function of this name makes a new tensor, and writes to none."""
     if name.startswith("__"):
         return name.strip("_") in ("rsub", "rdiv", "rtruediv", "rpow")
-    packet = getattr(torch.ops.aten, name, None)
-    if not isinstance(packet, internals.OPERATORS) or name.endswith("_"):
+    packet: Any = getattr(torch.ops.aten, name, None)
+    if not hasattr(packet, "overloads") or name.endswith("_"):
         return False
     returns = [x for each in packet.overloads() for x in internals.schema(getattr(packet, each)).returns]
     is_view = any(x.alias_info and not x.alias_info.is_write for x in returns)
@@ -57,7 +56,9 @@ def _computes(name: str) -> bool:
 
 
 def _is_asked_by_module(frame: FrameType | None) -> bool:
-    if _Casting.region.get() is None and not (_Casting.reaches_backward and internals.is_in_op_backward()):
+    if _Casting.region.get() is None and not (
+        _intercepting in BACKWARD_CONTEXTS and internals.is_in_op_backward()
+    ):
         return False
     while frame is not None and is_library_frame(frame) and not is_own_frame(frame):
         frame = frame.f_back
@@ -84,24 +85,37 @@ def _torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: An
             is_read = name.startswith("new_") or all(map(contents_of, tensors_in((args, kwargs))))
         if not is_read or not _is_asked_by_module(sys._getframe(1)):
             return func(*args, **kwargs)
-        _Casting.reaches_backward |= _Casting.region.get() != internals.recomputed_region()
+        if _Casting.region.get() != internals.recomputed_region():
+            # `checkpoint` or a custom function may run this code again in backward.
+            watch_gradient_requests()
+            BACKWARD_CONTEXTS.add(_intercepting)
         if func == _READ_DTYPE:
             return _compute_dtype(args[0]) or args[0].dtype
         return func(*mapped(_cast, args), **mapped(_cast, kwargs))
 
 
 @contextmanager
-def casting_parameters() -> Iterator[None]:
+def _intercepting() -> Iterator[None]:
+    """Give `WholeDTensor` a `__torch_function__`. It would slow the optimizer down if it stayed."""
     tensor_class: Any = WholeDTensor
     with _Casting.lock:
         _Casting.count += 1
         tensor_class.__torch_function__ = classmethod(_torch_function)
-    token = _Casting.region.set(internals.recomputed_region())
     try:
         yield
     finally:
-        _Casting.region.reset(token)
         with _Casting.lock:
             _Casting.count -= 1
-            if not _Casting.count and not _Casting.reaches_backward:
+            if not _Casting.count:
                 del tensor_class.__torch_function__
+
+
+@contextmanager
+def casting_parameters() -> Iterator[None]:
+    """The context of a forward that runs eagerly under `param_dtype`."""
+    token = _Casting.region.set(internals.recomputed_region())
+    try:
+        with _intercepting():
+            yield
+    finally:
+        _Casting.region.reset(token)

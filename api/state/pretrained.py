@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from ... import torch_internals as internals
 from ...errors import ShardwrightError
 from ...runtime.comm.rank_group import RankGroup
-from ...runtime.tensors.aliases import ParameterAlias, refresh
+from ...runtime.tensors.aliases import refresh
 from ...runtime.tensors.dtensors import whole_of
 from ...sharding.paths import local_path
 from ..ranks.attendance import require_all_ranks
@@ -73,9 +73,10 @@ class WholeSaver:
         tensors = [*self.module.parameters(), *self.module.buffers()] if state is None else [*state.values()]
         if any(isinstance(tensor, DTensor) and tensor.is_meta for tensor in tensors):
             raise ShardwrightError("cannot save a module on the meta device.\n  Fill it with sw.materialize.")
-        for alias in (tensor for tensor in tensors if isinstance(tensor, ParameterAlias)):
-            # All ranks take part in this, and only one may go on to read it.
-            refresh(alias)
+        for tensor in tensors:
+            if isinstance(tensor, Tensor):
+                # All ranks take part in updating an alias, and only one may go on to read it.
+                refresh(tensor)
         if (split := next(filter(is_split, tensors), None)) is None:
             return self._call(_gathered(tensors, keep=True), state, args, kwargs)
         group, what = RankGroup.on(split.device_mesh), "save the pretrained model"

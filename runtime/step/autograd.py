@@ -13,7 +13,7 @@ from ...errors import BackwardError
 from ..comm.communicator import Communicator
 from ..tensors.dtensors import whole_of
 from .accumulation import prepare_backward, spare_hooks, watch_held
-from .observers import StepCall, observe, wanted_arguments
+from .observers import StepCall, gradients_of, observe, wanted_arguments
 from .phase import Phase
 
 Sizes: TypeAlias = tuple[int, ...]
@@ -147,7 +147,7 @@ def _backward(ctx: Any, incoming: Sequence[Any], is_repeated: bool) -> tuple[Any
         if not wanted:
             return tuple(gradients)
         if torch.is_grad_enabled():
-            for index, gradient in zip(wanted, call.gradients(by_slot, replaced, (), wanted)):
+            for index, gradient in zip(wanted, gradients_of(ctx, by_slot, replaced, (), wanted)):
                 gradients[3 + index] = gradient
             if not keeps_graph:
                 internals.release_saved_tensors(ctx)

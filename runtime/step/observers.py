@@ -7,6 +7,7 @@ on that node, and its backward computes the totals.
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
@@ -18,11 +19,15 @@ from torch.utils.hooks import RemovableHandle
 from ... import patches
 from ... import torch_internals as internals
 from ...errors import BackwardError
+from . import second_order
 
 Gradients = Mapping[int, Tensor]
 
 
 Hook = Callable[[Any], Tensor | None]
+
+# What makes the contexts in which each backward pass runs.
+BACKWARD_CONTEXTS: set[Callable[[], AbstractContextManager[None]]] = set()
 
 
 class Upstream(NamedTuple):
@@ -44,11 +49,37 @@ class StepCall(Protocol):
     def step_with(self, slots: tuple[int, ...], replaced: Collection[int]) -> Any:
         """The `Executable` for gradients in `slots`, of which those in `replaced` are whole ones."""
 
-    def gradients(
-        self, incoming: Gradients, replaced: Gradients, of_slots: Sequence[int], of_arguments: Sequence[int]
-    ) -> list[Tensor | None]:
-        """The total gradients of some outputs. In grad mode they have a graph, and arguments' may follow."""
+    @property
+    def bypassed(self) -> Collection[int]:
+        """For a derivative, the outputs of the step before it that its own backward goes past."""
         ...
+
+    def totals(self, incoming: Gradients, replaced: Gradients, slots: Sequence[int]) -> list[Tensor | None]:
+        """The whole gradients of some outputs."""
+        ...
+
+    def derivative(
+        self,
+        incoming: Gradients,
+        replaced: Gradients,
+        watched: Mapping[int, Tensor],
+        of_slots: Sequence[int],
+        of_arguments: Sequence[int],
+    ) -> list[Tensor | None]:
+        """Those of outputs and then of arguments, with a graph that goes through the `watched` outputs."""
+        ...
+
+
+def gradients_of(
+    node: Any, incoming: Gradients, replaced: Gradients, slots: Sequence[int], arguments: Sequence[int] = ()
+) -> list[Tensor | None]:
+    """The whole gradients of a step's outputs. In grad mode they have a graph, and arguments' may follow."""
+    if not torch.is_grad_enabled():
+        return node.step_call.totals(incoming, replaced, slots)
+    watched = second_order.watched_outputs(node)
+    gradients = node.step_call.derivative(incoming, replaced, watched, slots, arguments)
+    second_order.note_derivative(node, gradients)
+    return gradients
 
 
 class _Retainer:
@@ -122,7 +153,14 @@ def _hook_if_reached(reference: "weakref.ref[Any]", slot: int, hook: Hook, gradi
 
 
 def _register_hook(register: Callable[..., RemovableHandle], tensor: Tensor, hook: Hook) -> RemovableHandle:
-    if (node := _step_of(tensor)) is None or isinstance(getattr(hook, "__self__", None), _Retainer):
+    if isinstance(getattr(hook, "__self__", None), _Retainer):
+        return register(tensor, hook)
+    second_order.note_watch(tensor, handle := _add_hook(register, tensor, hook))
+    return handle
+
+
+def _add_hook(register: Callable[..., RemovableHandle], tensor: Tensor, hook: Hook) -> RemovableHandle:
+    if (node := _step_of(tensor)) is None:
         return register(tensor, hook)
     if internals.is_counting_hook(hook):
         internals.skip_if_all_absent(hook)
@@ -136,6 +174,7 @@ def _register_hook(register: Callable[..., RemovableHandle], tensor: Tensor, hoo
 
 
 def _retain_grad(tensor: Tensor) -> None:
+    second_order.note_watch(tensor, None)
     if _feeds(node := _step_of(tensor), tensor):
         retainers = _observers_of(node, tensor.output_nr).retainers
         if id(tensor) not in retainers:
@@ -156,7 +195,7 @@ def observe(node: Any, call: StepCall, incoming: Gradients, arguments: Sequence[
     for slot in observed:
         if is_stale and slot in slots:
             rest, is_stale = slots[slots.index(slot) :], False
-            totals.update(zip(rest, call.gradients(incoming, replaced, rest, ())))
+            totals.update(zip(rest, gradients_of(node, incoming, replaced, rest)))
         if slot in observers and (total := _run_hooks(observers[slot], totals[slot])) is not None:
             replaced[slot], totals[slot], is_stale = total, total, True
         for retainer in observers[slot].retainers.values() if slot in observers else ():
@@ -185,8 +224,22 @@ def _run_hooks(observers: OutputObservers, total: Tensor | None) -> Tensor | Non
 
 
 def _run_backward(run: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Stands in for torch's entry to its engine. The steps learn which of their outputs `inputs` names."""
+    """Stands in for torch's entry to its engine."""
+    if not BACKWARD_CONTEXTS:
+        return _run_with_inputs(run, arguments, options)
+    with ExitStack() as stack:
+        for context in BACKWARD_CONTEXTS:
+            stack.enter_context(context())
+        return _run_with_inputs(run, arguments, options)
+
+
+def _run_with_inputs(run: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Run a backward pass, in which the steps know which of their outputs its `inputs` name."""
     inputs = arguments[4] if len(arguments) > 4 else ()
+    if second_order.has_bypasses() and arguments:
+        second_order.require_no_bypass(
+            map(_node_of, arguments[0]), {(_node_of(x), x.output_nr) for x in inputs}
+        )
     if (
         len(arguments) > 1
         and len(arguments[0]) == 1

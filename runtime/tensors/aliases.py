@@ -139,10 +139,10 @@ def follow(tensor: Any) -> None:
 
 def release(tensor: Any) -> SharedStorage | None:
     """Give an alias its own class back. Its storage is followed for as long as the result is held."""
-    if not isinstance(tensor, ParameterAlias):
+    if _STORAGE not in vars(tensor):
         return None
     tensor.__class__ = tensor.plain_class
-    return vars(tensor).pop(_STORAGE, None)
+    return vars(tensor).pop(_STORAGE)
 
 
 def refresh(tensor: Tensor) -> None:

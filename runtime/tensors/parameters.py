@@ -103,24 +103,25 @@ def _from_first_rank(tensor: Tensor, rt: Communicator) -> Tensor:
     return rt.from_first(copy, rt.mesh.axes, "the initial weights")
 
 
-def _sharded_twin(old: nn.Parameter, device_mesh: DeviceMesh, rule: ParameterRule) -> Tensor | None:
+def _sharded_twin(old: Tensor, layout: Layout, device_mesh: DeviceMesh, rule: ParameterRule) -> Tensor | None:
     """Another module's parameter that had the very memory of `old`, if the two can share their shards."""
+
+    def plan_of(layout: Layout, device_mesh: DeviceMesh, rule: Any) -> tuple[object, ...]:
+        return {axis for axis, _ in layout if axis in rule.local_axes}, device_mesh, rule
+
     for mirror in aliases.mirrors_of(old):
         form = mirror.sharded.contents.home
-        if mirror.is_exactly(old) and (form.device_mesh, form.rule) == (device_mesh, rule):
+        is_alike = plan_of(form.layout, form.device_mesh, form.rule) == plan_of(layout, device_mesh, rule)
+        if is_alike and mirror.is_exactly(old):
             return mirror.sharded
     return None
 
 
-def _require_shareable(name: str, old: nn.Parameter, device_mesh: DeviceMesh, rule: ParameterRule) -> None:
-    if (
-        isinstance(old, aliases.ParameterAlias)
-        and old.requires_grad
-        and _sharded_twin(old, device_mesh, rule) is None
-    ):
+def _require_shareable(name: str, old: Tensor, *plan: Any) -> None:
+    if old.requires_grad and isinstance(old, aliases.ParameterAlias) and _sharded_twin(old, *plan) is None:
         raise ShardingError(
-            f"{name!r} shares its memory with a parameter that is sharded already, with another shape, mesh "
-            "or precision, and sharding it too would untie them.\n  Clone it, or load it without assign=True."
+            f"{name!r} shares its memory with a parameter that is sharded already, with another shape or "
+            "plan, and sharding it too would untie them.\n  Clone it, or load it without assign=True."
         )
 
 
@@ -135,7 +136,7 @@ def _replacement(
     mirrors: list[Mirror],
 ) -> nn.Parameter:
     """The sharded form of `old`. If other tensors share its storage, `mirrors` gets one for it."""
-    twin = _sharded_twin(old, device_mesh, rule)
+    twin = _sharded_twin(old, layout, device_mesh, rule)
     aliases.refresh(old)
     aliases.release(old)
     if twin is not None:
@@ -185,7 +186,7 @@ def distribute_parameters(
     mirrors: list[Mirror] = []
     for name, old in module.named_parameters():
         if id(old) in layouts:
-            _require_shareable(name, old, device_mesh, rule)
+            _require_shareable(name, old, layouts[id(old)], device_mesh, rule)
     for owner in module.modules():
         for name, old in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
             if id(old) not in layouts:

@@ -181,5 +181,10 @@ def test_a_twin_that_cannot_share_shards_is_refused():
         sw.compile(first, mesh, plan_for(mesh))
         with pytest.raises(sw.ShardwrightError, match="'weight' shares its memory"):
             sw.compile(second, mesh, plan_for(mesh))
+        first, second = nn.Linear(4, 6), nn.Linear(4, 6)
+        second.load_state_dict(first.state_dict(), assign=True)
+        sw.compile(first, mesh, sw.FSDP("dp"))
+        with pytest.raises(sw.ShardwrightError, match="another shape or plan"):
+            sw.compile(second, mesh, sw.DataParallel("dp"))
 
     on_ranks({"dp": 2}, work)

@@ -154,7 +154,23 @@ def backward_up_to_an_output(model, x):
     return model(x)[0], lambda: torch.cat([high.grad, low.grad])
 
 
+def watched_outputs_in_a_penalty(model, x, order=1):
+    x = x.clone().requires_grad_()
+    value, high, low = model(x)
+    high.register_hook(lambda gradient: gradient.tanh() * 2)
+    low.retain_grad()
+    for _ in range(order):
+        value = value + torch.autograd.grad(value, x, create_graph=True)[0].square().sum()
+    return value, lambda: low.grad.detach()
+
+
+def watched_outputs_in_a_third_derivative(model, x):
+    return watched_outputs_in_a_penalty(model, x, order=2)
+
+
 SCRIPTS = [
+    watched_outputs_in_a_penalty,
+    watched_outputs_in_a_third_derivative,
     hooks_on_every_output,
     hooks_on_several_outputs_at_once,
     backward_in_two_halves,
@@ -205,6 +221,7 @@ def test_sharded(axes):
             gradient_penalty,
             hooks_that_change_gradients,
             retained_outputs,
+            watched_outputs_in_a_penalty,
             checkpointed,
             other_weights,
         ):
@@ -294,6 +311,28 @@ def test_overwritten_state_keeps_no_earlier_output_alive():
     del history
     gc.collect()
     assert first() is None and second() is None
+
+
+def test_a_double_backward_goes_through_a_watched_output_or_is_refused():
+    def body(m, x):
+        return m.a(x).sigmoid()
+
+    def penalty(model, is_watched):
+        output = model(x := rows(0).requires_grad_())
+        if is_watched:
+            output.register_hook(lambda gradient: gradient * 3)
+        return torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().sum(), output
+
+    model, eager = sw.compile(net(body)), net(body)
+    for module in (model, eager):
+        penalty(module, is_watched=True)[0].backward()
+    assert_same_gradients(model, eager)
+    loss, output = penalty(model, is_watched=False)
+    with pytest.raises(sw.ShardwrightError, match="go past an output"):
+        torch.autograd.grad(loss + output.sum(), output)
+    with output.register_hook(print), pytest.raises(sw.ShardwrightError, match="go past an output"):
+        loss.backward()
+    loss.backward()
 
 
 def test_a_hook_that_would_miss_a_part_is_refused():

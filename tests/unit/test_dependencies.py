@@ -41,7 +41,8 @@ def is_private(name):
 
 def test_private_torch_apis_are_in_two_modules():
     """ATen operators are exempt: traces hold them, whatever their names."""
-    nodes = nodes_of({*SOURCE, *BESIDE["examples"]} - {ROOT / "torch_internals.py", ROOT / "patches.py"})
+    exempt = {ROOT / "torch_internals.py", *(ROOT / "patches").glob("*.py")}
+    nodes = nodes_of({*SOURCE, *BESIDE["examples"]} - exempt)
     ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     for _, node in nodes:
         if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):

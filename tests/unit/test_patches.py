@@ -1,4 +1,4 @@
-"""Only patches.py changes Python, torch or Triton, and docs/patches.md lists what it does."""
+"""Only patches/ changes Python, torch or Triton, and docs/patches.md lists what it does."""
 
 import ast
 import builtins
@@ -96,7 +96,7 @@ def test_no_other_source_patches():
     found = [
         f"{path.relative_to(ROOT)}:{node.lineno} {ast.unparse(node)}"
         for path in SOURCE
-        if path != ROOT / "patches.py"
+        if path.parent != ROOT / "patches"
         for node in patches_in(ast.parse(path.read_text()))
         # The command lines own their processes.
         if not (path.parent.name == "tools" and ast.unparse(node).startswith("os.environ.setdefault"))
@@ -127,8 +127,10 @@ def test_the_search_finds_each_kind_of_patch(source):
 
 
 def test_the_page_lists_every_patch():
-    tree = ast.parse((ROOT / "patches.py").read_text())
-    public = {node.name for node in tree.body if isinstance(node, ast.FunctionDef) and node.name[0] != "_"}
+    nodes = [node for path in (ROOT / "patches").glob("*.py") for node in ast.parse(path.read_text()).body]
+    public = {node.name for node in nodes if isinstance(node, ast.FunctionDef) and node.name[0] != "_"}
+    public.remove("replaced")
+    assert public <= set(patches.__all__)
     assert set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/patches.md").read_text(), re.MULTILINE)) == public
 
 
