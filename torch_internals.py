@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 __all__ = [
     "FakeTensor",
@@ -47,6 +48,7 @@ UNIQUE = torch.ops.aten._unique.default
 any_autocast_enabled = _C._is_any_autocast_enabled
 without_transforms = _C._DisableFuncTorch
 without_torch_function = _C.DisableTorchFunctionSubclass
+leaves_of = tree_leaves
 without_autocast = _C._DisableAutocast
 is_profiling = _C._autograd._profiler_enabled
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
@@ -189,6 +191,18 @@ def is_gradient_wanted(node: Any) -> bool:
 def running_autograd_node() -> int | None:
     node = _C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def is_in_op_backward() -> bool:
+    """Whether autograd is running the backward of an op, and not the hooks of a leaf."""
+    node = _C._current_autograd_node()
+    return node is not None and not hasattr(node, "variable")
+
+
+def recomputed_region() -> tuple[object, bool]:
+    """A value that changes on entering `checkpoint` or a custom function's forward."""
+    is_in_function = not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return _C._autograd._top_saved_tensors_default_hooks(True), is_in_function
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -19,6 +19,7 @@ from ...runtime.comm.random_state import share_random_state
 from ...runtime.comm.rendezvous import Scope
 from ...runtime.tensors.dispatch import tensors_in
 from ...runtime.tensors.sources import ShardedModel
+from .eager_dtype import casting_parameters
 from .owner import Owner
 
 logger = logging.getLogger("shardwright")
@@ -99,6 +100,7 @@ class EagerRunner:
             return forward(*args, **kwargs)
         with ExitStack() as undo:
             args, kwargs = _cast((args, dict(kwargs)), dtype, undo)
+            undo.enter_context(casting_parameters())
             return forward(*args, **kwargs)
 
     def run(
