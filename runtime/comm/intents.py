@@ -87,7 +87,7 @@ class Comparison(Request):
 
 
 @dataclass(frozen=True)
-class Finish(Request):
+class EndOfScope(Request):
     """The end of a scope. A rank that has come to it serves the others until they have too."""
 
     @classmethod
@@ -118,7 +118,7 @@ class Intent(NamedTuple):
     """What a rank is about to do. Ranks that share a batch must have the same `shared` too.
 
     `calls` counts the calls of each module that a backward follows. `what` names the step in errors.
-    It `is_for_more_ranks` if it goes on from the ranks that share a batch to a meeting of all.
+    It `concerns_all` if the other ranks will wait for those that share this one's batch.
     """
 
     activity: Activity
@@ -129,7 +129,7 @@ class Intent(NamedTuple):
     details: Callable[[], Details] = Details
     what: Callable[[], str] | None = None
     failure: str | None = None
-    is_for_more_ranks: bool = False
+    concerns_all: bool = False
 
 
 class Note(NamedTuple):
@@ -144,7 +144,7 @@ class Note(NamedTuple):
     details: Details = Details()
     line: str = ""
     failure: str | None = None
-    is_for_more_ranks: bool = False
+    concerns_all: bool = False
     was_interrupted: bool = False
     is_interrupt_pending: bool = False
 

@@ -11,7 +11,7 @@ from ... import torch_internals as internals
 from ...errors import UnsupportedError
 from ..comm.communicator import Communicator
 from ..tensors.dtensors import layout_of, own_part, type_with
-from ..tensors.requests import Term, averaged, request_average
+from ..tensors.requests import OwnGradient, averaged, request_average
 from ..tensors.sources import named
 from ..tensors.subclasses import with_shard
 
@@ -154,7 +154,7 @@ def send_held(rt: Communicator) -> None:
     for parameter, own in held.items():
         resting, gradient = type_with(parameter, layout_of(parameter) or ()), cast(Tensor, parameter.grad)
         with rt.agreed(rt.local_axes, f"the average of a gradient {list(parameter.shape)}"), torch.no_grad():
-            mean = averaged({None: Term(rt, resting, own, own.dtype)})[None]
+            mean = averaged({None: OwnGradient(rt, resting, own, own.dtype)})[None]
             gradient.add_(with_shard(mean.to(gradient.device, gradient.dtype), parameter))
 
 

@@ -105,6 +105,7 @@ class PhaseMeeting:
             if traffic.meets_peers:
                 activity = model.backward() if traffic.is_backward else usual
                 request = RunPhase(traffic.signature, True, held_back)
+                more["concerns_all"] = model.awaits_backward and not traffic.is_backward
                 peers.agree(Intent(activity, request, (traffic.graph, sizes), **more), everyone)
             self._has_run = True
             return run(rt)

@@ -13,7 +13,7 @@ from ...sharding.tensor_type import Layout, TensorType
 from ..comm.communicator import Communicator
 from ..comm.sections import SECTIONS
 from .dtensors import boxes, cut_of, gather, local_shape, placements_of
-from .requests import Term, Wanted, averaged, request_average, request_gather
+from .requests import OwnGradient, Wanted, averaged, request_average, request_gather
 from .sources import Derived, Named, Source, named
 
 
@@ -130,8 +130,8 @@ class ShardForm:
         ):
             return averaged({None: self.term(own, own.dtype)})[None].to(own)
 
-    def term(self, own: Tensor | None, dtype: torch.dtype) -> Term:
-        return Term(self.rt, self.type, own, self._reduce_dtype(dtype))
+    def term(self, own: Tensor | None, dtype: torch.dtype) -> OwnGradient:
+        return OwnGradient(self.rt, self.type, own, self._reduce_dtype(dtype))
 
     def averaged_replicas(self, local: Tensor) -> Tensor:
         """The mean of a shard's gradient over the ranks that hold that shard and have their own batches."""
@@ -161,7 +161,7 @@ def form_of(
     return _form(shape, layout, device_mesh, rule, id(device_mesh))
 
 
-class Recipe(NamedTuple):
+class Derivation(NamedTuple):
     """A tensor's `source`, which holds while it and its `operands` have the `versions` that they had."""
 
     source: Derived
@@ -183,13 +183,13 @@ class Contents:
     tensors into which the ranks have written values of their own. Those are whole, and `home` is their form.
     """
 
-    __slots__ = ("form", "home", "is_parameter", "local", "recipe", "writes")
+    __slots__ = ("form", "home", "is_parameter", "local", "derivation", "writes")
 
     def __init__(self, local: Tensor, form: ShardForm) -> None:
         self.local, self.home, self.is_parameter, self.writes = local, form, False, 0
         self.form: ShardForm | None = form
         # How other ranks can make their shards of it, if it was derived where paths may differ.
-        self.recipe: Recipe | None = None
+        self.derivation: Derivation | None = None
 
     @property
     def version(self) -> int:
@@ -217,8 +217,8 @@ class Contents:
         everyone = self.home.rt.everyone
         if self.is_parameter and (parameter := named(self, everyone)) is not None:
             return parameter
-        if self.recipe is not None and self.recipe.is_current(self):
-            return self.recipe.source
+        if self.derivation is not None and self.derivation.is_current(self):
+            return self.derivation.source
         return named(self, everyone, is_gradient=True) if everyone is not None and everyone.joined else None
 
     def make_own(self, whole: Tensor) -> None:

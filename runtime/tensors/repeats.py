@@ -15,10 +15,10 @@ from ..comm.intents import Activity, Intent, Request, ranks_named, users_line
 from ..comm.rendezvous import Rendezvous
 from ..comm.sections import SECTIONS
 from . import gathered
+from .derivations import route_with_derivations
 from .dispatch import mapped
 from .dtensors import whole_of
 from .forms import ShardForm, contents_of
-from .recipes import route_with_recipes
 from .routing import route_of
 from .sources import Named, Source
 
@@ -106,14 +106,14 @@ def _name_of(tensor: Tensor) -> Any:
 def route_apart(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run an op while ranks may be on different paths, or some have joined."""
     if not has_joined_ranks() or not internals.schema(func).is_mutable or internals.is_in_backward():
-        return route_with_recipes(func, args, kwargs)
+        return route_with_derivations(func, args, kwargs)
     roots = [c.root for c in map(contents_of, gathered.written_by(func, args, kwargs)) if c is not None]
     lasting = [
         root
         for root in roots
         if isinstance(root.source(), Named)
         or root.is_parameter
-        or (root.home.rests_split and not root.recipe)
+        or (root.home.rests_split and not root.derivation)
     ]
     rendezvous = lasting[0].home.rt.everyone if lasting else None
     if rendezvous is None or not rendezvous.joined:

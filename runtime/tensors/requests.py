@@ -88,7 +88,7 @@ def _averaging(resting: TensorType, rt: Communicator) -> list[_Step]:
     return chain + [_Step(rt, "all_reduce", axis, "avg") for axis in replicated if rt.mesh.size(axis) > 1]
 
 
-class Term(NamedTuple):
+class OwnGradient(NamedTuple):
     """A rank's gradient, or None for zeros, as a parameter that rests as `resting` lies in use."""
 
     rt: Communicator
@@ -97,7 +97,7 @@ class Term(NamedTuple):
     reduce_dtype: torch.dtype
 
 
-def averaged(terms: Mapping[_Key, Term]) -> dict[_Key, Tensor]:
+def averaged(terms: Mapping[_Key, OwnGradient]) -> dict[_Key, Tensor]:
     """The shards of the means over the data axes."""
     tensors, chains = {}, {}
     for key, (rt, resting, own, dtype) in terms.items():
@@ -109,7 +109,7 @@ def averaged(terms: Mapping[_Key, Term]) -> dict[_Key, Tensor]:
 
 
 @dataclass(frozen=True)
-class Average(Request):
+class AverageGradients(Request):
     """The means of some parameters' gradients, with zeros from the ranks that have none now.
 
     They reach the parameters when backward ends, unless all ranks ask alike and it `is_awaited`.
@@ -181,7 +181,7 @@ def request_average(
 ) -> dict[Named, Tensor] | None:
     """The means' shards, or None if they are put off until backward ends."""
     assert rt.everyone is not None
-    request, rt.everyone.offered = Average(tuple(gradients), is_awaited), gradients
+    request, rt.everyone.offered = AverageGradients(tuple(gradients), is_awaited), gradients
     try:
         step = f"the average of the gradient of {_listed(gradients)}"
         return _ask(rt, request.items[0].model, request, lambda: step, obstacle)

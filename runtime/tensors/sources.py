@@ -66,6 +66,10 @@ class ShardedModel:
         if self._has_gradients and not internals.is_in_backward():
             self._calls[is_training][path] += 1
 
+    @property
+    def awaits_backward(self) -> bool:
+        return self._has_gradients and self.rt.syncing and bool(self._calls[True])
+
     def forward_of(self, path: str) -> Activity:
         action = "run the forward of" if self._has_gradients else "run, without gradients, the forward of"
         return Activity(action, self.name, SUBMODULE_CALL if path else None)

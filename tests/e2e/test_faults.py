@@ -229,12 +229,14 @@ SLIPS = {
         ["dp", "ddp", "tp"], r"of copy 1 of model 1 .Net. at test_faults.py:\d+, and"
     ),
     validate_alone: {"dp": "rank 1 is to run, without gradients, the forward"},
-    pass_more_rows: dict.fromkeys(["tp", "dp tp"], r"args\[0\] \[8, 3\].*args\[0\] \[12, 3\].*same batch"),
+    pass_more_rows: dict.fromkeys(
+        ["tp", "dp tp", "ddp tp"], r"args\[0\] \[8, 3\].*args\[0\] \[12, 3\].*same batch"
+    ),
     save_alone: dict.fromkeys(["dp", "ddp"], "rank 1 is to export to"),
 }
 
 
-@pytest.mark.parametrize("axes", ["dp", "ddp", "tp", "dp tp"])
+@pytest.mark.parametrize("axes", ["dp", "ddp", "tp", "dp tp", pytest.param("ddp tp", marks=pytest.mark.slow)])
 def test_ranks_that_fall_out_of_step_all_say_so_and_then_go_on(axes):
     def work(mesh):
         net, eager = compiled_beside_eager(Net(), mesh, batch="local", example_inputs=(IDS,))

@@ -1,7 +1,7 @@
 """Routes the ops on `WholeDTensor`s while ranks may be on different paths.
 
 Each rank then computes on its own shards what the others may not. So the result remembers how it was made,
-and when it is gathered, every rank makes its shard by that recipe.
+and when it is gathered, every rank makes its shard in that way.
 """
 
 from collections.abc import Sequence
@@ -9,10 +9,11 @@ from functools import cache
 from typing import Any
 
 from ... import torch_internals as internals
+from ..comm.rendezvous import Rendezvous
 from . import gathered
 from .dispatch import mapped, tensors_in
 from .elementwise import on_shards, one_by_one
-from .forms import Contents, Recipe, contents_of
+from .forms import Contents, Derivation, contents_of
 from .reductions import REDUCTIONS
 from .routing import is_elementwise, route_of
 from .sources import Derived
@@ -27,8 +28,8 @@ def _reads_shards(func: Any) -> bool:
     )
 
 
-def route_with_recipes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if not _reads_shards(func):
+def route_with_derivations(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not _reads_shards(func) or not Rendezvous.are_any_apart():
         return route_of(func)(func, args, kwargs)
     tensors = tensors_in((args, kwargs))
     split = [contents for contents in map(contents_of, tensors) if contents and contents.home.rests_split]
@@ -45,8 +46,10 @@ def route_with_recipes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     options = {name: value for name, value in kwargs.items() if name != "device"}
     operands = mapped(lambda tensor: sources[tensor.contents], (args, options))
     leaves = tuple(
-        {leaf: None for item in split for leaf in (item.recipe.operands if item.recipe else [item])}
+        {leaf: None for item in split for leaf in (item.derivation.operands if item.derivation else [item])}
     )
     source = Derived(sources[split[0]].model, func.__name__, *operands)
-    result.contents.recipe = Recipe(source, leaves, Recipe.versions_of((*leaves, result.contents)))
+    result.contents.derivation = Derivation(
+        source, leaves, Derivation.versions_of((*leaves, result.contents))
+    )
     return result
