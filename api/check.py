@@ -17,7 +17,7 @@ from ..frontend.errors import UntraceableError
 from ..passes.propagate.relayout import is_derived
 from ..runtime.tensors.dtensors import layout_of
 from .driver.compilation import Compilation
-from .driver.compiled import Compiled
+from .driver.compiled import Compiled, example_draws
 from .entry import require_callable
 from .explain import dry_compilation
 from .plans import PlanItem
@@ -187,7 +187,8 @@ def _observe(call: Callable[..., Any], module: object, inputs: Any) -> dict[str,
     given = dict(_tensors({"args": args, "kwargs": kwargs}, "the input ", set()))
     trained = dict(module.named_parameters()) if isinstance(module, nn.Module) else {}
     trained = {name: tensor for name, tensor in (trained | given).items() if tensor.requires_grad}
-    seen: dict[str, Any] = dict(_tensors(call(*args, **kwargs), "the output", set()))
+    with example_draws():
+        seen: dict[str, Any] = dict(_tensors(call(*args, **kwargs), "the output", set()))
     generator = torch.Generator().manual_seed(_SEED)
     outputs = [tensor for tensor in seen.values() if tensor.requires_grad]
     weights = [torch.randn(tensor.shape, generator=generator).to(tensor) for tensor in outputs]

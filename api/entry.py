@@ -124,6 +124,7 @@ def compile(
     memory: float | None = None,
     debug: bool = False,
     fullgraph: bool = False,
+    dynamic: bool | None = None,
 ) -> _Subject:
     """Compile a module in place and return it, or return a compiled form of a function.
 
@@ -144,12 +145,20 @@ def compile(
             and the IR is verified after every stage.
         fullgraph: Whether code that cannot be traced or guarded is an error. Otherwise the innermost
             module that holds it runs eagerly.
+        dynamic: True for a first call that compiles for all sizes, None to do so once a size has changed,
+            or False for a program for each size.
     """
     previous = owner_of(module)
     if mesh is None and previous is not None:
         mesh, plan = previous.device_mesh, plan or previous.settings.plan
     options: dict[str, Any] = {"batch": batch, "kernels": kernels, "outputs": outputs}
-    options |= {"float8": float8, "memory": memory, "debug": debug, "fullgraph": fullgraph}
+    options |= {
+        "float8": float8,
+        "memory": memory,
+        "debug": debug,
+        "fullgraph": fullgraph,
+        "dynamic": dynamic,
+    }
     return _attach(module, mesh, plan, options, example_inputs)
 
 

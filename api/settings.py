@@ -21,6 +21,7 @@ _CHOICES = {
     "outputs": ("whole", "sharded", "loss"),
     "debug": (False, True),
     "fullgraph": (False, True),
+    "dynamic": (None, False, True),
 }
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _START = "Start the ranks with torchrun, and pass init_device_mesh(device_type, shape, mesh_dim_names=names)."
@@ -37,6 +38,7 @@ class Settings:
     memory: float | None = None
     debug: bool = False
     fullgraph: bool = False
+    dynamic: bool | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

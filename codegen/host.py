@@ -4,6 +4,7 @@
     backward(rt, sizes, saved, grads) -> (outputs, gradients)
 
 `rt` is the rank's communicator and `sizes` holds the symbols' values. Backward empties `saved`.
+The values of the symbols that forward binds are its last item.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,7 +17,7 @@ from ..dialects.analysis.merges import is_absorbed, merged, tensors_read
 from ..dialects.func import FuncOp
 from ..dialects.kernel import KernelOp
 from ..dialects.ops import Op, Value, type_of
-from ..dialects.primitives import Average, Collective, Grad, Output
+from ..dialects.primitives import Average, BindSize, Check, Collective, Grad, Opaque, Output
 from ..errors import IRError
 from .aten_calls import CALLS, returns_list
 from .collective_calls import start_call
@@ -63,6 +64,7 @@ class _HostWriter(LineWriter):
         self._outputs: dict[int, str] = {}
         self._output_buffers: dict[int, frozenset[Value]] = {}
         self._gradients: dict[int, str] = {}
+        self._checks = ""
         self._collectives: list[Traffic] = []
         # The values between `sw.average` and `sw.grad`, which are None under `no_sync`.
         self._held_back: set[Value] = set()
@@ -120,6 +122,13 @@ class _HostWriter(LineWriter):
                 self._write_gradient(op, primitive)
             case Collective():
                 self._write_collective(op, primitive)
+            case BindSize(symbol):
+                self.lines.append(
+                    f"{self.symbols[symbol]} = {self.name(op.operands[0])}.item(){comment(op.origin)}"
+                )
+            case Check(label):
+                flag = self.name(op.operands[0])
+                self.lines.append(f"{self._checks}.add({flag}, {label!r}, {str(op.origin)!r})")
             case Average(of=owner):
                 self._held_back.update(op.results)
                 name = self.name(op.operands[0])
@@ -131,6 +140,8 @@ class _HostWriter(LineWriter):
                 if primitive.is_cast:
                     expression = self._unless_held_back(op.operands[0], expression)
                 self.assign(op, expression, returns_list(op))
+        for symbol, result, dim in primitive.binds if isinstance(primitive, Opaque) else ():
+            self.lines.append(f"{self.symbols[symbol]} = {self.name(op.results[result])}.size({dim})")
 
     def _body(self, ops: Sequence[Operation], kept: Iterable[Value]) -> list[str]:
         """The lines for `ops`. Each value is deleted after its last use, unless it is `kept`."""
@@ -142,10 +153,17 @@ class _HostWriter(LineWriter):
         dying: dict[Operation, list[Value]] = {}
         for value in last_use.keys() - set(kept) - set(self.func.block.args):
             dying.setdefault(last_use[value], []).append(value)
+        has_checks = any(isinstance(op, Op) and isinstance(op.primitive, Check) for op in ops)
+        if has_checks:
+            self._checks = self.namer.fresh("checks")
+            self.lines.append(f"{self._checks} = ops.Checks()")
         for op in ops:
             self.write(op)
             if names := sorted({self.name(value) for value in dying.get(op, ())}):
                 self.lines.append(f"del {', '.join(names)}")
+        if has_checks:
+            # Only now, so that the other ranks finish the phase's collectives.
+            self.lines.append(f"{self._checks}.require()")
         return self.size_lines + self.lines
 
     def _function(self, header: str, unpacked: list[str], body: list[str], symbols: Sequence[str]) -> str:
@@ -166,7 +184,10 @@ class _HostWriter(LineWriter):
             dict.fromkeys(value for op in backward for value in tensors_read(op) if value not in made_later)
         )
         first = self._body(forward, saved)
-        first.append(f"return [{', '.join(self._outputs.values())}], [{self.names(saved)}]")
+        bound = ", ".join(self.symbols[name] for name in self.bound) if marker else ""
+        carried = [*map(self.name, saved), *([f"torch.tensor([{bound}], device='cpu')"] if bound else [])]
+        first.append(f"return [{', '.join(self._outputs.values())}], [{', '.join(carried)}]")
+        self.unbound_at_top = set()
         forward_slots, self.overwritten = tuple(self._outputs), set()
         in_forward = len(self._collectives)
         incoming = list(marker.results) if marker else []
@@ -175,7 +196,7 @@ class _HostWriter(LineWriter):
         second.append(
             f"return [{', '.join(self._outputs.values())}], [{', '.join(self._gradients.values())}]"
         )
-        symbols = tuple(name for name in self.symbols if name not in self.ranks)
+        symbols = tuple(name for name in self.symbols if name not in (*self.ranks, *self.bound))
         functions = [
             self._function(
                 "forward(rt, sizes, args)", self._unpacking(self.func.block.args, "args"), first, symbols
@@ -183,6 +204,7 @@ class _HostWriter(LineWriter):
         ]
         if marker:
             unpacked = [
+                *([f"{bound}, = saved.pop().tolist()"] if bound else []),
                 *self._unpacking(saved, "saved"),
                 "saved.clear()",
                 *self._unpacking(incoming, "grads"),

@@ -28,6 +28,10 @@ class LineWriter:
         self.value_names: dict[Value, str] = {}
         self.ranks = [str(self.mesh.rank_symbol(axis)) for axis in self.mesh.axes]
         self.symbols = {name: self.namer.fresh(name) for name in (*self.ranks, *dict(func.info.sizes))}
+        # The symbols that forward binds, and those of them that the top of the function cannot use yet.
+        self.bound = [name for op in func.ops() for name in op.primitive.bound_symbols]
+        self.symbols |= {name: self.namer.fresh(name) for name in self.bound if name not in self.symbols}
+        self.unbound_at_top = set(self.bound)
         # The buffers that the lines write over.
         self.overwritten: set[Value] = set()
         self._operators: dict[str, str] = {}
@@ -48,7 +52,7 @@ class LineWriter:
         return ", ".join(map(self.name, values))
 
     def size(self, size: Size) -> str:
-        """The text of a size. A symbolic one is computed once, at the top of the function."""
+        """The text of a size. A symbolic one is computed once, at the top of the function if it can be."""
         if isinstance(size, int):
             return str(size)
         for name in symbols_of(size):
@@ -58,7 +62,8 @@ class LineWriter:
             return self.symbols[size.text]
         if size not in self._sizes:
             self._sizes[size] = self.namer.fresh("n")
-            self.size_lines.append(f"{self._sizes[size]} = {to_python(size, self.symbols)}")
+            lines = self.size_lines if self.unbound_at_top.isdisjoint(symbols_of(size)) else self.lines
+            lines.append(f"{self._sizes[size]} = {to_python(size, self.symbols)}")
         return self._sizes[size]
 
     def shape(self, shape: Shape) -> str:

@@ -44,6 +44,11 @@ class Traits:
     """It changes nothing but the element type."""
 
     @property
+    def bound_symbols(self) -> tuple[str, ...]:
+        """The symbols that get their values when it runs. Nothing that mentions one may move above it."""
+        return ()
+
+    @property
     def is_repeatable(self) -> bool:
         """Whether backward may run it again in place of saving its results."""
         return not self.has_effect

@@ -8,6 +8,7 @@ from xdsl.ir import Block
 from ..errors import ShardwrightError
 from ..sharding.placement import VARYING
 from ..sharding.sizes import may_be_equal
+from .analysis.bindings import verify_bindings
 from .attributes import TensorAttr
 from .kernel import KernelOp
 from .ops import InferTypesInterface, LocatedOp, Op, Value, VerifyError, global_type_of, type_of, types_of
@@ -46,6 +47,7 @@ def verify_body(func: LocatedOp, block: Block, info: ProgramInfo) -> None:
     ops = [op for op in block.ops if isinstance(op, Op)]
     _verify_boundaries(ops, block, info)
     _verify_waits(ops)
+    verify_bindings(func, block, info)
     if info.partitioned:
         _verify_all_local(func, ops, block, info)
     else:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -16,18 +16,22 @@ from torch import nn
 from .. import torch_internals as internals
 from ..dialects.attributes import Origin
 from ..errors import ShardwrightError
-from .errors import UntraceableError, recording_refusals, refusal, value_dependence
+from .errors import NeedsSymbols, UntraceableError, recording_refusals, refusal, value_dependence
 from .origins import current_origin, is_library, origin_of_error
 from .output_graph import OutputGraph, output_graph
-from .python.effects import Effects, EffectWriter, OutputSlot
+from .python.effects import Effects, EffectWriter, LateValues, OutputSlot
 from .python.guards import Guard
 from .python.places import Place
 from .python.snapshots import Entries
 from .python.state import PythonState
 from .python.watch import watching
 from .symbolic import History, Symbols
-from .trace import CAPTURE_SEED, Trace
+from .trace import CAPTURE_SEED, Trace, Traced
 from .tracer import TracedMemory, Tracer
+from .values.reads import ValueReader
+from .values.sources import Known
+
+_Result = TypeVar("_Result")
 
 
 class CapturedInput(NamedTuple):
@@ -70,6 +74,7 @@ class CaptureTarget:
     `layout_of` says how a tensor is distributed, or gives None for a plain one. With a
     `compute_dtype`, the program sees floating-point parameters and arguments in that type. With a
     `device`, it sees the module's tensors there, as it will once they are filled or distributed.
+    The check named `failing_check` is taken to fail, so that the program raises its own error.
     """
 
     function: Callable[..., Any]
@@ -79,6 +84,7 @@ class CaptureTarget:
     layout_of: Callable[[torch.Tensor], Hashable]
     compute_dtype: torch.dtype | None = None
     device: torch.device | None = None
+    failing_check: str = ""
 
 
 class Capturer:
@@ -89,6 +95,7 @@ class Capturer:
         self.state = PythonState(symbols, self._fake_of, self._locate)
         self.tracer = Tracer(self._locate, self._lift)
         self.mode = internals.FakeTensorMode(shape_env=symbols.env, allow_non_fake_inputs=True)
+        self.values = ValueReader(self.tracer, symbols, self, self._locate, target.failing_check)
         self.inputs: list[CapturedInput] = []
         self._leaves: list[torch.Tensor] = []
         self._slots: list[OutputSlot] = []
@@ -168,6 +175,27 @@ class Capturer:
         self._leaves.append(leaf)
         return fake
 
+    def input_of(self, value: Traced) -> tuple[int, torch.Tensor]:
+        index = self.tracer.trace.inputs.index(value)
+        return index, self.inputs[index].example
+
+    def known_of_input(self, value: Traced) -> Known:
+        """A parameter may be split, so what depends on one cannot be computed before the collectives."""
+        if value not in self.tracer.trace.inputs:
+            return Known.AT_RUN_TIME
+        index, example = self.input_of(value)
+        if self.inputs[index].role == "param" or self.target.layout_of(example) is not None:
+            return Known.AT_RUN_TIME
+        if self.inputs[index].name.startswith("<gradient"):
+            return Known.AT_RUN_TIME
+        return Known.BY_GUESS if example.is_meta else Known.FROM_INPUTS
+
+    def add_precomputed(self, value: Traced, example: torch.Tensor) -> int:
+        item = CapturedInput(f"<value {len(self.inputs)}>", "input", example)
+        self._add_input(item, "None", list(value.shape), list(value.strides))
+        self.tracer.trace.inputs[-1] = self.tracer.input_memories[-1].value = value
+        return len(self.inputs) - 1
+
     def _lift(self, tensor: torch.Tensor) -> torch.Tensor:
         """The fake for a real tensor that reached an op by a way that no guard follows."""
         for item, memory in zip(self.inputs, self.tracer.input_memories):
@@ -220,7 +248,7 @@ class Capturer:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         try:
-            with self.mode, self.tracer, watching(self.state):
+            with self.mode, self.tracer, watching(self.state), self.values.watching():
                 yield
         except ShardwrightError:
             raise
@@ -242,7 +270,7 @@ class Capturer:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
         """The capture, or the first refusal, whatever the program made of that."""
-        self._frame = sys._getframe()
+        self._frame = self.values.frame = sys._getframe()
         with recording_refusals() as self._refusals:
             try:
                 # In a copy of the context, so that context variables are left as they were.
@@ -253,7 +281,13 @@ class Capturer:
                 raise
         return captured
 
+    def _restart_if_needed(self) -> None:
+        for error in self._refusals:
+            if isinstance(error, NeedsSymbols):
+                raise error
+
     def _raise_first_refusal(self) -> None:
+        self._restart_if_needed()
         for error in self._refusals[:1]:
             error.applies = self.state.guards.finish_loosely()
             raise error from error.__cause__
@@ -288,7 +322,7 @@ class Capturer:
             self._guard_addresses()
         flags = differentiable + [False] * (len(self._slots) - len(differentiable))
         outputs = [CapturedOutput(slot.use, slot.input, flag) for slot, flag in zip(self._slots, flags)]
-        guard = state.guards.finish(self.symbols)
+        guard = self.values.finish(state.guards.finish(self.symbols), state.guards)
         return Capture(
             trace, self.symbols, self.inputs, outputs, guard, effects, backward_effects, error, graph, target
         )
@@ -304,10 +338,18 @@ class Capturer:
         if gradient is not None:
             self.tracer.trace.totals[slot] = self.tracer.read(gradient)
 
+    def _effect_writer(self) -> EffectWriter:
+        def fake_of(value: Traced) -> torch.Tensor:
+            with self.mode:
+                return self.tracer.fake_of(value)
+
+        numbers = LateValues(self.values.late.tensor_of, self.values.texts, fake_of)
+        return EffectWriter(self.state, self.tracer, self._slots, self.target.outputs, self._entry, numbers)
+
     def _only_returning(self, result: object) -> Effects:
         """Effects that return `result` and replay nothing, in place of any so far."""
         self._slots.clear()
-        writer = EffectWriter(self.state, self.tracer, self._slots, self.target.outputs, self._entry)
+        writer = self._effect_writer()
         effects = writer.finish(writer.expression(result, "returned"), lambda index: False)
         self.tracer.trace.outputs[:] = [self.tracer.read(slot.tensor) for slot in self._slots]
         return effects
@@ -329,7 +371,7 @@ class Capturer:
 
     def _effects(self, writes_before: dict[Any, int], result: object) -> Effects:
         first = len(self._slots)
-        writer = EffectWriter(self.state, self.tracer, self._slots, self.target.outputs, self._entry)
+        writer = self._effect_writer()
         writer.replay_writes(writes_before)
         writer.replay_calls()
         writer.replay_freezing()
@@ -359,6 +401,7 @@ class Capturer:
         except Exception as error:
             # In eager it would not matter unless backward reached that far.
             failure = error
+            self._restart_if_needed()
             self._refusals.clear()
             tracer.trace.backward.clear()
             tracer.trace.incoming.clear()
@@ -440,4 +483,11 @@ def capture(
     target: CaptureTarget, args: tuple[Any, ...], kwargs: dict[str, Any], history: History, reach: str
 ) -> Capture:
     """Trace one call of `target`. `reach` says which sizes are symbols: see `Symbols`."""
-    return Capturer(target, Symbols(history, reach)).run(args, kwargs)
+    return restarting(lambda: Capturer(target, Symbols(history, reach)).run(args, kwargs))
+
+
+def restarting(trace: Callable[[], _Result]) -> _Result:
+    """Trace once more if a run-time value turns up. Symbols slow tracing, so they wait until one does."""
+    with contextlib.suppress(NeedsSymbols):
+        return trace()
+    return trace()

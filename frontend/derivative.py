@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import torch_internals as internals
-from .capture import Capture, CapturedInput, CapturedOutput, Capturer, CaptureTarget
+from .capture import Capture, CapturedInput, CapturedOutput, Capturer, CaptureTarget, restarting
 from .python.effects import Effects
 from .symbolic import History, Symbols
 
@@ -82,7 +82,7 @@ def capture_derivative(
     reach: str,
 ) -> Capture:
     """Trace one call of `target` and then each derivative of the one before, with none of their effects."""
-    return _DerivativeCapturer(target, Symbols(history, reach), chain).run(args, kwargs)
+    return restarting(lambda: _DerivativeCapturer(target, Symbols(history, reach), chain).run(args, kwargs))
 
 
 def with_totals(capture: Capture, slots: Sequence[int]) -> Capture:

@@ -39,6 +39,10 @@ class UntraceableError(CaptureError):
         return UntraceableError, (self.cause, self.origin, self.remedy)
 
 
+class NeedsSymbols(UntraceableError):
+    """Ends a capture that has met a run-time value, so that it starts again with symbols at hand."""
+
+
 _recorded: ContextVar[list[UntraceableError] | None] = ContextVar("refusals", default=None)
 
 
@@ -53,9 +57,11 @@ def recording_refusals() -> Iterator[list[UntraceableError]]:
         _recorded.reset(token)
 
 
-def refusal(cause: str, origin: Origin, remedy: str) -> UntraceableError:
+def refusal(
+    cause: str, origin: Origin, remedy: str, kind: type[UntraceableError] = UntraceableError
+) -> UntraceableError:
     """The error for untraceable code. Making it refuses the capture, whether or not it is raised."""
-    error = UntraceableError(cause, origin, remedy)
+    error = kind(cause, origin, remedy)
     if (refusals := _recorded.get()) is not None:
         refusals.append(error)
     return error
@@ -63,7 +69,7 @@ def refusal(cause: str, origin: Origin, remedy: str) -> UntraceableError:
 
 def value_dependence(origin: Origin) -> UntraceableError:
     return refusal(
-        "Python reads a tensor's value, for control flow or as a number, and a compiled step cannot.",
+        "Python reads a tensor's value, for control flow or as a number, that is not known before the step.",
         origin,
         "Use torch.where or a mask, or move this line out of the compiled module.",
     )

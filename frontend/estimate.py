@@ -5,6 +5,7 @@ Values that Python reads are guessed, so that tracing goes on through the childr
 
 import contextlib
 from collections import Counter
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +13,11 @@ import torch
 from .. import torch_internals as internals
 from ..dialects.attributes import Origin
 from . import schemas
-from .capture import Capture, Capturer, CaptureTarget
+from .capture import Capture, Capturer, CaptureTarget, restarting
 from .errors import UntraceableError, value_dependence
 from .origins import origin_of_error
 from .python.effects import Effects
 from .symbolic import History, Symbols
-from .trace import aten
 
 # A loop on a guessed condition may never end.
 _MAX_GUESSES_AT_A_LINE = 100
@@ -32,22 +32,21 @@ class GuessedCapture(NamedTuple):
 
 
 class _Estimator(Capturer):
-    def __init__(self, target: CaptureTarget, truth: bool) -> None:
-        super().__init__(target, Symbols(History(), "none"))
-        self._truth, self.tracer.guess = truth, self._guess
+    def __init__(self, target: CaptureTarget, history: History, truth: bool) -> None:
+        super().__init__(target, Symbols(history, "none"))
+        self._truth, self.tracer.guess, self.values.guess = truth, self._guess, self._guess_condition
         self.conditions: Counter[Origin] = Counter()
         self.refusals: dict[tuple[Origin, str], UntraceableError] = {}
         self.stop: Origin | None = None
 
+    def _guess_condition(self) -> bool:
+        self.conditions[origin := self._locate()] += 1
+        if self.conditions[origin] > _MAX_GUESSES_AT_A_LINE:
+            raise value_dependence(origin)
+        return self._truth
+
     def _guess(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """What `func` gives for operands that are all ones, and `truth` for a condition."""
-        if func in (aten.equal.default, aten.allclose.default) or (
-            func is aten._local_scalar_dense.default and args[0].dtype == torch.bool
-        ):
-            self.conditions[origin := self._locate()] += 1
-            if self.conditions[origin] > _MAX_GUESSES_AT_A_LINE:
-                raise value_dependence(origin)
-            return self._truth
+        """What `func` gives for operands that are all ones."""
         with internals.real_tensors():
             ones = schemas.map_tensors(
                 lambda x: torch.ones((), dtype=x.dtype).expand(x.shape), (args, kwargs)
@@ -58,6 +57,7 @@ class _Estimator(Capturer):
         )
 
     def _raise_first_refusal(self) -> None:
+        self._restart_if_needed()
         self.refusals |= {(error.origin, error.cause): error for error in self._refusals}
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Effects:
@@ -89,10 +89,14 @@ class _Estimator(Capturer):
 
 def estimate(target: CaptureTarget, args: tuple[Any, ...], kwargs: dict[str, Any]) -> GuessedCapture:
     """Trace a call as far as it goes. Conditions on values are all false or all true, whichever does more."""
-    attempts = []
+    attempts, history = [], History()
+
+    def attempt(truth: bool) -> tuple[_Estimator, Capture]:
+        estimator = _Estimator(target, history, truth)
+        return estimator, estimator.run(args, kwargs)
+
     for truth in (False, True):
-        estimator = _Estimator(target, truth)
-        captured = estimator.run(args, kwargs)
+        estimator, captured = restarting(partial(attempt, truth))
         attempts.append(GuessedCapture(captured, list(estimator.refusals.values()), estimator.stop))
         if not estimator.conditions:
             break

@@ -3,11 +3,12 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from ..dialects.analysis.bindings import remove_unused_bindings
 from ..dialects.attributes import location_of
 from ..dialects.builder import remove_dead_ops
 from ..dialects.func import FuncOp
 from ..dialects.ops import Value, type_of
-from ..dialects.primitives import Backward, Grad, Output
+from ..dialects.primitives import Backward, BindSize, Check, Grad, Output
 from ..dialects.program_info import Argument, ProgramInfo
 from ..errors import IRError
 from ..sharding.mesh import Mesh
@@ -16,7 +17,7 @@ from .aten import attention, convolutions, factories, linalg, losses, norms, poi
 from .aten.context import HANDLERS, Context, dense_order
 from .aten.opaque import import_opaque
 from .capture import Capture
-from .trace import AFTER, AtenCall, Trace, Traced, aten
+from .trace import AFTER, BIND_SIZE, CHECK, AtenCall, Trace, Traced, aten
 
 
 class Imported(NamedTuple):
@@ -32,6 +33,10 @@ class _Importer(Context):
         if call.op is AFTER or (call.op is aten.add.Tensor and self._adds_to_nothing(call)):
             present = next(operand for operand in call.operands() if operand not in self.absent)
             results: Sequence[Value] = [self.value(present)]
+        elif call.op is BIND_SIZE:
+            results = self.emit(BindSize(call.arguments[1]), self.value(call.arguments[0]))
+        elif call.op is CHECK:
+            results = self.emit(Check(call.arguments[1]), self.value(call.arguments[0]))
         else:
             results = self.convert(call, [self.lifted(argument) for argument in call.arguments])
         self.values.update(zip(filter(None, call.results), results, strict=True))
@@ -119,7 +124,9 @@ def import_capture(
         add_outputs(range(trace.forward_outputs, len(trace.outputs)))
     remove_dead_ops(importer.block)
     symbols = capture.symbols
-    hints = tuple((symbols.name(symbol), value) for symbol, value in symbols.hints.items())
+    bound = remove_unused_bindings(importer.block, remove_dead_ops) if symbols.late else set()
+    given = set(map(symbols.name, symbols.sources))
+    hints = tuple(item for item in symbols.typical.items() if item[0] in given or item[0] in bound)
     return Imported(
         FuncOp.of("step", ProgramInfo(mesh, tuple(arguments), sizes=hints), importer.block), inputs
     )

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from .. import torch_internals as internals
+from ..dialects.attributes import Origin
 from ..errors import CaptureError
 from ..sharding import sizes
 from ..sharding.sizes import Size
+from .errors import NeedsSymbols, refusal
 
 # An integer that the program only reads is usually a setting, so it must change this often first.
 _CHANGES_BEFORE_SYMBOL = 2
@@ -18,12 +20,20 @@ _CHANGES_BEFORE_SYMBOL = 2
 
 @dataclass
 class History:
-    """The shapes and integers that earlier captures saw, by their path."""
+    """The shapes and integers that earlier captures saw, by their path, and the values that they read."""
 
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     changed_dims: set[tuple[str, int]] = field(default_factory=set)
     integers: dict[str, set[int]] = field(default_factory=dict)
     counters: set[str] = field(default_factory=set)
+    # By line and by turn, the first value that was read, and the lines at which one has been another since.
+    values: dict[tuple[Origin, int], str] = field(default_factory=dict)
+    changed_lines: set[Origin] = field(default_factory=set)
+    # Whether all sizes are taken to change, whether any value exists only at run time, and whether any
+    # comes from the host's random numbers.
+    is_dynamic: bool = False
+    has_late_symbols: bool = False
+    draws: bool = False
 
     def note_shape(self, path: str, shape: Sequence[int]) -> None:
         first = self.shapes.setdefault(path, tuple(shape))
@@ -32,7 +42,14 @@ class History:
 
     @property
     def has_changes(self) -> bool:
-        return bool(self.changed_dims)
+        return self.is_dynamic or bool(self.changed_dims)
+
+    def note_value(self, origin: Origin, turn: int, value: object) -> bool:
+        """Note what a line has read, and say whether that changes. Layers that share the line count as one."""
+        line = origin._replace(module="")
+        if self.values.setdefault((origin, turn), repr(value)) != repr(value):
+            self.changed_lines.add(line)
+        return self.is_dynamic or line in self.changed_lines
 
     def note_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
         """Note the shapes of the tensors that are passed directly, and say whether any size has changed."""
@@ -56,17 +73,23 @@ class Symbols:
     """The symbolic sizes of one capture.
 
     `reach` says which sizes become symbols: "all" of a call's, those that "changed", or "none".
+    Whatever it says, a number that exists only while the graph runs is a *late* symbol.
     """
 
     def __init__(self, history: History, reach: str) -> None:
         self.history, self.reach = history, reach
         self.env: Any = None
-        if reach != "none":
+        if reach != "none" or history.has_late_symbols:
             self.env = internals.shape_environment()
+            self.env.hint_of = self.hint
+        self._takes_late_symbols = history.has_late_symbols
         # Set when a capture without symbols meets something that should have had one.
         self.wanted = False
         self.sources: dict[Any, str] = {}
         self.hints: dict[Any, int] = {}
+        # The late symbols, with a typical value if they may be sizes, and the symbols for values that were read.
+        self.late: dict[Any, int | None] = {}
+        self._values: set[Any] = set()
         self._held: dict[tuple[int, int], Any] = {}
         self._at_least_two: list[Any] = []
         self._converted: dict[Any, Size] = {}
@@ -88,7 +111,66 @@ class Symbols:
     def integer(self, value: int, path: str, source: str) -> Any:
         varies = self.history.note_integer(path, value)
         self.wanted |= varies
-        return self._new(value, source, is_size=False) if varies and self.env else value
+        return self._new(value, source, is_size=False) if varies and self.reach != "none" else value
+
+    def wants_symbol(self) -> bool:
+        """Note that a value should be a symbol, and say whether it can be."""
+        self.wanted = True
+        return self.reach != "none"
+
+    def value(self, value: int, is_count: bool) -> Any:
+        """A symbol for an integer that the guard computes from tensors, once all else holds."""
+        number = self._new(value, "0", is_size=False)
+        self._values.add(internals.expression_of(number))
+        if is_count:
+            bool(number >= 0)
+        return number
+
+    def holds_for_large_counts(self, condition: Any, answer: bool) -> bool:
+        """Whether a condition only asks if a count is 0 or 1, and has this answer if it is neither."""
+        counts = [s for s in condition.free_symbols & self._values if self.hints[s] >= 2]
+        if not counts or not condition.is_Relational:
+            return False
+        if condition.rel_op not in ("==", "!=") and (condition.rel_op, condition.rhs) != ("<", 2):
+            return False
+        import sympy
+
+        large = {symbol: sympy.Dummy(integer=True, nonnegative=True) + 2 for symbol in counts}
+        return condition.xreplace(large) is (sympy.true if answer else sympy.false)
+
+    def require_late_symbols(self) -> None:
+        if not self._takes_late_symbols:
+            self.history.has_late_symbols = True
+            raise refusal("a value is known only at run time.", Origin(), "", NeedsSymbols)
+
+    def add_late(self, symbol: Any, typical: int | None) -> str:
+        self.late[symbol] = typical
+        return self.name(symbol)
+
+    def is_new(self, expression: Any) -> bool:
+        """Whether it is a symbol that torch has made on its own."""
+        return expression.is_Symbol and expression not in self.sources and expression not in self.late
+
+    def is_late(self, expression: Any) -> bool:
+        return not expression.free_symbols <= self.sources.keys()
+
+    def is_late_number(self, value: object) -> bool:
+        is_symbolic = type(value) in (torch.SymInt, torch.SymFloat, torch.SymBool)
+        return bool(self.late) and is_symbolic and self.is_late(internals.expression_of(value))
+
+    def hint(self, size: Any) -> int:
+        """A size's value in the traced call, or a typical one if it is late."""
+        if not isinstance(size, torch.SymInt) or size.node.hint is not None:
+            return size.node.hint if isinstance(size, torch.SymInt) else size
+        expression = size.node.expr
+        values = {s: self.hints.get(s, self.late.get(s) or 2) for s in expression.free_symbols}
+        return int(expression.subs(values))
+
+    @property
+    def typical(self) -> dict[str, int]:
+        """By name, the hints of the symbols that the guard gives, and then of those that the graph binds."""
+        hints = self.hints | self.late
+        return {self.name(symbol): value for symbol, value in hints.items() if value is not None}
 
     def geometry(
         self, tensor: torch.Tensor, path: str, source: str, is_argument: bool, is_held: bool = False
@@ -97,10 +179,10 @@ class Symbols:
         self.history.note_shape(path, tensor.shape)
         changed = [(path, dim) in self.history.changed_dims for dim in range(tensor.dim())]
         self.wanted |= any(changed)
-        everything = self.reach == "all" and is_argument and bool(self.history.changed_dims)
+        everything = self.reach == "all" and is_argument and self.history.has_changes
         shape = [
             self._size(size, dim, source, is_held)
-            if self.env and size > 1 and (varies or everything)
+            if self.reach != "none" and size > 1 and (varies or everything)
             else size
             for dim, (size, varies) in enumerate(zip(tensor.shape, changed))
         ]
@@ -119,6 +201,8 @@ class Symbols:
         return shape, strides
 
     def name(self, symbol: Any) -> str:
+        if symbol in self.late:
+            return f"u{list(self.late).index(symbol)}"
         return f"s{list(self.sources).index(symbol)}"
 
     def python(self, expression: Any) -> str:
@@ -133,16 +217,28 @@ class Symbols:
         renamed = {s: sympy.Symbol(self.name(s), **s.assumptions0) for s in expression.free_symbols}
         return internals.python_text(expression.xreplace(renamed))
 
-    def assumptions(self) -> list[str]:
+    def _conditions(self) -> dict[str, set[Any]]:
+        """All that a guard must test, with the symbols in it. The graph checks what is assumed of late ones."""
         if self.env is None:
-            return []
+            return {}
         asserts = [item.expr for items in self.env.deferred_runtime_asserts.values() for item in items]
-        conditions = [f"{self.name(symbol)} >= 2" for symbol in self._at_least_two]
-        conditions += [
-            f"{self.python(s)} == {self.python(value)}" for s, value in self.env.replacements.items()
+        conditions = {f"{self.name(symbol)} >= 2": {symbol} for symbol in self._at_least_two}
+        conditions |= {
+            f"{self.python(s)} == {self.python(value)}": {s, *value.free_symbols}
+            for s, value in self.env.replacements.items()
+            if not self.is_late(s) and not self.is_late(value)
+        }
+        facts = [
+            fact for fact in (*(guard.expr for guard in self.env.guards), *asserts) if not self.is_late(fact)
         ]
-        conditions += map(self.python, [*(guard.expr for guard in self.env.guards), *asserts])
-        return list(dict.fromkeys(conditions))
+        return conditions | {self.python(fact): fact.free_symbols for fact in facts}
+
+    def assumptions(self) -> list[str]:
+        return [text for text, symbols in self._conditions().items() if self._values.isdisjoint(symbols)]
+
+    def value_assumptions(self) -> list[tuple[str, set[Any]]]:
+        """The conditions that can be tested only once values have been read, with their symbols."""
+        return [item for item in self._conditions().items() if not self._values.isdisjoint(item[1])]
 
     def size(self, value: Any) -> Size:
         """An int or SymInt as the IR spells it, with all that tracing learned applied."""
@@ -156,7 +252,7 @@ class Symbols:
     def _convert(self, expression: Any) -> Size:
         if expression.is_Integer:
             return int(expression)
-        if expression.is_Symbol:
+        if expression.is_Symbol and (expression in self.sources or self.late.get(expression) is not None):
             return sizes.symbol(self.name(expression))
         kind, parts = type(expression).__name__, [self._convert(part) for part in expression.args]
         if kind in ("Add", "Mul", "Identity"):

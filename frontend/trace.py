@@ -39,6 +39,7 @@ class AtenCall:
     `results` are its flattened returns, with None for what is no tensor, and then the new values of
     the operands in `mutates`. `stream` tells one random op's numbers from another's. If the program
     seeded the generator itself, the op `is_seeded`: its stream alone decides what it draws.
+    It `binds` run-time symbols, each to a result's size: as the name, the result and the dimension.
     """
 
     op: Any
@@ -48,6 +49,7 @@ class AtenCall:
     mutates: list[Traced] = field(default_factory=list)
     stream: int | None = None
     is_seeded: bool = False
+    binds: list[tuple[str, int, int]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for result in filter(None, self.results):
@@ -74,6 +76,10 @@ def certain_outcome(test: Traced) -> bool | None:
 # and `(value, gradient that it needs to have arrived)`.
 WRITE_VIEW = "write_view"
 AFTER = "after"
+# These have no results. Their arguments are `(integer, the name of the symbol that gets its value)`
+# and `(flag that must be true, the name of the check)`.
+BIND_SIZE = "bind_size"
+CHECK = "check"
 
 
 @dataclass
@@ -121,3 +127,8 @@ class Trace:
                     value = value.call.arguments[0]
                 cloned.add(value)
         return {index[value] for value in cloned if value in index}
+
+
+def late_origin(trace: Trace) -> Origin:
+    """The first line at which a size gets its value at run time."""
+    return next((call.origin for call in trace.forward if call.binds or call.op is BIND_SIZE), Origin())

@@ -6,7 +6,7 @@ of the memory, and views are taken again when they are next read.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from ..errors import ShardwrightError
 from . import schemas
 from .errors import EagerError, EagerIndexError, located, refusal, value_dependence
 from .fake_kernels import FAKE_KERNELS
-from .trace import AFTER, CAPTURE_SEED, WRITE_VIEW, AtenCall, Trace, Traced, aten, certain_outcome
+from .trace import AFTER, CAPTURE_SEED, WRITE_VIEW, AtenCall, Trace, Traced, aten
 
 _SAME_VALUE = (aten.detach.default, aten.alias.default)
 _COLLECTIVE = (
@@ -34,6 +34,18 @@ _REFUSED = {
     "c10d": _COLLECTIVE,
     "_c10d_functional": _COLLECTIVE,
 }
+# The ops that are imported alike if this many of their first arguments are tensors in place of numbers.
+_TAKE_TENSORS_FOR_NUMBERS = {
+    **dict.fromkeys((aten.add, aten.sub, aten.rsub, aten.mul, aten.pow, aten.clamp_min, aten.clamp_max), 2),
+    **dict.fromkeys((aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge), 2),
+    **dict.fromkeys((aten.div.Tensor, aten.div.Scalar, aten.full, aten.full_like, aten.fill), 2),
+    **dict.fromkeys((aten.clamp, aten.masked_fill, aten.new_full), 3),
+    aten.scalar_tensor: 1,
+}
+
+
+class _ShapeFromValues(Exception):
+    """A fake kernel has found that a result's shape depends on values."""
 
 
 @dataclass(eq=False)
@@ -89,7 +101,13 @@ class Tracer(internals.TorchDispatchMode):
         self._forward_origins: dict[int, Origin] = {}
         self._origin = Origin()
         self._paused = False
-        # If set, it gives the result of an op that depends on values, which is then no error.
+        # A handler takes an op and its arguments. It gives the result, or NotImplemented for the usual way.
+        self.handlers: dict[Any, Callable[..., Any]] = {}
+        # It takes a call whose shapes depend on values, and its fake kernel, and gives its results.
+        self.on_shape: Callable[[AtenCall, Callable[[], Any]], Any] | None = None
+        # If set, it gives the tensor that holds a symbolic number, if one does.
+        self.tensor_for_number: Callable[[Any], Traced | None] | None = None
+        # If set, it gives the result of an op that would be refused for depending on values.
         self.guess: Callable[[Any, Any, Any], Any] | None = None
 
     @classmethod
@@ -115,6 +133,13 @@ class Tracer(internals.TorchDispatchMode):
         memory = TracedMemory(value or Traced.like(tensor), tensor)
         self._bind(tensor, memory, (), memory.value)
         return memory
+
+    def fake_of(self, value: Traced) -> torch.Tensor:
+        """A new tensor that holds `value`."""
+        with self.paused():
+            tensor = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=value.device)
+        self.add_memory(tensor, value)
+        return tensor
 
     def _bind(
         self, tensor: torch.Tensor, memory: TracedMemory, views: tuple[ViewStep, ...], value: Traced
@@ -183,7 +208,52 @@ class Tracer(internals.TorchDispatchMode):
         # The profile hook is there to see the user's code, and it would slow torch's own.
         with patches.profile_hook(None):
             self._origin = self._current_origin()
+            return self.call(func, *args, **kwargs)
+
+    def call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run and record an op, below autograd."""
+        if handler := self.handlers.get(func):
+            with self._raising_as_eager():
+                if (result := handler(func, *args, **kwargs)) is not NotImplemented:
+                    return result
+        try:
             return self._dispatch(func, args, kwargs)
+        except _ShapeFromValues:
+            return self._dispatch_dynamic(func, args, kwargs)
+
+    def _dispatch_dynamic(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs = schemas.map_tensors(lambda tensor: self.alias(tensor).tensor, (args, kwargs))
+        given = schemas.in_order(func, args, kwargs)
+        is_pure = not schemas.info_of(func).written and not schemas.draws_random_numbers(func, given)
+        if self.on_shape is not None and is_pure:
+            call = AtenCall(func, [self._frozen(argument, func) for argument in given], [], self._origin)
+            with suppress(_ShapeFromValues):
+                return self.on_shape(call, lambda: self._run(func, args, kwargs, is_dynamic=True))
+        refused = self.shape_refusal(func)
+        if self.guess is None or not is_pure:
+            raise refused from None
+        returned = self.guess(func, args, kwargs)
+        tensors = schemas.flattened(returned)
+        results = [self.add_memory(tensor).value for tensor in tensors]
+        self._record(func, [self._frozen(argument, func) for argument in given], [*results])
+        return returned
+
+    def shape_refusal(self, func: Any) -> ShardwrightError:
+        cause = f"the shape that {func} returns depends on a tensor's values."
+        return refusal(cause, self._origin, "Keep the shape fixed, with torch.where or a mask.")
+
+    def eager_error(self, error: Exception) -> EagerError:
+        kind = EagerIndexError if isinstance(error, IndexError) else EagerError
+        return kind(located(str(error), self._origin))
+
+    @contextmanager
+    def _raising_as_eager(self) -> Iterator[None]:
+        try:
+            yield
+        except ShardwrightError:
+            raise
+        except (RuntimeError, IndexError) as error:
+            raise self.eager_error(error) from error
 
     def _current_origin(self) -> Origin:
         node = internals.running_autograd_node()
@@ -194,17 +264,15 @@ class Tracer(internals.TorchDispatchMode):
         origin = self._locate() if torch.is_grad_enabled() else Origin()
         return origin if origin.module else self._forward_origins.get(node, self._origin)
 
-    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _run(self, func: Any, args: Any, kwargs: Any, is_dynamic: bool = False) -> Any:
         try:
-            return (FAKE_KERNELS.get(func) or func)(*args, **kwargs)
+            return (func if is_dynamic else FAKE_KERNELS.get(func) or func)(*args, **kwargs)
         except ShardwrightError:
             raise
-        except (*internals.VALUE_DEPENDENT, *internals.SHAPE_DEPENDENT) as error:
-            if isinstance(error, internals.VALUE_DEPENDENT):
-                refused = value_dependence(self._origin)
-            else:
-                cause = f"the shape that {func} returns depends on a tensor's values."
-                refused = refusal(cause, self._origin, "Keep the shape fixed, with torch.where or a mask.")
+        except internals.SHAPE_DEPENDENT:
+            raise _ShapeFromValues from None
+        except internals.VALUE_DEPENDENT:
+            refused = value_dependence(self._origin)
             if self.guess is None:
                 raise refused from None
             return self.guess(func, args, kwargs)
@@ -212,8 +280,7 @@ class Tracer(internals.TorchDispatchMode):
             cause = f"{func} cannot be traced: {str(error).partition(chr(10))[0]}"
             raise refusal(cause, self._origin, "Give it a kernel with torch.library.register_fake.") from None
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-            kind = EagerIndexError if isinstance(error, IndexError) else EagerError
-            raise kind(located(str(error), self._origin)) from error
+            raise self.eager_error(error) from error
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.namespace in _REFUSED:
@@ -221,15 +288,13 @@ class Tracer(internals.TorchDispatchMode):
             raise refusal(cause.format(func), self._origin, remedy)
         if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._literal(func, args[0])
-        is_read = func is aten._local_scalar_dense.default
-        if is_read and (outcome := certain_outcome(self.read(args[0]))) is not None:
-            return outcome
         info = schemas.info_of(func)
         if info.only_inspects:
             return self._run(func, args, kwargs)
         args, kwargs = schemas.map_tensors(lambda tensor: self.alias(tensor).tensor, (args, kwargs))
         given = schemas.in_order(func, args, kwargs)
-        arguments = [self._frozen(argument, func) for argument in given]
+        held = self._with_tensors_for_numbers(func, given) if self.tensor_for_number else given
+        arguments = [self._frozen(argument, func) for argument in held]
         written = schemas.written_tensors(func, given)
         if info.changes_metadata:
             return self._restride(func, args, kwargs, arguments)
@@ -238,7 +303,7 @@ class Tracer(internals.TorchDispatchMode):
         mutates = list(map(self.read, written))
         returned = self._run(func, args, kwargs)
         flat = schemas.flattened(returned)
-        fresh = [self._checked(item, func) if not any(item is w for w in written) else None for item in flat]
+        fresh = [None if any(item is w for w in written) else self.require_dense(item, func) for item in flat]
         if func in _SAME_VALUE:
             source = self.alias(given[0])
             self._bind(returned, source.memory, source.views, arguments[0])
@@ -270,7 +335,18 @@ class Tracer(internals.TorchDispatchMode):
             self.add_memory(fake, value)
         return fake
 
-    def _checked(self, item: object, func: Any) -> torch.Tensor | None:
+    def _with_tensors_for_numbers(self, func: Any, given: list[Any]) -> list[Any]:
+        """The arguments, with each number that was read from a tensor as a tensor again, where one will do."""
+        func, table = schemas.info_of(func).functional or func, _TAKE_TENSORS_FOR_NUMBERS
+        count = table.get(func) or table.get(func.overloadpacket, 0)
+        return [
+            next(filter(None, [self.tensor_for_number and self.tensor_for_number(argument)]), argument)
+            if index < count and type(argument) in (torch.SymInt, torch.SymFloat, torch.SymBool)
+            else argument
+            for index, argument in enumerate(given)
+        ]
+
+    def require_dense(self, item: object, func: Any) -> torch.Tensor | None:
         if not isinstance(item, torch.Tensor):
             return None
         if item.layout != torch.strided or item.is_nested or item.is_quantized:
@@ -280,6 +356,8 @@ class Tracer(internals.TorchDispatchMode):
     def _frozen(self, argument: object, func: Any) -> Any:
         if isinstance(argument, torch.Tensor):
             return self.read(argument)
+        if isinstance(argument, Traced):
+            return argument
         if isinstance(argument, list | tuple):
             return [self._frozen(item, func) for item in argument]
         if isinstance(argument, torch.SymFloat | torch.SymBool):

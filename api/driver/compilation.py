@@ -66,6 +66,9 @@ class Compilation:
         self.capture, self.slots, self.settings = capture, tuple(slots), settings
         uses = ("held", "returned") if capture.target.outputs == "sharded" else ("held",)
         self.free = [slot for slot, output in enumerate(capture.outputs) if output.use in uses]
+        # The caller wraps a free output by sizes that it knows before the step.
+        shapes, is_late = [output.shape for output in capture.trace.outputs], capture.symbols.is_late_number
+        self.free = [slot for slot in self.free if not any(map(is_late, shapes[slot]))]
         self.func, self.inputs = import_capture(capture, settings.mesh, slots, self.free)
         self.examples = [None if index is None else capture.inputs[index].example for index in self.inputs]
         self._history = PassHistory()

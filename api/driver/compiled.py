@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ... import torch_internals as internals
 from ...dialects.attributes import Origin
-from ...errors import CommunicationError, RankError, ShardingError, ShardwrightError
+from ...errors import CaptureError, CommunicationError, IRError, RankError, ShardingError, ShardwrightError
 from ...frontend.capture import Capture, CaptureTarget, capture
 from ...frontend.errors import UntraceableError
 from ...frontend.estimate import GuessedCapture, estimate
@@ -25,6 +26,10 @@ from ...frontend.python.guards import Match
 from ...frontend.python.state import Transparent
 from ...frontend.python.watch import is_capturing
 from ...frontend.symbolic import History
+from ...frontend.trace import CAPTURE_SEED, late_origin
+from ...frontend.values.guard import SeenOutcomes, ValueGuard
+from ...runtime.comm.random_state import share_random_state
+from ...runtime.ops.checks import FailedCheck, failed_check
 from ...runtime.tensors.dtensors import layout_of
 from ...runtime.tensors.parameters import ParameterTracker
 from ..ranks.facts import (
@@ -45,6 +50,7 @@ logger = logging.getLogger("shardwright")
 MAX_PROGRAMS = 32
 
 _OTHER_CHANGE = "an attribute, a hook, a global or something inside an argument has changed"
+_OUTCOMES: weakref.WeakKeyDictionary[Owner, SeenOutcomes] = weakref.WeakKeyDictionary()
 
 
 def original_forward(module: nn.Module) -> Callable[..., Any]:
@@ -80,9 +86,18 @@ def example_capture(subject: Callable[..., Any], settings: Settings, example_inp
     devices = [tensor.device for tensor in _tensors_in([args, kwargs])]
     device = next((device for device in devices if device.type not in ("cpu", "meta")), None)
     target = replace(target_of(subject, settings), device=device)
-    if settings.fullgraph:
-        return GuessedCapture(capture(target, args, kwargs, History(), "none"), [], None)
-    return estimate(target, args, kwargs)
+    with example_draws():
+        if settings.fullgraph:
+            return GuessedCapture(capture(target, args, kwargs, History(), "none"), [], None)
+        return estimate(target, args, kwargs)
+
+
+@contextmanager
+def example_draws() -> Iterator[None]:
+    """A context in which the host's random numbers are the same on all ranks, and in each run."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(CAPTURE_SEED + 1)
+        yield
 
 
 def _tensors_in(value: object) -> list[torch.Tensor]:
@@ -152,7 +167,41 @@ class Compiled(Transparent):
         found = self._find_together(args, kwargs) if self._compares else self._find(args, kwargs)
         if found is None:
             return self._run_eagerly(args, kwargs)
-        return found[0](found[1], args, kwargs)
+        program, match = found
+        if self._history.draws and isinstance(program.guard, ValueGuard) and program.guard.draws:
+            torch.set_rng_state(match[2][-1])
+        try:
+            return program(match, args, kwargs)
+        except Exception as error:
+            if (failure := failed_check(error)) is None:
+                raise
+        return self._after_failed_check(failure, program, args, kwargs)
+
+    def _after_failed_check(
+        self, failure: FailedCheck, program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Raise the program's own error, by tracing the branch that was left out. The call has had no effect."""
+        target = replace(program.capture.target, failing_check=failure.label)
+        try:
+            capture(target, args, kwargs, History(has_late_symbols=True), "none")
+        except UntraceableError:
+            raise failure from None
+        # Something has caught the error, so this was no mere check.
+        if self.owner.device_mesh is not None or not self._fallback.is_allowed:
+            raise failure
+        cause = f"the program goes on after the check at {failure.place} has failed."
+        self._fall_back(UntraceableError(cause, Origin(module=self.path), ""))
+        return self._run_eagerly(args, kwargs)
+
+    def _share_draws(self) -> None:
+        """Give the ranks that share a batch one stream, so that its draws take them along one path."""
+        if self.owner.device_mesh is not None and not self._may_run_alone():
+            rt = self.owner.communicator()
+            share_random_state(rt, [axis for axis in rt.mesh.axes if axis not in rt.local_axes])
+
+    @property
+    def _outcomes(self) -> SeenOutcomes:
+        return _OUTCOMES.setdefault(self.owner, SeenOutcomes())
 
     @property
     def _name(self) -> str:
@@ -176,6 +225,7 @@ class Compiled(Transparent):
         self._fallback.accept(error, self._name, once_per=(error.origin.file, error.origin.line, error.cause))
         self._refusals = self._refusals or Refusals()
         self._refusals.add(error)
+        self._outcomes.give_up(error.origin)
         self._give_children_eager_caller()
 
     def _give_children_eager_caller(self) -> None:
@@ -195,6 +245,8 @@ class Compiled(Transparent):
         if self._refusals is not None and self._refusals.foretell(args, kwargs):
             return None
         programs = self._programs
+        if self._history.draws:
+            self._share_draws()
         if len(programs) > 1 and internals.has_saved_tensor_hooks():
             # When `checkpoint` repeats a call it must find the same program, whatever has compiled since.
             programs.sort(key=lambda program: program.number)
@@ -273,6 +325,8 @@ class Compiled(Transparent):
         if (match := program.guard(args, kwargs)) is None:
             cause = "the state that forward reads changed while it was compiled."
             raise UntraceableError(cause, Origin(module=self.path), "Call it from one thread.")
+        if isinstance(program.guard, ValueGuard):
+            self._outcomes.add(program.guard)
         self._programs[:] = [program, *self._programs[: MAX_PROGRAMS - 1]]
         return program, match
 
@@ -284,14 +338,23 @@ class Compiled(Transparent):
         target = replace(target, outputs="whole") if self._has_eager_caller else target
 
         def attempt(reach: str) -> Capture:
-            return capture(target, args, kwargs, self._history, reach)
+            drew = self._history.draws
+            try:
+                captured = capture(target, args, kwargs, self._history, reach)
+            finally:
+                if is_first_draw := self._history.draws and not drew:
+                    self._share_draws()
+            return attempt(reach) if is_first_draw and self.owner.device_mesh is not None else captured
 
+        if (dynamic := self.owner.settings.dynamic) is False:
+            return self._program(attempt("none"))
+        self._history.is_dynamic = bool(dynamic)
         static = None if self._history.note_arguments(args, kwargs) else attempt("none")
         for reach in ("all", "changed") if static is None or static.symbols.wanted else ():
             try:
-                program = self._program(attempt(reach))
-                if program.guard(args, kwargs) is not None:
-                    return program
+                captured = attempt(reach)
+                if captured.guard(args, kwargs) is not None:
+                    return self._program(captured)
             except (RankError, CommunicationError):
                 raise
             except Exception as error:  # Whatever is wrong with the program itself shows again below.
@@ -311,5 +374,17 @@ class Compiled(Transparent):
                 origin = origin_of_error(failure, {}, self.path)
                 failure = UntraceableError(f"backward cannot be traced: {failure}", origin, "")
             raise failure
-        with torch.no_grad():
-            return Program(captured, self.owner, self._last_gradient_slots)
+        if isinstance(captured.guard, ValueGuard) and self._fallback.is_allowed:
+            self._outcomes.require_few(captured.guard)
+        try:
+            with torch.no_grad():
+                return Program(captured, self.owner, self._last_gradient_slots)
+        except (IRError, CaptureError) as error:
+            if not captured.symbols.late or isinstance(error, UntraceableError):
+                raise
+            cause = (
+                f"a size that depends on a tensor's values is used in a way that a graph cannot hold: {error}"
+            )
+            raise UntraceableError(
+                cause, late_origin(captured.trace), "Keep the shape fixed, with a mask."
+            ) from error

@@ -10,6 +10,7 @@ from .lookups import CheckLabels, CrossEntropyGrad, Embedding, EmbeddingBackward
 from .norms import LayerNorm, LayerNormBackward, Softmax, SoftmaxBackward
 from .opaque import Opaque
 from .pointwise import Cast, Pointwise, Random
+from .values import BindSize, Check
 from .views import Broadcast, Concat, Pad, Reshape, Slice, Split, Transpose
 
 __all__ = [
@@ -17,8 +18,10 @@ __all__ = [
     "AttentionBackward",
     "Average",
     "Backward",
+    "BindSize",
     "Broadcast",
     "Cast",
+    "Check",
     "CheckLabels",
     "Collective",
     "Concat",

@@ -31,7 +31,8 @@ class Opaque(Primitive):
     With no `factors` (the text of a rule) it needs its operands whole. `picks` selects the results
     from the call's flattened returns, followed by the copies of the operands in `mutates`. With a
     `stream` it draws random numbers, and its last operand is the seed. `orders` gives the order in
-    memory, outermost dimension first, of each operand that was dense when it was traced.
+    memory, outermost dimension first, of each operand that was dense when it was traced. If shapes depend
+    on values it `binds` symbols, each given as its name, and the result and dimension whose size it is.
     """
 
     names = ("opaque",)
@@ -49,10 +50,15 @@ class Opaque(Primitive):
     stream: int | None = None
     # For an op that is bound by arithmetic: how much there is for each combination of its factors.
     flops_per_point: Size = 0
+    binds: tuple[tuple[str, int, int], ...] = ()
+
+    @property
+    def bound_symbols(self) -> tuple[str, ...]:
+        return tuple(name for name, _, _ in self.binds)
 
     @property
     def has_effect(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return not self.results
+        return not self.results or bool(self.binds)
 
     @property
     def is_repeatable(self) -> bool:
@@ -96,6 +102,10 @@ class Opaque(Primitive):
         require(self.stream is None or operands[-1:] == [TensorType("i64", ())], "it needs an i64[] seed")
         for order, tensor in zip(self.orders, operands):
             require(order is None or sorted(order) == list(range(tensor.rank)), "an order does not fit")
+        for name, result, dim in self.binds:
+            shape = self.results[result].shape if 0 <= result < len(self.results) else ()
+            require(0 <= dim < len(shape), f"it binds {name!r} to no size of its results")
+            require(not self.factors, "it binds a size, and so needs its operands whole")
         self.rule(operands, self.results)
         return self.results
 

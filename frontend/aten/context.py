@@ -8,9 +8,10 @@ import torch
 from ...dialects.attributes import Origin
 from ...dialects.builder import Builder
 from ...dialects.ops import Value, type_of
+from ...errors import IRError
 from ...sharding.dtypes import DTYPES
 from ...sharding.mesh import Mesh
-from ...sharding.sizes import Shape, Size, evaluate
+from ...sharding.sizes import Shape, Size, evaluate, symbols_of
 from ...sharding.tensor_type import TensorType
 from ..errors import refusal
 from ..symbolic import Symbols
@@ -43,7 +44,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def _hint(size: Any) -> int:
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    return size.node.shape_env.hint_of(size) if isinstance(size, torch.SymInt) else size
 
 
 def dense_order(tensor: Traced) -> tuple[int, ...] | None:
@@ -73,7 +74,8 @@ class Context(Builder):
         self.absent: set[Traced] = set()
         # What one handler leaves for another, by the call that it was made for.
         self.notes: dict[AtenCall, Any] = {}
-        self._hints = {symbols.name(symbol): value for symbol, value in symbols.hints.items()}
+        self._hints = symbols.typical
+        self._late = set(map(symbols.name, symbols.late))
 
     def convert(self, call: AtenCall, arguments: list[object]) -> Sequence[Value]:
         raise NotImplementedError
@@ -89,6 +91,11 @@ class Context(Builder):
     def hint(self, size: Size) -> int:
         """Its value in the traced call. What tracing compared is guarded, and so holds for all calls."""
         return evaluate(size, self._hints.__getitem__)
+
+    def require_guarded(self, *sizes: Size) -> None:
+        """Send the op the opaque way if a size is late, so that no guard has compared it."""
+        if self._late and not self._late.isdisjoint(name for size in sizes for name in symbols_of(size)):
+            raise IRError("a size is known only at run time")
 
     def same_but_for_spelling(self, left: TensorType, right: TensorType) -> bool:
         """Symbolic sizes can be equal and still be written differently."""

@@ -52,7 +52,7 @@ def import_opaque(b: Context, call: AtenCall, arguments: list[Any]) -> Sequence[
     results = tuple(b.type_of(result) for result in call.results if result)
     site = Site(op, named, [type_of(value) for value in operands], results)
     is_plain = not call.mutates and call.stream is None
-    factors = registered_rule(op) or (rule_for(site) if is_plain else "")
+    factors = "" if call.binds else registered_rule(op) or (rule_for(site) if is_plain else "")
     traced: list[Traced] = list(call.operands())
     mutated = [
         item
@@ -85,6 +85,7 @@ def import_opaque(b: Context, call: AtenCall, arguments: list[Any]) -> Sequence[
         else tuple(map(dense_order, traced)),
         aliases=schemas.info_of(op).is_view or op.namespace != "aten",
         stream=call.stream,
+        binds=tuple(call.binds),
         flops_per_point=_flops_per_point(site, factors),
     )
     try:

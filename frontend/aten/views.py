@@ -74,6 +74,7 @@ def _start(b: Context, start: Size | None, size: Size, length: Size) -> Size:
     """Where Python's slicing starts, for all sizes that the guards admit."""
     if start is None or start == 0 or length == 0:
         return 0
+    b.require_guarded(start, size)
     if b.hint(start) >= 0:
         return start if b.hint(start) < b.hint(size) else call("min", start, size)
     return size + start if length + start == 0 or length == 1 == -start else call("max", size + start, 0)
@@ -88,6 +89,7 @@ def _slice(b: Context, x: Value, dim: int, start: Size | None, end: Size | None,
 
 
 def _index(b: Context, index: Size, size: Size) -> Size:
+    b.require_guarded(index, size)
     return index + size if b.hint(index) < 0 else index
 
 
@@ -230,7 +232,7 @@ def _write_view(b: Context, base: Value, new: Value, view: AtenCall, index: int)
         order = _order(base, arguments)
         return b.transpose(new, sorted(range(len(order)), key=order.__getitem__))
     if op is aten.select.int:
-        return _select_scatter(b, base, new, *arguments)
+        return _call(b, aten.select_scatter.default, [base, new, *arguments], traced.again())
     if op is aten.slice.Tensor:
         return _call(b, aten.slice_scatter.default, [base, new, *arguments], traced.again())
     # Any other view: take it of the elements' positions, and put the new values there.

@@ -18,7 +18,9 @@ from ...sharding.sizes import to_python
 from ..errors import refusal
 from ..origins import is_library
 from ..output_graph import output_graph
+from ..trace import Traced
 from ..tracer import Alias, TracedMemory, Tracer
+from ..values.texts import Field, Texts
 from .guards import BY_VALUE, UNIQUE
 from .kinds import native_base
 from .snapshots import ITEMS, MISSING, SLOTS, Entries, Items, refill, slot_names
@@ -36,6 +38,14 @@ class OutputSlot(NamedTuple):
     tensor: torch.Tensor
     use: str
     input: int | None = None
+
+
+class LateValues(NamedTuple):
+    """What it takes to return numbers that exist only at run time, and the texts that show them."""
+
+    tensor_of: Callable[[Any], Traced]
+    texts: Texts
+    fake_of: Callable[[Traced], torch.Tensor]
 
 
 _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, logging.Logger)
@@ -70,6 +80,10 @@ def reachable(value: object, known: Container[int]) -> Iterator[Any]:
                 queue += _parts(part)
 
 
+def _formatted(number: object, spec: str) -> str:
+    return "?" if number is None else format(number, spec)
+
+
 class EffectWriter(FunctionWriter):
     """Writes the `Effects` of a forward or a backward.
 
@@ -77,10 +91,17 @@ class EffectWriter(FunctionWriter):
     """
 
     def __init__(
-        self, state: PythonState, tracer: Tracer, slots: list[OutputSlot], outputs: str, where: Origin
+        self,
+        state: PythonState,
+        tracer: Tracer,
+        slots: list[OutputSlot],
+        outputs: str,
+        where: Origin,
+        late: LateValues,
     ) -> None:
         super().__init__()
         self.state, self.tracer, self.slots, self.mode, self.where = state, tracer, slots, outputs, where
+        self._late = late
         self._built: dict[int, tuple[object, str]] = {}
         self._pending: list[tuple[str, torch.Tensor, str]] = []
         self._names = {name: name for name in map(state.symbols.name, state.symbols.sources)}
@@ -92,6 +113,10 @@ class EffectWriter(FunctionWriter):
         """Code that makes `value` again, with real tensors."""
         if self.mode == "loss" and use == "returned" and self._is_dropped(value):
             return "None"
+        if self.state.symbols.is_late_number(value):
+            return self._item(self._late.tensor_of(value))
+        if type(value) is str and len(parts := self._late.texts.parts(value)) > 1:
+            return f"''.join([{', '.join(map(self._text, parts))}])"
         if isinstance(value, torch.SymInt):
             return to_python(self.state.symbols.size(value), self._names)
         if isinstance(value, torch.SymFloat | torch.SymBool):
@@ -112,6 +137,17 @@ class EffectWriter(FunctionWriter):
         if id(value) not in self._built:
             self._built[id(value)] = value, self._new(value, use)
         return self._built[id(value)][1]
+
+    def _item(self, value: Traced) -> str:
+        """Code that reads a number from a new output. One that backward did not get to make is None."""
+        self.slots.append(OutputSlot(self._late.fake_of(value), "state"))
+        output = f"outputs[{len(self.slots) - 1}]"
+        return f"(None if {output} is None else {output}.item())"
+
+    def _text(self, part: str | Field) -> str:
+        if isinstance(part, Field):
+            return f"{self.constant(_formatted)}({self._item(part.value)}, {self.constant(part.spec)})"
+        return self.expression(part, "state")
 
     def _is_dropped(self, value: object) -> bool:
         if isinstance(value, torch.Tensor):
@@ -290,6 +326,6 @@ class EffectWriter(FunctionWriter):
         return base
 
     def finish(self, result: str, is_plain: Callable[[int], bool]) -> Effects:
-        sizes = [f"{tuple_text(list(self._names))} = sizes"] if self._names else []
+        sizes = [f"{tuple_text(list(self._names))} = sizes[:{len(self._names)}]"] if self._names else []
         lines = [*sizes, *self._bind_tensors(is_plain), *self.lines, f"return {result}"]
         return self.build("effects", "outputs, sizes, objects", lines)

@@ -40,9 +40,11 @@ class Grouper:
         self.graph, self.members = graph, members
         self.group_of: dict[Value, Cluster] = {}
         self._anchors = [graph.position[op] for op in graph.anchors]
-        # No node moves up across these: one ends forward, and the others' starts must not be delayed.
+        # No node moves up across these: they end forward, bind a size, or start what must not be delayed.
         fences = [
-            op for op in graph.anchors if op.primitive.communicates or isinstance(op.primitive, Backward)
+            op
+            for op in graph.anchors
+            if op.primitive.communicates or op.primitive.bound_symbols or isinstance(op.primitive, Backward)
         ]
         self._fences = [self._slot(op) for op in fences]
         self._readers: dict[Value, list[Value]] = {}

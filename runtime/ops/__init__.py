@@ -10,12 +10,14 @@ from torch.nn.functional import gelu, linear, silu
 
 from ..allocation import large_mm
 from ..seeding import seeded_generator
+from .checks import Checks
 from .cpu_linear import wide_linear
 from .float8 import scaled_matmul
 from .sdpa import attention, attention_backward
 from .vocabulary import check_labels, cross_entropy_grad, embedding, embedding_backward, pick, sum_exp
 
 __all__ = [
+    "Checks",
     "attention",
     "attention_backward",
     "check_labels",
