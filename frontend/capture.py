@@ -253,7 +253,7 @@ class Capturer:
         except ShardwrightError:
             raise
         except Exception as error:
-            if any(
+            if not self.values.has_failed and any(
                 text in str(error)
                 for text in ("for tensor subclasses", "data pointer", "data is not allocated", "FakeTensor")
             ):
@@ -330,6 +330,8 @@ class Capturer:
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Effects:
         with self._running():
             result = self.target.function(*args, **kwargs)
+        if self.values.has_failed and not self.target.failing_check:
+            refusal("forward goes on after a check on a tensor's value has failed.", self._entry, "")
         self._raise_first_refusal()
         self._require_replayable()
         return self._effects({}, result)

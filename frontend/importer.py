@@ -53,7 +53,7 @@ class _Importer(Context):
         wanted = [self.type_of(result) for result in call.results if result]
         handler = HANDLERS.get(call.op) or HANDLERS.get(getattr(call.op, "overloadpacket", None))
         try:
-            made = handler(self, *arguments) if handler and not call.is_seeded else None
+            made = handler(self, *arguments) if handler and not (call.is_seeded or call.binds) else None
         except IRError:
             if isinstance(call.op, str):
                 raise

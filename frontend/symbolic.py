@@ -45,7 +45,7 @@ class History:
         return self.is_dynamic or bool(self.changed_dims)
 
     def note_value(self, origin: Origin, turn: int, value: object) -> bool:
-        """Note what a line has read, and say whether that changes. Layers that share the line count as one."""
+        """Note what a line has read, and say whether that changes. Layers that share it count as one."""
         line = origin._replace(module="")
         if self.values.setdefault((origin, turn), repr(value)) != repr(value):
             self.changed_lines.add(line)
@@ -87,7 +87,7 @@ class Symbols:
         self.wanted = False
         self.sources: dict[Any, str] = {}
         self.hints: dict[Any, int] = {}
-        # The late symbols, with a typical value if they may be sizes, and the symbols for values that were read.
+        # The late symbols, each with a typical value if it may be a size, and those for the guard's values.
         self.late: dict[Any, int | None] = {}
         self._values: set[Any] = set()
         self._held: dict[tuple[int, int], Any] = {}
@@ -218,7 +218,7 @@ class Symbols:
         return internals.python_text(expression.xreplace(renamed))
 
     def _conditions(self) -> dict[str, set[Any]]:
-        """All that a guard must test, with the symbols in it. The graph checks what is assumed of late ones."""
+        """All that a guard must test, with the symbols in it. The graph checks the late ones."""
         if self.env is None:
             return {}
         asserts = [item.expr for items in self.env.deferred_runtime_asserts.values() for item in items]

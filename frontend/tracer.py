@@ -105,6 +105,7 @@ class Tracer(internals.TorchDispatchMode):
         self.handlers: dict[Any, Callable[..., Any]] = {}
         # It takes a call whose shapes depend on values, and its fake kernel, and gives its results.
         self.on_shape: Callable[[AtenCall, Callable[[], Any]], Any] | None = None
+        self.on_record: Callable[[AtenCall], None] | None = None
         # If set, it gives the tensor that holds a symbolic number, if one does.
         self.tensor_for_number: Callable[[Any], Traced | None] | None = None
         # If set, it gives the result of an op that would be refused for depending on values.
@@ -151,6 +152,9 @@ class Tracer(internals.TorchDispatchMode):
         """All that it knows, oldest first."""
         return [alias.tensor for alias in self._aliases.values()]
 
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._aliases
+
     def alias(self, tensor: torch.Tensor) -> Alias:
         if not isinstance(tensor, internals.FakeTensor):
             tensor = self._on_real_tensor(tensor)
@@ -190,6 +194,8 @@ class Tracer(internals.TorchDispatchMode):
         self, op: Any, arguments: list[Any], results: list[Traced | None], **details: Any
     ) -> AtenCall:
         self.calls.append(AtenCall(op, arguments, results, self._origin, **details))
+        if self.on_record is not None:
+            self.on_record(self.calls[-1])
         return self.calls[-1]
 
     def after(self, tensor: torch.Tensor, gradients: list[torch.Tensor]) -> torch.Tensor:
@@ -336,7 +342,7 @@ class Tracer(internals.TorchDispatchMode):
         return fake
 
     def _with_tensors_for_numbers(self, func: Any, given: list[Any]) -> list[Any]:
-        """The arguments, with each number that was read from a tensor as a tensor again, where one will do."""
+        """The arguments, with each number that was read from a tensor as that tensor, where one will do."""
         func, table = schemas.info_of(func).functional or func, _TAKE_TENSORS_FOR_NUMBERS
         count = table.get(func) or table.get(func.overloadpacket, 0)
         return [

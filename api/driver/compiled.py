@@ -180,7 +180,7 @@ class Compiled(Transparent):
     def _after_failed_check(
         self, failure: FailedCheck, program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """Raise the program's own error, by tracing the branch that was left out. The call has had no effect."""
+        """Raise the program's own error, by tracing the branch that raises. The call has had no effect."""
         target = replace(program.capture.target, failing_check=failure.label)
         try:
             capture(target, args, kwargs, History(has_late_symbols=True), "none")

@@ -20,7 +20,7 @@ from ..origins import is_library
 from ..output_graph import output_graph
 from ..trace import Traced
 from ..tracer import Alias, TracedMemory, Tracer
-from ..values.texts import Field, Texts
+from ..values.texts import Field, Texts, shown
 from .guards import BY_VALUE, UNIQUE
 from .kinds import native_base
 from .snapshots import ITEMS, MISSING, SLOTS, Entries, Items, refill, slot_names
@@ -80,10 +80,6 @@ def reachable(value: object, known: Container[int]) -> Iterator[Any]:
                 queue += _parts(part)
 
 
-def _formatted(number: object, spec: str) -> str:
-    return "?" if number is None else format(number, spec)
-
-
 class EffectWriter(FunctionWriter):
     """Writes the `Effects` of a forward or a backward.
 
@@ -114,7 +110,8 @@ class EffectWriter(FunctionWriter):
         if self.mode == "loss" and use == "returned" and self._is_dropped(value):
             return "None"
         if self.state.symbols.is_late_number(value):
-            return self._item(self._late.tensor_of(value))
+            output = self._output(self._late.tensor_of(value))
+            return f"(None if {output} is None else {output}.item())"
         if type(value) is str and len(parts := self._late.texts.parts(value)) > 1:
             return f"''.join([{', '.join(map(self._text, parts))}])"
         if isinstance(value, torch.SymInt):
@@ -138,15 +135,14 @@ class EffectWriter(FunctionWriter):
             self._built[id(value)] = value, self._new(value, use)
         return self._built[id(value)][1]
 
-    def _item(self, value: Traced) -> str:
-        """Code that reads a number from a new output. One that backward did not get to make is None."""
+    def _output(self, value: Traced) -> str:
+        """Code that reads a new output. One that backward did not get to make is None."""
         self.slots.append(OutputSlot(self._late.fake_of(value), "state"))
-        output = f"outputs[{len(self.slots) - 1}]"
-        return f"(None if {output} is None else {output}.item())"
+        return f"outputs[{len(self.slots) - 1}]"
 
     def _text(self, part: str | Field) -> str:
         if isinstance(part, Field):
-            return f"{self.constant(_formatted)}({self._item(part.value)}, {self.constant(part.spec)})"
+            return f"{self.constant(shown)}({self._output(part.value)}, {self.constant(part.spec)})"
         return self.expression(part, "state")
 
     def _is_dropped(self, value: object) -> bool:

@@ -4,20 +4,30 @@ import dis
 import re
 import sys
 from bisect import bisect_right
+from collections.abc import Iterable
 from functools import lru_cache
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 from ..origins import is_library_frame, is_own_frame
 
 # The frames between a program's question and the tracer.
 _MACHINERY = ("torch.fx.", "torch._subclasses.", "torch._ops", "torch.utils._", "torch._dynamo.")
 _ASKS_FOR_TRUTH = ("bool", "equal", "allclose", "is_nonzero")
-_SHOWS_TEXT = re.compile(
-    r"print|debug|info|warning|error|critical|exception|log|\w*(check|assert)(_with)?|\w*(Error|Exception)"
-)
+_SHOWS_TEXT = re.compile(r"print|debug|info|warning|error|critical|exception|log|\w*(Error|Exception)")
+_CHECKS = re.compile(r"\w*(check|assert)(_with|_value|_index)?")
 _MAKES_TEXT = ("format", "str", "repr")
 _PASSES_ON = ("PRECALL", "TO_BOOL", "NOP", "NOT_TAKEN", "EXTENDED_ARG")
 _LEAVES = ("RETURN_", "YIELD_", "RERAISE")
+_MAX_STEPS = 4000
+
+
+class _Path(NamedTuple):
+    """A place in a function, with the truth of the stack's top items and of variables, where it is known."""
+
+    place: int
+    stack: tuple[bool | None, ...]
+    variables: frozenset[tuple[str, bool | None]]
 
 
 class _Code:
@@ -46,21 +56,44 @@ class _Code:
                 return index
         return None
 
-    def only_raises(self, start: int) -> bool:
-        """Whether every path from this instruction ends in a `raise`."""
-        queue, seen = [start], set()
+    def only_raises(self, start: int, truth: bool, names: Iterable[str]) -> bool:
+        """Whether every path from this instruction ends in a `raise`, if the value on top of the stack and
+        the variables in `names` have this truth."""
+        queue, seen = [_Path(start, (truth,), frozenset((name, truth) for name in names))], set()
         while queue:
-            if (index := queue.pop()) in seen or (step := self.steps[index]).opname == "RAISE_VARARGS":
+            if (path := queue.pop()) in seen or (step := self.steps[path.place]).opname == "RAISE_VARARGS":
                 continue
-            seen.add(index)
-            is_jump = step.opcode in dis.hasjrel
-            if step.opname.startswith(_LEAVES) or (is_jump and step.argval <= step.offset):
+            seen.add(path)
+            goes_back = step.opcode in dis.hasjrel and step.argval <= step.offset
+            if step.opname.startswith(_LEAVES) or goes_back or len(seen) > _MAX_STEPS:
                 return False
-            if is_jump:
-                queue.append(self.at(step.argval))
-            if step.opname != "JUMP_FORWARD":
-                queue.append(index + 1)
+            queue += self._after(path)
         return True
+
+    def _after(self, path: _Path) -> list[_Path]:
+        step, following = self.steps[path.place], path._replace(place=path.place + 1)
+        name, rest, top = step.opname, path.stack[:-1], path.stack[-1] if path.stack else None
+        if name in _PASSES_ON:
+            return [following]
+        if name == "UNARY_NOT":
+            return [following._replace(stack=(*rest, None if top is None else not top))]
+        if name == "COPY" and step.arg == 1:
+            return [following._replace(stack=(*path.stack, top))]
+        if name == "LOAD_FAST":
+            return [following._replace(stack=(*path.stack, dict(path.variables).get(step.argval)))]
+        if name == "STORE_FAST":
+            variables = dict(path.variables) | {step.argval: top}
+            return [following._replace(stack=rest, variables=frozenset(variables.items()))]
+        if step.opcode not in dis.hasjrel:
+            return [_Path(following.place, (), frozenset() if "STORE_FAST" in name else path.variables)]
+        jump = path._replace(place=self.at(step.argval))
+        if name == "JUMP_FORWARD":
+            return [jump]
+        if top is None or ("_TRUE" not in name and "_FALSE" not in name):
+            return [jump._replace(stack=()), following._replace(stack=())]
+        if top != ("_TRUE" in name):
+            return [following._replace(stack=rest)]
+        return [jump if name.endswith("_OR_POP") else jump._replace(stack=rest)]
 
     def catches(self, offset: int) -> bool:
         """Whether an `except` clause covers this offset. `with` and `finally` do not count."""
@@ -98,33 +131,44 @@ def may_be_caught(stop: FrameType | None) -> bool:
 
 
 def passing_truth() -> bool | None:
-    """The answer with which the code that asks for a truth value goes on, if with the other it only raises."""
+    """The answer with which the code that asks for a truth value goes on, if the other only raises."""
     if (frame := _asker()) is None:
         return None
     code = _code_of(frame.f_code)
-    index, is_inverted = code.running(frame), False
-    if code.steps[index].opname.startswith("CALL"):
+    index, names = code.running(frame), []
+    step = code.steps[index]
+    if step.opname.startswith("CALL"):
         if (callee := code.callee(index)) is None or code.steps[callee].argval not in _ASKS_FOR_TRUTH:
             return None
         index += 1
-    elif code.steps[index].opname == "COMPARE_OP":
+    elif step.opname == "COMPARE_OP":
         index += 1
-    while (step := code.steps[index]).opname in (*_PASSES_ON, "UNARY_NOT"):
-        index, is_inverted = index + 1, is_inverted != (step.opname == "UNARY_NOT")
-    if not step.opname.startswith("POP_JUMP") or not step.opname.endswith(("_TRUE", "_FALSE")):
+    elif step.opname not in ("UNARY_NOT", "TO_BOOL") and "JUMP" not in step.opname:
         return None
-    jumps_on = step.opname.endswith("_TRUE") != is_inverted
-    after_jump, otherwise = code.only_raises(code.at(step.argval)), code.only_raises(index + 1)
-    return None if after_jump == otherwise else jumps_on == otherwise
+    elif (before := code.steps[index - 1]).opname == "LOAD_FAST" and not step.is_jump_target:
+        variables = frame.f_locals
+        names = [name for name, value in variables.items() if value is variables.get(before.argval)]
+    if_true, if_false = (code.only_raises(index, truth, names) for truth in (True, False))
+    return None if if_true == if_false else if_false
 
 
-def is_only_shown(frame: FrameType) -> bool:
-    """Whether the text that `frame` is making goes straight into a log, a `print` or an error's message."""
+def _receiver(frame: FrameType) -> str:
+    """The name of the function for which `frame` is computing an argument."""
     code = _code_of(frame.f_code)
     running = code.running(frame)
     for index in range(running, len(code.steps)):
         if code.steps[index].opname.startswith("CALL") and (callee := code.callee(index)) is not None:
             name = str(code.steps[callee].argval)
             if callee < running and name not in _MAKES_TEXT:
-                return _SHOWS_TEXT.fullmatch(name) is not None
-    return False
+                return name
+    return ""
+
+
+def is_only_shown(frame: FrameType) -> bool:
+    """Whether the text that `frame` is making goes straight into a log, a `print` or an error's message."""
+    return bool(_SHOWS_TEXT.fullmatch(name := _receiver(frame)) or _CHECKS.fullmatch(name))
+
+
+def is_passed_to_check(frame: FrameType) -> bool:
+    """Whether what `frame` is computing goes to a function such as `torch._check`."""
+    return _CHECKS.fullmatch(_receiver(frame)) is not None

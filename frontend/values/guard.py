@@ -17,11 +17,16 @@ MAX_OUTCOMES = 6
 _MANY_VALUES = 8
 
 
-class Outcome(NamedTuple):
+class LineOutcome(NamedTuple):
     """What a program holds for, of all that one line read: the values that it fixed, and other conditions."""
 
-    fixed: tuple[str, ...]
+    fixed: tuple[bool | int | float | complex, ...]
     conditions: frozenset[str]
+
+    @property
+    def is_rare(self) -> bool:
+        """Whether it will hardly come again, once the line has had another."""
+        return len(self.fixed) > _MANY_VALUES or any(type(value) is float for value in self.fixed)
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class ValueGuard:
     static: Guard
     compute: Callable[..., tuple[int, ...] | None]
     draws: bool
-    outcomes: Mapping[Origin, Outcome]
+    outcomes: Mapping[Origin, LineOutcome]
     # Gives a guard that ignores numbers, shapes and values.
     loosened: Callable[[], Any]
 
@@ -60,14 +65,14 @@ class ValueGuard:
 class SeenOutcomes:
     """The outcomes that a model's lines have programs for. Its modules share one, so each learns once."""
 
-    _seen: dict[Origin, set[Outcome]] = field(default_factory=dict)
+    _seen: dict[Origin, set[LineOutcome]] = field(default_factory=dict)
     _varied: set[Origin] = field(default_factory=set)
 
     def require_few(self, guard: ValueGuard) -> None:
         """Refuse a capture that would be yet another program for what some line reads."""
         for origin, outcome in guard.outcomes.items():
             seen = self._seen.get(origin, ())
-            limit = 1 if len(outcome.fixed) > _MANY_VALUES else MAX_OUTCOMES
+            limit = 1 if outcome.is_rare else MAX_OUTCOMES
             if origin in self._varied or (outcome not in seen and len(seen) >= limit):
                 error = UntraceableError(
                     "Python reads a tensor's value, which has too many outcomes to compile for each.",

@@ -46,6 +46,7 @@ _UNARY = {
     "OpaqueUnaryFn_sqrt": aten.sqrt.default,
     "FloorToInt": aten.floor.default,
     "CeilToInt": aten.ceil.default,
+    "RoundToInt": aten.round.default,
     "TruncToInt": aten.trunc.default,
 }
 
@@ -112,6 +113,9 @@ class LateNumbers:
             return self.literal(int(expression) if expression.is_Integer else float(expression))
         if expression.is_integer and not self.is_from_scalars(expression):
             return self.literal(self._symbols.env.create_symintnode(expression, hint=None))
+        if kind == "RoundDecimal" and expression.args[1].is_Integer:
+            number, digits = self.traced(expression.args[0]), int(expression.args[1])
+            return self.apply(aten.round.decimals, number.dtype, number, decimals=digits)
         parts = [self.traced(part) for part in expression.args]
         dtype = torch.int64 if expression.is_integer else torch.float64
         if kind in _ARITHMETIC:

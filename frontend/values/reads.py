@@ -5,6 +5,7 @@ symbol. Any other is a run-time symbol, on which Python may branch only to raise
 """
 
 import contextlib
+import math
 import operator
 import sys
 from collections import Counter, defaultdict
@@ -27,12 +28,13 @@ from ..symbolic import Symbols
 from ..trace import CHECK, AtenCall, Traced, aten, certain_outcome
 from ..tracer import Tracer
 from . import branches
-from .guard import MAX_OUTCOMES, Outcome, ValueGuard
+from .guard import MAX_OUTCOMES, LineOutcome, ValueGuard
+from .indexing import read_item, write_item
 from .late import LateNumbers
-from .masks import MaskedOps, write_item
+from .masks import MaskedOps
 from .replay import Replay
 from .sources import Known, Sources
-from .texts import Field, Texts
+from .texts import Field, Texts, shown
 
 # Beyond this many, a list's integers are fixed. Python must be looking at each anyway.
 _MAX_SYMBOLS_AT_A_LINE = 64
@@ -68,7 +70,7 @@ class ValueReader:
         self._answers: dict[object, Any] = {}
         self._reads: Counter[Origin] = Counter()
         self._checks: Counter[Origin] = Counter()
-        self._fixed: dict[Origin, list[str]] = defaultdict(list)
+        self._fixed: dict[Origin, list[Any]] = defaultdict(list)
         self._symbol_origins: dict[Any, Origin] = {}
         self._precomputed: dict[int, Traced] = {}
         self._random_branches = 0
@@ -106,15 +108,16 @@ class ValueReader:
         if number in self._answers:
             return self._answers[number]
         known = self._sources.known(value)
-        if value.dtype == torch.bool and known >= Known.BY_GUESS:
-            if (truth := self._checked(value, self._passing_truth())) is not None:
-                return truth
+        bound = _bound_of_count(value) if bound is None else bound
+        may_be_check = value.dtype == torch.bool and known >= Known.BY_GUESS
+        if may_be_check and (truth := self._checked(value, self._passing_truth())) is not None:
+            return truth
         if known == Known.AT_RUN_TIME and not value.dtype.is_complex:
             answer = self._late_symbol(value, bound)
         elif known == Known.AT_RUN_TIME:
             raise value_dependence(self._locate())
         else:
-            answer = self._read_ahead(value, known, is_count=bound is not None or _is_count(value))
+            answer = self._read_ahead(value, known, is_count=bound is not None)
         # A backward that fails is traced again, without the calls that this one made.
         if self._tracer.calls is self._tracer.trace.forward or type(answer) in (bool, int):
             self._answers[number] = answer
@@ -128,6 +131,8 @@ class ValueReader:
         with self._computing(value):
             text = self._replay.number(value)
         found = self._replay.value(text)
+        if type(found) is bool and self._passing_truth() is (not found):
+            self.has_failed = True
         if known == Known.ALWAYS:
             return found
         if type(found) is float and self._has_changed(found) and self._symbols.wants_symbol():
@@ -177,7 +182,7 @@ class ValueReader:
 
     def _fix(self, text: str, found: Any) -> Any:
         self._replay.require(text, found)
-        self._fixed[self._locate()].append(repr(found))
+        self._fixed[self._locate()].append(found)
         return found
 
     def _integer(self, text: str, found: int, is_count: bool) -> Any:
@@ -202,6 +207,7 @@ class ValueReader:
     def _prepare_late_symbols(self) -> None:
         self._symbols.require_late_symbols()
         self._tracer.tensor_for_number = self._tensor_for_number
+        self._tracer.on_record = self._bind_new_sizes
         self._watch_decisions()
 
     def _tensor_for_number(self, number: Any) -> Traced | None:
@@ -282,14 +288,19 @@ class ValueReader:
         with hb_internals.allowing_new_sizes(self._symbols.env):
             returned = run()
         call.results = [None if x is None else Traced.like(x) for x in schemas.flattened(returned)]
-        typical = max([2, *(self._symbols.hint(size) for x in call.operands() for size in x.shape)])
-        for index, result in enumerate(filter(None, call.results)):
+        for result in filter(None, call.results):
             result.call = call
-            for dim, size in enumerate(result.shape):
-                if isinstance(size, torch.SymInt) and self._symbols.is_new(symbol := size.node.expr):
-                    call.binds.append((self._symbols.add_late(symbol, typical), index, dim))
+        self._bind_new_sizes(call)
         self._tracer.calls.append(call)
         return isinstance(returned, Tensor), call.results
+
+    def _bind_new_sizes(self, call: AtenCall) -> None:
+        """Let a call bind the symbols that its fake kernel made, as for a slice at an unknown sign."""
+        for index, result in enumerate(filter(None, call.results)):
+            for dim, size in enumerate(result.shape):
+                if isinstance(size, torch.SymInt) and self._symbols.is_new(symbol := size.node.expr):
+                    typical = max([2, *(self._symbols.hint(n) for x in call.operands() for n in x.shape)])
+                    call.binds.append((self._symbols.add_late(symbol, typical), index, dim))
 
     def _on_squeeze(self, op: Any, tensor: Tensor, dims: Any = None) -> Any:
         """Ask about each size in earnest. Torch takes a count not to be 1, which would change the rank."""
@@ -362,17 +373,17 @@ class ValueReader:
 
         Only forward can be traced again for the program's own error, so backward checks only for torch.
         """
+        if (key := (CHECK, self._sources.number(flag))) in self._answers:
+            return self._answers[key]
         if passing is None:
             return None
-        if (key := (CHECK, self._sources.number(flag), passing)) in self._answers:
-            return passing
         is_forward = self._tracer.calls is self._tracer.trace.forward
         if not is_forward and not is_implicit:
             return None
         self._checks[origin := self._locate()] += 1
         name = f"{origin.module}:{origin.line}:{self._checks[origin]}"
         if name == self._failing:
-            self.has_failed = True
+            self.has_failed, self._answers[key] = True, not passing
             return not passing
         if is_forward:
             self._answers[key] = passing
@@ -396,18 +407,30 @@ class ValueReader:
     def watching(self) -> Iterator[None]:
         """Take over what the program does with tensors and symbols that no op shows."""
 
-        def format_tensor(tensor: Tensor, spec: str) -> str:
-            if tensor.dim() or not acts_for_program(frame := sys._getframe(1)):
-                return object.__format__(tensor, spec)
-            if self.has_failed or branches.is_only_shown(frame):
-                return self.texts.marker(self._tracer.read(tensor), spec)
-            number = tensor.item()
-            return format(_plain(number), spec)
+        plain_repr = internals.FakeTensor.__repr__
 
+        def is_shown(frame: FrameType) -> bool:
+            return self.has_failed or (acts_for_program(frame) and branches.is_only_shown(frame))
+
+        def repr_of(tensor: Tensor) -> str:
+            is_marked = is_shown(sys._getframe(1)) and self._tracer.knows(tensor)
+            return self.texts.marker(self._tracer.read(tensor), None) if is_marked else plain_repr(tensor)
+
+        def format_of(tensor: Tensor, spec: str) -> str:
+            if is_shown(frame := sys._getframe(1)) and self._tracer.knows(tensor):
+                return self.texts.marker(self._tracer.read(tensor), spec)
+            if tensor.dim() or not acts_for_program(frame):
+                return object.__format__(tensor, spec)
+            return format(_plain(tensor.item()), spec)
+
+        methods = {
+            "__repr__": repr_of,
+            "__format__": format_of,
+            "__getitem__": read_item,
+            "__setitem__": write_item,
+        }
         with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                hb_internals.replaced_fake_methods(__format__=format_tensor, __setitem__=write_item)
-            )
+            stack.enter_context(hb_internals.replaced_fake_methods(**methods))
             if self._symbols.history.has_late_symbols:
                 stack.enter_context(patches.redirected_symbols((*_COMPARISONS, *_AS_TEXT), self._on_method))
             try:
@@ -426,7 +449,11 @@ class ValueReader:
                 if name in _COMPARISONS and torch.SymFloat in map(type, late) and _is_number(args[0]):
                     # Sympy would take it to be finite, and equal to itself.
                     operands = map(self.late.tensor_of, (symbol, *args))
-                    return self._resolve(self.late.apply(_COMPARISONS[name], torch.bool, *operands))
+                    flag = self.late.apply(_COMPARISONS[name], torch.bool, *operands)
+                    is_checked = branches.is_passed_to_check(frame)
+                    return self.late.symbol_for(flag) if is_checked else self._resolve(flag)
+                if late and name in _COMPARISONS and branches.is_passed_to_check(frame):
+                    return method(symbol, *args)
         return call_as_number(frame, name, method, symbol, *args)
 
     def _shown(self, field: Field) -> str:
@@ -439,8 +466,8 @@ class ValueReader:
         with contextlib.suppress(Exception):
             if (sources := Sources(self._symbols, known_of_input)).known(field.value) <= Known.FROM_INPUTS:
                 replay = Replay(self._symbols, sources, self._inputs.input_of)
-                return format(replay.value(replay.number(field.value)), field.spec)
-        return "?"
+                return replay.value(f"{replay.constant(shown)}({replay.name(field.value)}, {field.spec!r})")
+        return shown(None, None)
 
     # The end
 
@@ -455,7 +482,7 @@ class ValueReader:
             for origin in {self._symbol_origins[s] for s in symbols if s in self._symbol_origins}:
                 conditions[origin].add(condition)
         outcomes = {
-            origin: Outcome(tuple(self._fixed.get(origin, ())), frozenset(conditions.get(origin, ())))
+            origin: LineOutcome(tuple(self._fixed.get(origin, ())), frozenset(conditions.get(origin, ())))
             for origin in (*self._fixed, *conditions)
         }
         return ValueGuard(static, compute, bool(self._replay.draws), outcomes, guards.finish_loosely)
@@ -483,13 +510,13 @@ class ValueReader:
             value.call = None
 
 
-def _is_count(value: Traced) -> bool:
-    if value.call is None or value.dtype != torch.int64:
-        return False
-    packet = getattr(value.call.op, "overloadpacket", None)
-    return packet is aten.count_nonzero or (
-        packet is aten.sum and value.call.arguments[0].dtype == torch.bool
-    )
+def _bound_of_count(value: Traced) -> Any:
+    """The size of a mask, if `value` is the count of what is set in it."""
+    packet = value.call and getattr(value.call.op, "overloadpacket", None)
+    if value.call is None or value.dtype != torch.int64 or packet not in (aten.count_nonzero, aten.sum):
+        return None
+    mask = value.call.arguments[0]
+    return math.prod(mask.shape) if packet is aten.count_nonzero or mask.dtype == torch.bool else None
 
 
 def _is_number(value: object) -> bool:

@@ -56,9 +56,13 @@ class Replay(FunctionWriter):
     def _computing(self) -> Iterator[None]:
         self._scope.update({self._symbols.name(s): value for s, value in self._symbols.hints.items()})
         self._scope.update(self._namespace)
-        with patches.profile_hook(None), internals.real_tensors(), internals.without_autocast():
-            with torch.no_grad():
-                yield
+        with (
+            patches.profile_hook(None),
+            internals.real_tensors(),
+            internals.without_autocast(),
+            torch.no_grad(),
+        ):
+            yield
 
     def value(self, expression: str) -> Any:
         """What an expression gives in the call that is being traced."""

@@ -1,8 +1,10 @@
-"""Text that shows a tensor's value. While it is traced it holds a marker, which is replaced after each call."""
+"""Text that shows a tensor's value. Under tracing it holds a marker, which each call replaces."""
 
 import re
 from collections.abc import Callable
 from typing import NamedTuple
+
+from torch import Tensor
 
 from ..trace import Traced
 
@@ -11,10 +13,15 @@ _MARKER = re.compile("\ue000(\\d+)\ue001")
 
 
 class Field(NamedTuple):
-    """A tensor with one element, and the format in which it is shown."""
+    """A tensor, and the format in which it is shown. Without one it is shown as by `repr`."""
 
     value: Traced
-    spec: str
+    spec: str | None
+
+
+def shown(tensor: Tensor | None, spec: str | None) -> str:
+    """The text for a field's real tensor, if there is one."""
+    return "?" if tensor is None else repr(tensor) if spec is None else format(tensor, spec)
 
 
 class Texts:
@@ -23,7 +30,7 @@ class Texts:
     def __init__(self) -> None:
         self._fields: list[Field] = []
 
-    def marker(self, value: Traced, spec: str) -> str:
+    def marker(self, value: Traced, spec: str | None) -> str:
         self._fields.append(Field(value, spec))
         return f"\ue000{len(self._fields) - 1}\ue001"
 

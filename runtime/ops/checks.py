@@ -44,7 +44,7 @@ class Checks:
 
 
 def failed_check(error: Exception) -> FailedCheck | None:
-    """The check behind an error. An op that the check was there to protect may have raised before it could."""
+    """The check behind an error. An op that the check was there to protect may have raised first."""
     if isinstance(error, FailedCheck):
         return error
     for frame, _ in traceback.walk_tb(error.__traceback__):

@@ -208,8 +208,8 @@ def test_a_layer_that_is_dropped_at_no_chance():
     module, eager = compiled_beside_eager(Program(forward, layer=nn.Linear(4, 4), chance=0.0))
     assert_same_step(module, eager, torch.randn(2, 4))
     module.chance = 0.5
-    with pytest.raises(sw.ShardwrightError, match="reads a tensor's value"):
-        module(torch.randn(2, 4))
+    eager.chance = 0.5
+    assert_same_step(module, eager, torch.randn(2, 4, requires_grad=True))
 
 
 def test_backward_is_traced_on_the_callers_thread():
@@ -234,17 +234,17 @@ def test_seeding_inside_forward_gives_eagers_numbers():
 
 def branches_on_a_value(m, x):
     m.calls += 1
-    if x.sum() > 0:
+    if m.weight.sum() > 0:
         return x
     return -x
 
 
 COUNTER = itertools.count()
 REFUSED = {
-    "control flow.*test_capture.py:\\d+.*if x.sum\\(\\) > 0.*torch.where": branches_on_a_value,
-    "as a number": lambda m, x: x * x.tolist()[0],
+    "control flow.*test_capture.py:\\d+.*if m.weight.sum\\(\\) > 0.*torch.where": branches_on_a_value,
+    "as a number": lambda m, x: x * float(m.weight.tolist()[0]),
     "reads a tensor's value": lambda m, x: torch.tensor(x.numpy()),
-    "shape .* depends on": lambda m, x: x[x > 0],
+    "shape .* depends on": lambda m, x: torch.nonzero(x, out=torch.empty(0, dtype=torch.long)),
     "random module": lambda m, x: x * random.random(),
     "COUNTER": lambda m, x: x * next(COUNTER),
     "Generator": lambda m, x: torch.rand(3, generator=torch.Generator()),
@@ -334,8 +334,9 @@ def test_what_no_graph_can_hold_is_refused():
     on_ranks({"dp": 1}, work)
 
 
-def test_a_gradient_that_needs_distinct_indices_is_refused():
+def test_a_gradient_that_needs_distinct_indices():
     fill = sw.compile(lambda x, index, value: x.index_fill(0, index, value))
-    filled = fill(torch.ones(3, 2), torch.tensor([0, 0, 2]), torch.tensor(2.0, requires_grad=True))
-    with pytest.raises(sw.ShardwrightError, match="depends on a tensor's values"):
-        filled.sum().backward()
+    for index, count in (([0, 0, 2], 4), ([0, 1, 2], 6), ([1, 1, 1], 2)):
+        value = torch.tensor(2.0, requires_grad=True)
+        fill(torch.ones(3, 2), torch.tensor(index), value).sum().backward()
+        assert value.grad == count

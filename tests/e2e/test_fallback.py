@@ -36,7 +36,7 @@ class Gate(nn.Module):
         self.mix = nn.Parameter(torch.randn(4, 4))
 
     def forward(self, x):
-        scale = x.abs().max().item()
+        scale = float((x @ self.mix).detach().abs().max())
         return self.mlp(x / scale) @ self.mix
 
 
@@ -66,7 +66,7 @@ def test_only_the_holder_and_its_callers_run_eagerly(caplog):
     assert compiled_parts(model) == ["first", "gates.0.mlp", "gates.1.mlp", "last"]
     (message,) = caplog.messages
     assert message.startswith("gates.0 runs eagerly: Python reads a tensor's value")
-    assert "test_fallback.py:" in message and "scale = x.abs().max().item()" in message
+    assert "test_fallback.py:" in message and "scale = float((x @ self.mix)" in message
     assert_same_step(pickle.loads(pickle.dumps(model)), eager, rows(0))
 
 
@@ -77,7 +77,7 @@ def test_fullgraph_makes_it_an_error():
 
 def test_calls_that_can_be_traced_still_compile():
     def forward(m, x, clip=False):
-        return m.layer(x).clamp(max=x.max().item()) if clip else m.layer(x)
+        return m.layer(x).clamp(max=float(x.numpy().max())) if clip else m.layer(x)
 
     eager = Program(forward, layer=nn.Linear(4, 4))
     model = sw.compile(copy.deepcopy(eager))
@@ -89,7 +89,7 @@ def test_calls_that_can_be_traced_still_compile():
 def caught(read, instead=lambda error: 1.0):
     def forward(m, x):
         try:
-            scale = read(x)
+            scale = read(m.layer(x).detach())
         except BaseException as error:
             scale = instead(error)
         return m.layer(x) * scale
@@ -106,15 +106,25 @@ def assign_data(m, x):
     return m.layer(x)
 
 
+class Signed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad if grad.sum() > 0 else -grad
+
+
 UNTRACEABLE = {
-    "a branch": lambda m, x: m.layer(x) if x.sum() > 0 else -m.layer(x),
-    "a mask": lambda m, x: m.layer(x)[x > 0],
+    "a branch": lambda m, x: m.layer(x) if m.layer(x).sum() > 0 else -m.layer(x),
+    "a count": lambda m, x: m.layer(x) / len(x[m.layer(x) > -9]),
     "numpy": lambda m, x: m.layer(torch.from_numpy(np.sort(x.numpy()))),
     "a generator": lambda m, x: m.layer(x) * torch.rand(4, generator=torch.Generator().manual_seed(1)),
     "cond": lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (m.layer(x),)),
     "sparse": lambda m, x: torch.sparse.mm(torch.eye(3).to_sparse(), m.layer(x)),
     "data": assign_data,
-    "backward alone": lambda m, x: x.index_fill(0, torch.tensor([0, 0]), m.layer(x).sum()),
+    "backward alone": lambda m, x: Signed.apply(m.layer(x)),
     "caught item": caught(lambda x: float(x.max())),
     "caught numpy": caught(lambda x: float(np.asarray(x).max())),
     "a plain tensor is required": lambda m, x: m.layer(x) * {torch.Tensor: 2}[x.__class__],
@@ -182,7 +192,7 @@ def test_mixed_precision():
         mean_over_batches(mesh, eager).backward()
         assert loss.dtype == torch.bfloat16
         assert_same_gradients(model, eager, tolerance=0.1)
-        body = lambda m, seen: seen.append(m.layer(seen[0]) * seen[0].max().item())  # noqa: E731
+        body = lambda m, seen: seen.append(m.layer(seen[0]) * float(m.layer(seen[0]).detach().max()))  # noqa: E731
         plan, seen = sw.FSDP("dp", param_dtype=torch.bfloat16), [rows(0)]
         sw.compile(Program(body, layer=nn.Linear(4, 4)), mesh, plan)(seen)
         assert [tensor.dtype for tensor in seen] == [torch.float32, torch.bfloat16]
@@ -206,12 +216,14 @@ def test_ranks_that_share_a_batch_draw_the_same_numbers():
 
 def test_ranks_that_take_different_paths_get_an_error():
     bodies = {
-        "rank 0 is to call a, and rank 1 is to call b": lambda m, x: m.a(x) if x.sum() > 0 else m.b(x),
-        "rank 0 is to call a, and rank 1 is to return": lambda m, x: m.a(x) if x.sum() > 0 else x,
-        "rank 0 is to read a.weight, and rank 1 is to read b.weight": (
-            lambda m, x: x @ (m.a if x.sum() > 0 else m.b).weight
+        "rank 0 is to call a, and rank 1 is to call b": lambda m, x: (
+            m.a(x) if x.numpy().sum() > 0 else m.b(x)
         ),
-        "zero": lambda m, x: m.a(x) if x.sum() > 0 else int("zero"),
+        "rank 0 is to call a, and rank 1 is to return": lambda m, x: m.a(x) if x.numpy().sum() > 0 else x,
+        "rank 0 is to read a.weight, and rank 1 is to read b.weight": (
+            lambda m, x: x @ (m.a if x.numpy().sum() > 0 else m.b).weight
+        ),
+        "zero": lambda m, x: m.a(x) if x.numpy().sum() > 0 else int("zero"),
     }
 
     def work(mesh):
@@ -229,7 +241,7 @@ def test_ranks_that_take_different_paths_get_an_error():
 def test_a_function_whose_gradients_need_averaging_is_refused():
     def work(mesh):
         with pytest.raises(sw.ShardwrightError, match="reads a tensor's value"):
-            sw.compile(lambda x: x * x.max().item(), mesh, sw.DataParallel("dp"))(rows(0))
+            sw.compile(lambda x: x * x.numpy().max(), mesh, sw.DataParallel("dp"))(rows(0))
 
     on_ranks({"dp": 2}, work)
 

@@ -30,7 +30,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         y = self.down(self.up(self.norm(x)).tanh()) * self.gain
-        y = y / (1 + x.abs().max().item()) if self.reads_values else y
+        y = y / (1 + float(y.detach().abs().max())) if self.reads_values else y
         return x + y + (0 if self.adapter is None else self.adapter(x))
 
 
