@@ -57,6 +57,11 @@ def allowing_new_sizes(environment: Any) -> Iterator[None]:
         environment.settings = settings
 
 
+def is_read_by_literal(error: Exception) -> bool:
+    """Whether it may be `torch.tensor` that has tried to read a fake in a list."""
+    return "data is not allocated" in str(error)
+
+
 # For patches
 
 

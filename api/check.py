@@ -149,6 +149,8 @@ class _Run:
         Each op runs on its own, split and whole, from the operands of an unsplit run.
         """
         info, block = self.compilation.stages["propagate"]
+        if self.compilation.capture.symbols.late:
+            return "Its ops cannot be tried on their own, since some sizes depend on values."
         values: dict[Value, Tensor] = dict(zip(block.args, self.arguments))
         for op in (op for op in block.ops if isinstance(op, Op)):
             operands, primitive = [values[value] for value in op.operands], op.primitive

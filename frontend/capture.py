@@ -489,7 +489,7 @@ def capture(
 
 
 def restarting(trace: Callable[[], _Result]) -> _Result:
-    """Trace once more if a run-time value turns up. Symbols slow tracing, so they wait until one does."""
-    with contextlib.suppress(NeedsSymbols):
-        return trace()
-    return trace()
+    """Trace until nothing is found lacking. What symbols need slows tracing, so it waits for a use."""
+    while True:
+        with contextlib.suppress(NeedsSymbols):
+            return trace()

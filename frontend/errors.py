@@ -40,7 +40,7 @@ class UntraceableError(CaptureError):
 
 
 class NeedsSymbols(UntraceableError):
-    """Ends a capture that has met a run-time value, so that it starts again with symbols at hand."""
+    """Ends a capture that lacks a means to keep a value symbolic, so that it starts again with it."""
 
 
 _recorded: ContextVar[list[UntraceableError] | None] = ContextVar("refusals", default=None)

@@ -26,14 +26,16 @@ class History:
     changed_dims: set[tuple[str, int]] = field(default_factory=set)
     integers: dict[str, set[int]] = field(default_factory=dict)
     counters: set[str] = field(default_factory=set)
-    # By line and by turn, the first value that was read, and the lines at which one has been another since.
-    values: dict[tuple[Origin, int], str] = field(default_factory=dict)
-    changed_lines: set[Origin] = field(default_factory=set)
+    # By line and by turn, the first value that was read, and those that have been another since.
+    values: dict[tuple[Origin, object], str] = field(default_factory=dict)
+    changed_values: set[tuple[Origin, object]] = field(default_factory=set)
     # Whether all sizes are taken to change, whether any value exists only at run time, and whether any
     # comes from the host's random numbers.
     is_dynamic: bool = False
     has_late_symbols: bool = False
     draws: bool = False
+    # The conversions of symbols that the program has been seen to make.
+    conversions: set[tuple[str, str]] = field(default_factory=set)
 
     def note_shape(self, path: str, shape: Sequence[int]) -> None:
         first = self.shapes.setdefault(path, tuple(shape))
@@ -44,12 +46,11 @@ class History:
     def has_changes(self) -> bool:
         return self.is_dynamic or bool(self.changed_dims)
 
-    def note_value(self, origin: Origin, turn: int, value: object) -> bool:
-        """Note what a line has read, and say whether that changes. Layers that share it count as one."""
-        line = origin._replace(module="")
+    def note_value(self, origin: Origin, turn: object, value: object) -> bool:
+        """Note what a line has read in one of its turns, and say whether that has ever changed."""
         if self.values.setdefault((origin, turn), repr(value)) != repr(value):
-            self.changed_lines.add(line)
-        return self.is_dynamic or line in self.changed_lines
+            self.changed_values.add((origin, turn))
+        return (origin, turn) in self.changed_values
 
     def note_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
         """Note the shapes of the tensors that are passed directly, and say whether any size has changed."""
@@ -90,6 +91,7 @@ class Symbols:
         # The late symbols, each with a typical value if it may be a size, and those for the guard's values.
         self.late: dict[Any, int | None] = {}
         self._values: set[Any] = set()
+        self._counts: set[Any] = set()
         self._held: dict[tuple[int, int], Any] = {}
         self._at_least_two: list[Any] = []
         self._converted: dict[Any, Size] = {}
@@ -119,24 +121,25 @@ class Symbols:
         return self.reach != "none"
 
     def value(self, value: int, is_count: bool) -> Any:
-        """A symbol for an integer that the guard computes from tensors, once all else holds."""
-        number = self._new(value, "0", is_size=False)
-        self._values.add(internals.expression_of(number))
+        """A symbol for an integer that the guard computes from tensors, once all else holds.
+
+        Torch reasons far quicker about a size, which is at least 2. Only a count is worth its 0 and 1.
+        """
+        number = self._new(value, "0", is_size=value >= 2 and not is_count)
+        self._values.add(symbol := internals.expression_of(number))
         if is_count:
+            self._counts.add(symbol)
             bool(number >= 0)
         return number
 
     def holds_for_large_counts(self, condition: Any, answer: bool) -> bool:
-        """Whether a condition only asks if a count is 0 or 1, and has this answer if it is neither."""
-        counts = [s for s in condition.free_symbols & self._values if self.hints[s] >= 2]
-        if not counts or not condition.is_Relational:
+        """Whether a condition only asks if a size with a count in it is 0 or 1, and `answer` denies that."""
+        if not condition.is_Relational or self._counts.isdisjoint(condition.free_symbols):
             return False
-        if condition.rel_op not in ("==", "!=") and (condition.rel_op, condition.rhs) != ("<", 2):
-            return False
-        import sympy
-
-        large = {symbol: sympy.Dummy(integer=True, nonnegative=True) + 2 for symbol in counts}
-        return condition.xreplace(large) is (sympy.true if answer else sympy.false)
+        denials = {("==", 0): False, ("==", 1): False, ("<", 2): False, ("!=", 0): True, ("!=", 1): True}
+        factors = condition.lhs.args if condition.lhs.is_Mul else [condition.lhs]
+        is_product = all(x in self._counts or (x.is_Atom and x.is_positive) for x in factors)
+        return is_product and denials.get((condition.rel_op, condition.rhs)) is answer
 
     def require_late_symbols(self) -> None:
         if not self._takes_late_symbols:

@@ -183,7 +183,13 @@ class Compiled(Transparent):
         """Raise the program's own error, by tracing the branch that raises. The call has had no effect."""
         target = replace(program.capture.target, failing_check=failure.label)
         try:
-            capture(target, args, kwargs, History(has_late_symbols=True), "none")
+            capture(
+                target,
+                args,
+                kwargs,
+                History(has_late_symbols=True, conversions=self._history.conversions),
+                "none",
+            )
         except UntraceableError:
             raise failure from None
         # Something has caught the error, so this was no mere check.

@@ -20,9 +20,11 @@ from ..origins import is_library
 from ..output_graph import output_graph
 from ..trace import Traced
 from ..tracer import Alias, TracedMemory, Tracer
+from ..values.rows import whole_of_rows
 from ..values.texts import Field, Texts, shown
 from .guards import BY_VALUE, UNIQUE
 from .kinds import native_base
+from .numbers import PLAIN_TYPES
 from .snapshots import ITEMS, MISSING, SLOTS, Entries, Items, refill, slot_names
 from .source import FunctionWriter, tuple_text
 from .state import PythonState, is_plain_container, rebuilt_tuple
@@ -54,7 +56,7 @@ _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, logging.Lo
 def _parts(value: Any) -> Iterator[Any]:
     if isinstance(value, dict):
         yield from dict.values(value)
-    elif isinstance(value, list | tuple | set | deque):
+    elif isinstance(value, list | tuple | set | deque) and whole_of_rows(value) is None:
         yield from value
     elif isinstance(value, types.FunctionType):
         yield from (SLOTS.get(cell, "cell_contents") for cell in value.__closure__ or ())
@@ -78,6 +80,14 @@ def reachable(value: object, known: Container[int]) -> Iterator[Any]:
             yield part
             if id(part) not in known and not isinstance(part, _LEAVES):
                 queue += _parts(part)
+
+
+def _rows(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """`list(tensor)`. The rows are taken after the step, so autograd cannot see what they fed."""
+    rows = list(tensor)
+    for row in rows if tensor.requires_grad else ():
+        vars(row)["feeds_compiled_outputs"] = True
+    return rows
 
 
 class EffectWriter(FunctionWriter):
@@ -163,6 +173,10 @@ class EffectWriter(FunctionWriter):
             for key in sorted(vars(value).keys() & self.state.tensor_attributes.get(id(value), (0, ()))[1]):
                 self._add(f"setattr({name}, {key!r}, {{}})", vars(value)[key], use)
             return name
+        if (whole := whole_of_rows(value)) is not None:
+            if self.mode == "loss" and use == "returned":
+                return self.variable(f"[None] * ({self.expression(whole.size(0), use)})")
+            return self.variable(f"{self.constant(_rows)}({self.expression(whole, 'state')})")
         if isinstance(value, tuple):
             items = tuple_text([self.expression(item, use) for item in value])
             rebuild = f"{self.constant(rebuilt_tuple)}({self.constant(type(value))}, {items})"
@@ -185,7 +199,7 @@ class EffectWriter(FunctionWriter):
     def _new_object(self, value: Any, use: str) -> str:
         bases = (OrderedDict, defaultdict, dict, list, set, deque, types.SimpleNamespace, object)
         base = self.constant(next(base for base in bases if isinstance(value, base)))
-        name = self.variable(f"{base}.__new__({self.constant(type(value))})")
+        name = self.variable(f"{base}.__new__({self.constant(PLAIN_TYPES.get(type(value), type(value)))})")
         self._built[id(value)] = value, name
         if isinstance(value, defaultdict):
             self.lines.append(f"{name}.default_factory = {self.expression(value.default_factory, use)}")

@@ -12,7 +12,15 @@ from typing import NamedTuple
 from ..origins import is_library_frame, is_own_frame
 
 # The frames between a program's question and the tracer.
-_MACHINERY = ("torch.fx.", "torch._subclasses.", "torch._ops", "torch.utils._", "torch._dynamo.")
+_MACHINERY = (
+    "torch.fx.",
+    "torch._subclasses.",
+    "torch._ops",
+    "torch.utils._",
+    "torch._dynamo.",
+    "torch.overrides",
+)
+_SPECIAL_METHODS = ("__bool__", "__int__", "__index__", "__float__", "__iter__")
 _ASKS_FOR_TRUTH = ("bool", "equal", "allclose", "is_nonzero")
 _SHOWS_TEXT = re.compile(r"print|debug|info|warning|error|critical|exception|log|\w*(Error|Exception)")
 _CHECKS = re.compile(r"\w*(check|assert)(_with|_value|_index)?")
@@ -114,10 +122,21 @@ def _asker() -> FrameType | None:
     while frame is not None and (
         is_own_frame(frame)
         or frame.f_globals.get("__name__", "").startswith(_MACHINERY)
-        or (is_library_frame(frame) and frame.f_code.co_name == "__bool__")
+        or (is_library_frame(frame) and frame.f_code.co_name in _SPECIAL_METHODS)
     ):
         frame = frame.f_back
     return frame
+
+
+def running_action() -> tuple[FrameType | None, str]:
+    """The frame that asks for a value, and the name of the function that it calls, or "[]" if it indexes."""
+    if (frame := _asker()) is None or is_library_frame(frame):
+        return None, ""
+    code = _code_of(frame.f_code)
+    name = code.steps[index := code.running(frame)].opname
+    if name.startswith("CALL") and (callee := code.callee(index)) is not None:
+        return frame, str(code.steps[callee].argval)
+    return frame, "[]" if name in ("BINARY_SUBSCR", "BINARY_SLICE") else ""
 
 
 def may_be_caught(stop: FrameType | None) -> bool:

@@ -20,16 +20,16 @@ from ... import hb_internals, patches
 from ... import torch_internals as internals
 from ...dialects.attributes import Origin
 from .. import schemas
-from ..errors import EagerError, located, refusal, value_dependence
+from ..errors import EagerError, NeedsSymbols, located, refusal, value_dependence
 from ..origins import acts_for_program
 from ..python.guards import Guard, GuardWriter
 from ..python.numbers import call_as_number
 from ..symbolic import Symbols
 from ..trace import CHECK, AtenCall, Traced, aten, certain_outcome
 from ..tracer import Tracer
-from . import branches
+from . import branches, conversions
 from .guard import MAX_OUTCOMES, LineOutcome, ValueGuard
-from .indexing import read_item, write_item
+from .indexing import write_item
 from .late import LateNumbers
 from .masks import MaskedOps
 from .replay import Replay
@@ -69,6 +69,7 @@ class ValueReader:
         # What Python has been told, by the number of the value or the key of the call.
         self._answers: dict[object, Any] = {}
         self._reads: Counter[Origin] = Counter()
+        self._changing_groups: dict[str, bool] = {}
         self._checks: Counter[Origin] = Counter()
         self._fixed: dict[Origin, list[Any]] = defaultdict(list)
         self._symbol_origins: dict[Any, Origin] = {}
@@ -82,7 +83,7 @@ class ValueReader:
         tracer.on_shape = self._on_shape
         tracer.handlers |= MaskedOps(tracer, self._count, self._total).handlers
         tracer.handlers |= {hb_internals.READ_SCALAR: self._on_read, aten.equal.default: self._on_equal}
-        tracer.handlers |= {aten.allclose.default: self._on_allclose}
+        tracer.handlers |= {aten.allclose.default: self._on_allclose, aten.unbind.int: self._on_unbind}
         tracer.handlers |= dict.fromkeys(hb_internals.ASSERTIONS, self._on_assertion)
 
     # Reads
@@ -129,15 +130,15 @@ class ValueReader:
         if value.dtype == torch.bool and known > Known.FROM_INPUTS and self.guess:
             return self.guess()
         with self._computing(value):
-            text = self._replay.number(value)
+            text, group = self._replay.number(value)
         found = self._replay.value(text)
         if type(found) is bool and self._passing_truth() is (not found):
             self.has_failed = True
         if known == Known.ALWAYS:
             return found
-        if type(found) is float and self._has_changed(found) and self._symbols.wants_symbol():
+        if type(found) is float and self._may_change(found, group) and self._symbols.wants_symbol():
             return self._late_symbol(value, None)
-        return self._integer(text, found, is_count) if type(found) is int else self._fix(text, found)
+        return self._integer(text, found, group, is_count) if type(found) is int else self._fix(text, found)
 
     def _note_random_branch(self) -> None:
         self._random_branches += 1
@@ -175,20 +176,26 @@ class ValueReader:
             example = self._replay.value(self._replay.name(value))
             self._precomputed[self._inputs.add_precomputed(value, example)] = value
 
-    def _has_changed(self, found: object) -> bool:
-        self._reads[origin := self._locate()] += 1
-        has_changed = self._symbols.history.note_value(origin, self._reads[origin], found)
-        return has_changed and self._reads[origin] <= _MAX_SYMBOLS_AT_A_LINE
+    def _may_change(self, found: Any, group: str) -> bool:
+        """Whether a number has changed, or its `group` has: the list that it is a part of."""
+        history, origin = self._symbols.history, self._locate()
+        self._reads[origin] += 1
+        if group not in self._changing_groups:
+            turn = "group", self._reads[origin]
+            self._changing_groups[group] = history.note_value(origin, turn, self._replay.value(group))
+        is_likely = (self._changing_groups[group] or history.is_dynamic) and found not in (0, 1)
+        has_changed = history.note_value(origin, self._reads[origin], found)
+        return (has_changed or is_likely) and self._reads[origin] <= _MAX_SYMBOLS_AT_A_LINE
 
     def _fix(self, text: str, found: Any) -> Any:
         self._replay.require(text, found)
         self._fixed[self._locate()].append(found)
         return found
 
-    def _integer(self, text: str, found: int, is_count: bool) -> Any:
+    def _integer(self, text: str, found: int, group: str, is_count: bool = False) -> Any:
         """An integer that the guard computes. As for other sizes, counts of 0 and 1 make no symbol."""
         is_likely_to_change = is_count and self._symbols.reach != "changed"
-        varies = self._has_changed(found) or is_likely_to_change
+        varies = self._may_change(found, group) or is_likely_to_change
         if not varies or (is_count and found < 2) or not self._symbols.wants_symbol():
             return self._fix(text, found)
         self._watch_decisions()
@@ -206,13 +213,17 @@ class ValueReader:
 
     def _prepare_late_symbols(self) -> None:
         self._symbols.require_late_symbols()
-        self._tracer.tensor_for_number = self._tensor_for_number
         self._tracer.on_record = self._bind_new_sizes
         self._watch_decisions()
 
     def _tensor_for_number(self, number: Any) -> Traced | None:
         expression = internals.expression_of(number)
-        return self.late.traced(expression) if self.late.is_from_scalars(expression) else None
+        is_read = self._symbols.is_late(expression) or self._has_read_symbols(expression)
+        is_no_size = self.late.is_from_scalars(expression) or type(number) is not torch.SymInt
+        return self.late.traced(expression) if is_read and is_no_size else None
+
+    def _has_read_symbols(self, expression: Any) -> bool:
+        return not expression.free_symbols.isdisjoint(self._symbol_origins)
 
     # Shapes
 
@@ -269,7 +280,8 @@ class ValueReader:
             if isinstance(result := self._replay.value(name), Tensor):
                 self._tracer.require_dense(result, call.op)
                 # Which dimensions depend on values shows only once they change.
-                shape = [self._size(f"{name}.size({dim})", size) for dim, size in enumerate(result.shape)]
+                texts = [f"{name}.size({dim})" for dim in range(result.dim())]
+                shape = [self._integer(text, size, text) for text, size in zip(texts, result.shape)]
                 result = Traced(tuple(shape), (*internals.dense_strides(shape),), result.dtype, result.device)
                 self._precomputed[self._inputs.add_precomputed(result, self._replay.value(name))] = result
                 self._replay.bind(result, f"{name}.contiguous()")
@@ -277,9 +289,6 @@ class ValueReader:
                 raise value_dependence(self._locate())
             results.append(result)
         return len(internals.schema(call.op).returns) == 1, results
-
-    def _size(self, text: str, found: int) -> Any:
-        return self._integer(text, found, is_count=False)
 
     def _bind_shapes(self, call: AtenCall, run: Callable[[], Any]) -> tuple[bool, list[Any]]:
         self._prepare_late_symbols()
@@ -314,9 +323,21 @@ class ValueReader:
     def _watch_decisions(self) -> None:
         if not self._is_watching_decisions:
             self._is_watching_decisions = True
+            self._tracer.tensor_for_number = self._tensor_for_number
             hb_internals.watch_decisions(self._symbols.env, self._decide, self._require)
             overloads = [getattr(packet, name) for packet in _SQUEEZES for name in packet.overloads()]
             self._tracer.handlers |= {op: self._on_squeeze for op in overloads if "out" not in str(op)}
+
+    def _on_unbind(self, op: Any, tensor: Tensor, dim: int = 0) -> Any:
+        if tensor.dim() > 1 and type(tensor.size(0)) is not int:
+            self._restart_with(conversions.needed_here())
+        return NotImplemented
+
+    def _restart_with(self, needed: list[conversions.Conversion]) -> None:
+        """Trace again with these conversions, unless they are in force."""
+        if not (known := self._symbols.history.conversions).issuperset(needed):
+            known.update(needed)
+            raise refusal("a symbol is converted.", self._locate(), "", NeedsSymbols)
 
     def _is_open(self, expression: Any) -> bool:
         is_late = self._symbols.is_late(expression)
@@ -326,7 +347,11 @@ class ValueReader:
         if default is not None:
             return default if self._symbols.holds_for_large_counts(node.expr, default) else usual()
         with patches.profile_hook(None):
-            if not self._is_open(expression := node.expr):
+            expression = node.expr
+            is_read = self._is_open(expression) or self._has_read_symbols(expression)
+            if is_read and not node.is_bool():
+                self._restart_with(conversions.needed_here())
+            if not self._is_open(expression):
                 return usual()
             import sympy
 
@@ -351,7 +376,7 @@ class ValueReader:
         """The plain number in a tensor, which Python cannot do without."""
         if self._sources.known(value) < Known.AT_RUN_TIME:
             with self._computing(value):
-                text = self._replay.number(value)
+                text = self._replay.number(value)[0]
             return self._fix(text, self._replay.value(text))
         if value.dtype == torch.bool:
             passing = passing if is_implicit else self._passing_truth()
@@ -407,7 +432,7 @@ class ValueReader:
     def watching(self) -> Iterator[None]:
         """Take over what the program does with tensors and symbols that no op shows."""
 
-        plain_repr = internals.FakeTensor.__repr__
+        history, plain_repr = self._symbols.history, internals.FakeTensor.__repr__
 
         def is_shown(frame: FrameType) -> bool:
             return self.has_failed or (acts_for_program(frame) and branches.is_only_shown(frame))
@@ -426,16 +451,19 @@ class ValueReader:
         methods = {
             "__repr__": repr_of,
             "__format__": format_of,
-            "__getitem__": read_item,
             "__setitem__": write_item,
         }
         with contextlib.ExitStack() as stack:
             stack.enter_context(hb_internals.replaced_fake_methods(**methods))
-            if self._symbols.history.has_late_symbols:
-                stack.enter_context(patches.redirected_symbols((*_COMPARISONS, *_AS_TEXT), self._on_method))
+            stack.enter_context(conversions.keeping_symbols(history.conversions))
+            if self._symbols.env:
+                names = (*_COMPARISONS, *_AS_TEXT) if history.has_late_symbols else _AS_TEXT
+                stack.enter_context(patches.redirected_symbols(names, self._on_method))
             try:
                 yield
             except Exception as error:
+                if hb_internals.is_read_by_literal(error):
+                    self._restart_with([conversions.BY_TORCH])
                 if all(type(text) is str for text in error.args):
                     error.args = tuple(self.texts.filled(text, self._shown) for text in error.args)
                 raise
@@ -444,7 +472,7 @@ class ValueReader:
         if acts_for_program(frame):
             with patches.profile_hook(None):
                 late = [x for x in (symbol, *args) if self._symbols.is_late_number(x)]
-                if late and name in _AS_TEXT and (self.has_failed or branches.is_only_shown(frame)):
+                if name in _AS_TEXT and self._is_marked(symbol, frame):
                     return self.texts.marker(self.late.tensor_of(symbol), *args or [""])
                 if name in _COMPARISONS and torch.SymFloat in map(type, late) and _is_number(args[0]):
                     # Sympy would take it to be finite, and equal to itself.
@@ -455,6 +483,13 @@ class ValueReader:
                 if late and name in _COMPARISONS and branches.is_passed_to_check(frame):
                     return method(symbol, *args)
         return call_as_number(frame, name, method, symbol, *args)
+
+    def _is_marked(self, number: Any, frame: FrameType) -> bool:
+        """Whether a number's text can wait. A check's message must not cost a program for each size."""
+        expression = internals.expression_of(number)
+        if self._symbols.is_late(expression) or self._has_read_symbols(expression):
+            return self.has_failed or branches.is_only_shown(frame)
+        return type(number) is torch.SymInt and branches.is_passed_to_check(frame)
 
     def _shown(self, field: Field) -> str:
         """A value in the message of an error, if one rank can compute it."""

@@ -159,18 +159,20 @@ class Replay(FunctionWriter):
             return self._symbols.python(argument)
         return "None" if isinstance(argument, AtenCall) else self.constant(argument)
 
-    def number(self, value: Traced) -> str:
-        """An expression for a tensor's one element. Those of `tolist` come from the device in one piece."""
+    def number(self, value: Traced) -> tuple[str, str]:
+        """An expression for a tensor's one element, and the variable that it is or is a part of.
+
+        The elements of `tolist` come from the device in one piece.
+        """
         path = ""
         while (call := value.call) and call.op is aten.unbind.int and call.arguments[1] == 0:
             value, path = call.arguments[0], f"[{call.results.index(value)}]{path}"
         name = self.name(value)
         if not path:
-            return self.assign(f"{name}.item()")
+            return (item := self.assign(f"{name}.item()")), item
         if name not in self._lists:
             self._lists[name] = self.assign(f"{name}.tolist()")
-        is_scalar = path.count("[") == len(value.shape)
-        return self._lists[name] + path + ("" if is_scalar else "[0]" * (len(value.shape) - path.count("[")))
+        return self._lists[name] + path + "[0]" * (len(value.shape) - path.count("[")), self._lists[name]
 
     def require(self, expression: str, value: object) -> None:
         if isinstance(value, int):

@@ -148,6 +148,12 @@ OTHER_SHAPES = {
     "slice": lambda m, x, mask: m.a(m.lin(x)[: mask.sum()]),
     "slice from either end": lambda m, x, mask: m.a(m.lin(x)[: mask.sum().item() - 5]),
     "select": lambda m, x, mask: m.a(m.lin(x)[mask.sum()]),
+    "literal": lambda m, x, mask: (
+        m.lin(x)[:2, :2] * torch.tensor([[mask.sum(), 1], [mask.sum().item(), 0.5]])
+    ),
+    "int": lambda m, x, mask: (
+        m.lin(x)[: int(mask.sum())] * float(mask.sum()) + int(mask.float().mean().item() * 9)
+    ),
     "arange": lambda m, x, mask: m.lin(x)[torch.arange(mask.sum())],
 }
 
@@ -170,6 +176,27 @@ def write_one_row(m, x):
 def test_a_masked_write_of_one_row_has_static_shapes():
     assert compiles_for(write_one_row, [2, 3]) == 1
     assert "bind_size" not in sw.explain(Net(write_one_row), example_inputs=rows(0, 2)).ir("import")
+
+
+LISTS = {
+    "cat": (lambda rows: torch.cat(rows), 2),
+    "stack": (lambda rows: torch.stack(rows, dim=0), 2),
+    "returned": (lambda rows: (rows, torch.cat(rows, 0).sum()), 2),
+    "along another dimension": (lambda rows: torch.stack(rows, 1), 4),
+    "measured": (lambda rows: torch.cat(rows) / len(rows), 4),
+    "extended": (lambda rows: [torch.zeros(8)] + rows, 4),  # noqa: RUF005
+    "changed": (lambda rows: rows.pop(0) + torch.stack(rows), 4),
+}
+
+
+@pytest.mark.parametrize("name", LISTS)
+def test_a_list_of_rows_that_is_only_joined_keeps_its_length_open(name):
+    use, compiles = LISTS[name]
+    eager = Net(lambda m, x: use(list(m.lin(x))))
+    model = sw.compile(copy.deepcopy(eager))
+    for count in (3, 4, 5, 6):
+        assert_same_step(model, eager, rows(0, 3)[:count])
+    assert model.forward.compiles == compiles
 
 
 # Values that are known before the graph
@@ -445,7 +472,7 @@ PLANS = [
 ]
 
 
-def assert_ranks_match(mesh, build, batch, steps, **options):
+def assert_ranks_match(mesh, build, run, steps, **options):
     """Along a data axis each rank has its own batch."""
     eager = build()
     model = sw.compile(copy.deepcopy(eager), mesh, plan_for(mesh), **options)
@@ -455,7 +482,7 @@ def assert_ranks_match(mesh, build, batch, steps, **options):
         for net, ranks in ((eager, owners), (model, [mesh.get_coordinate()[0] if has_own else 0])):
             net.zero_grad()
             for rank in ranks:
-                output = batch(net, rank, step)
+                output = run(net, rank, step)
                 (loss_of(output) / len(ranks)).backward()
         assert_same_gradients(model, eager)
     return model.forward.compiles
@@ -503,6 +530,7 @@ def test_a_check_that_fails_on_one_rank_lets_the_others_finish():
                 model(spoiled())
         else:
             assert_same_outputs(model(rows(0, 3)), eager(rows(0, 3)))
+        model.steps.copy_(eager.steps)
         assert_same_step(model, eager, rows(1, 3))
 
     on_ranks({"dp": 2}, work, timeout=20)
@@ -571,29 +599,29 @@ def llava():
     return hf.LlavaForConditionalGeneration(config)
 
 
-def with_images(net, rank, step, tokens=4):
+def with_images(net, rank, step, tokens=4, images=2):
     torch.manual_seed(10 * step + rank)
-    ids = torch.randint(3, 120, (2, 10))
-    ids[:, 1 + step : 1 + step + tokens] = 127
-    return net(input_ids=ids, labels=ids, pixel_values=torch.randn(2, 3, 16, 16), use_cache=False).loss
+    ids = torch.randint(3, 120, (2, 24))
+    ids.view(-1)[step : step + tokens * images] = 127
+    return net(input_ids=ids, labels=ids, pixel_values=torch.randn(images, 3, 16, 16), use_cache=False).loss
 
 
 def test_llava_compiles_whole():
     eager = llava()
     model = sw.compile(copy.deepcopy(eager))
-    for step in range(3):
+    for step, images in enumerate([2, 3, 5, 4]):
         for net in (model, eager):
-            with_images(net, 0, step).backward()
+            with_images(net, 0, step, images=images).backward()
         assert_same_gradients(model, eager)
-    with pytest.raises(ValueError, match="do not match, tokens: 6, features: 8"):
+    with pytest.raises(ValueError, match="do not match, tokens: 6, features: "):
         with_images(model, 0, 0, tokens=3)
-    assert model.forward.compiles == 1
+    assert model.forward.compiles == 2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("axes", [{"dp": 2}, {"tp": 2}], ids=str)
 def test_llava_on_ranks(axes):
-    assert on_ranks(axes, assert_ranks_match, llava, with_images, 3) == [1, 1]
+    assert on_ranks(axes, assert_ranks_match, llava, with_images, 3) == [2, 2]
 
 
 def total_compiles(model):

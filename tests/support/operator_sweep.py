@@ -69,8 +69,8 @@ def samples_of(name, count, device):
     return random.Random(name).sample(samples, min(count, len(samples)))
 
 
-def verdict(mesh, name, index, sample):
-    """ "right", "refused" with a clear error, "wrong", or None if eager cannot run it either."""
+def verdict(mesh, name, index, sample, fullgraph=True):
+    """ "right", "eager" if right by the fallback, "refused" with an error, "wrong", or None if eager cannot run it either."""
     try:
         module = Call(OPERATORS[name].op, sample)
         expected = observe(copy.deepcopy(module))
@@ -78,10 +78,12 @@ def verdict(mesh, name, index, sample):
         return None, ""
     try:
         plan = [sw.TensorParallel("tp", random_layouts(module, f"{name} {index}"))] if mesh else ()
-        sw.compile(module, mesh, plan, batch="global", fullgraph=True)
+        sw.compile(module, mesh, plan, batch="global", fullgraph=fullgraph)
         for position, pair in enumerate(zip(observe(module), expected, strict=True)):
             assert_close(*pair, f"result {position}", TOLERANCE, scale=0.1)
     except sw.ShardwrightError as error:
+        if fullgraph and (found := verdict(mesh, name, index, sample, False))[0] != "refused":
+            return ("eager", str(error).partition("\n")[0]) if found[0] == "right" else found
         return "refused", str(error).partition("\n")[0]
     except Exception:
         return "wrong", traceback.format_exc(limit=-2)
@@ -96,7 +98,9 @@ def sweep(mesh, names, count, device="cpu"):
         samples = samples_of(name, count, device)
         found = [verdict(mesh, name, index, sample) for index, sample in enumerate(samples)]
         if found := [item for item in found if item[0]]:
-            verdicts[name] = max(found, key=lambda item: ("right", "refused", "wrong").index(item[0]))
+            verdicts[name] = max(
+                found, key=lambda item: ("right", "eager", "refused", "wrong").index(item[0])
+            )
     return verdicts
 
 
@@ -120,10 +124,10 @@ def main():
             print(f"{outcome}: {name}: {detail}")
     counts = Counter(outcome for outcome, _ in verdicts.values())
     print(
-        f"{len(verdicts)} operators: {counts['right']} right, {counts['refused']} refused, "
-        f"{counts['wrong']} wrong"
+        f"{len(verdicts)} operators: {counts['right']} right, {counts['eager']} right by the fallback, "
+        f"{counts['refused']} refused, {counts['wrong']} wrong"
     )
-    return int(counts["wrong"] > 0 or counts["right"] < 0.95 * len(verdicts))
+    return int(counts["wrong"] + counts["refused"] > 0 or counts["right"] < 0.95 * len(verdicts))
 
 
 if __name__ == "__main__":
