@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 __all__ = [
     "FakeTensor",
@@ -45,11 +47,15 @@ UNIQUE = torch.ops.aten._unique.default
 
 any_autocast_enabled = _C._is_any_autocast_enabled
 without_transforms = _C._DisableFuncTorch
+without_torch_function = _C.DisableTorchFunctionSubclass
+leaves_of = tree_leaves
 without_autocast = _C._DisableAutocast
 is_profiling = _C._autograd._profiler_enabled
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 scaled_mm = torch._scaled_mm
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+# False while a backward runs that was given `inputs`, and so may leave parts of the graph out.
+is_whole_backward = torch.autograd._is_checkpoint_valid
 has_function_mode = _C._is_torch_function_mode_enabled
 
 # How to read and set the global switches that a program might leave changed.
@@ -140,12 +146,28 @@ def without_saved_tensor_hooks() -> Iterator[None]:
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+def rebuilt_tuple(cls: Any, items: Sequence[Any]) -> tuple[Any, ...]:
+    """A tuple of class `cls`. Torch's take a sequence, and named ones must bypass their own constructor."""
+    return cls(items) if hasattr(cls, "n_fields") else tuple.__new__(cls, items)
+
+
 def dense_strides(shape: Sequence[Any]) -> list[Any]:
     return list(make_contiguous_strides_for(list(shape)))
 
 
 def storage_id(tensor: torch.Tensor) -> int:
     return _C._storage_id(tensor)
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False for the wrappers of `torch.func`."""
+    return _C._has_storage(tensor) and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors lie in its storage."""
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(storage._cdata) - 1
 
 
 def last_autograd_node() -> int:
@@ -169,6 +191,18 @@ def is_gradient_wanted(node: Any) -> bool:
 def running_autograd_node() -> int | None:
     node = _C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def is_in_op_backward() -> bool:
+    """Whether autograd is running the backward of an op, and not the hooks of a leaf."""
+    node = _C._current_autograd_node()
+    return node is not None and not hasattr(node, "variable")
+
+
+def recomputed_region() -> tuple[object, bool]:
+    """A value that changes on entering `checkpoint` or a custom function's forward."""
+    is_in_function = not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return _C._autograd._top_saved_tensors_default_hooks(True), is_in_function
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -349,6 +383,23 @@ def move_hooks(old: Any, new: Any) -> None:
             set_first_hook(new, first)
     if after is not None:
         new._post_accumulate_grad_hooks = after
+
+
+def is_counting_hook(hook: Any) -> bool:
+    """Whether it is one of `register_multi_grad_hook`'s, which expects a call for each node that runs."""
+    return getattr(hook, "__qualname__", "").endswith("get_inner_hook.<locals>.inner_hook")
+
+
+def skip_if_all_absent(hook: Any) -> None:
+    """Keep a counting hook from calling the user's function with no gradient at all."""
+    cell = hook.__closure__[hook.__code__.co_freevars.index("fn")]
+    if getattr(cell.cell_contents, "func", None) is not _unless_all_absent:
+        cell.cell_contents = partial(_unless_all_absent, cell.cell_contents)
+
+
+def _unless_all_absent(function: Callable[[Any], None], gradients: Sequence[Any]) -> None:
+    if any(gradient is not None for gradient in gradients):
+        function(gradients)
 
 
 def will_accumulate(node: Any) -> bool:

@@ -1,5 +1,6 @@
 """What becomes of references to a parameter from before it was sharded."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from ... import torch_internals as internals
 from ...errors import ShardingError, UnsupportedError
+from .aliases import has_plain_memory
 from .dispatch import mapped
 from .dtensors import address_span
 from .forms import ViewContents, contents_of
@@ -37,6 +39,19 @@ class ReplacedParameter(nn.Parameter):
             raise AttributeError(name)
         return getattr(self.replacement, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.replacement, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.replacement, name)
+
+    # A copy is the replacement's copy, so that it stays tied to it.
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.replacement, memo)
+
+    def __reduce_ex__(self, proto: Any) -> Any:
+        return current, (self.replacement,)
+
 
 def current(tensor: Any) -> Any:
     """The replacement of a parameter that has one, and any other tensor itself."""
@@ -53,15 +68,12 @@ def _refuse_gradient(gradient: Tensor) -> None:
 def pass_on(old: Any, new: nn.Parameter) -> None:
     """Move the hooks of `old` to `new`, free its memory, and make it stand for `new` from now on."""
     internals.move_hooks(old, new)
-    old.grad, old.data = None, old.detach().new_zeros(()).expand(old.shape)
+    # Native code that still gets at it must not find a plausible number.
+    filling = torch.nan if old.is_floating_point() else 0
+    old.grad, old.data = None, old.detach().new_full((), filling).expand(old.shape)
     # A custom autograd.Function takes its arguments as they are.
     internals.set_first_hook(old, _refuse_gradient)
-    old.__class__, old.replacement = ReplacedParameter, new
-
-
-def _has_own_memory(tensor: Tensor) -> bool:
-    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_dense and not tensor.is_meta and tensor.numel() > 0
+    old.__dict__, old.__class__ = {"replacement": new}, ReplacedParameter
 
 
 def _share_elements(first: Tensor, second: Tensor) -> bool:
@@ -95,8 +107,9 @@ def require_untied(tensors: Mapping[str, Tensor]) -> None:
             other, first = roots.setdefault(contents.root, (name, contents))
             if other != name and (isinstance(contents, ViewContents) != isinstance(first, ViewContents)):
                 refuse(other, name)
-        elif _has_own_memory(tensor):
-            spans.append((*address_span(tensor), name))
+        elif has_plain_memory(tensor):
+            with internals.without_torch_function():
+                spans.append((*address_span(tensor), name))
     open_spans: list[tuple[int, str]] = []
     for start, stop, name in sorted(spans):
         open_spans = [span for span in open_spans if span[0] > start]
