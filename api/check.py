@@ -19,7 +19,7 @@ from ..passes.propagate.relayout import is_derived
 from ..runtime.tensors.dtensors import layout_of
 from .check_parts import Call, PartPlanner, for_each_compiled_call
 from .driver.compilation import Compilation
-from .driver.compiled import Compiled
+from .driver.compiled import Compiled, example_draws
 from .entry import require_callable
 from .explain import dry_compilation
 from .plans import PlanItem
@@ -153,6 +153,8 @@ class _Run:
         Each op runs on its own, split and whole, from the operands of an unsplit run.
         """
         info, block = self.compilation.stages["propagate"]
+        if self.compilation.capture.symbols.late:
+            return "Its ops cannot be tried on their own, since some sizes depend on values."
         values: dict[Value, Tensor] = dict(zip(block.args, self.arguments))
         for op in (op for op in block.ops if isinstance(op, Op)):
             operands, primitive = [values[value] for value in op.operands], op.primitive
@@ -191,7 +193,8 @@ def _observe(call: Callable[..., Any], module: object, inputs: Call) -> dict[str
     given = dict(_tensors({"args": args, "kwargs": kwargs}, "the input ", set()))
     trained = dict(module.named_parameters()) if isinstance(module, nn.Module) else {}
     trained = {name: tensor for name, tensor in (trained | given).items() if tensor.requires_grad}
-    seen: dict[str, Any] = dict(_tensors(call(*args, **kwargs), "the output", set()))
+    with example_draws():
+        seen: dict[str, Any] = dict(_tensors(call(*args, **kwargs), "the output", set()))
     generator = torch.Generator().manual_seed(_SEED)
     outputs = [tensor for tensor in seen.values() if tensor.requires_grad]
     weights = [torch.randn(tensor.shape, generator=generator).to(tensor) for tensor in outputs]

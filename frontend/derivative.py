@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import torch_internals as internals
-from .capture import Capture, CapturedInput, CapturedOutput, Capturer, CaptureTarget
+from .capture import Capture, CapturedInput, CapturedOutput, Capturer, CaptureTarget, restarting
 from .output_graph import edges_behind
 from .python.effects import Effects
 from .symbolic import Symbols
@@ -125,9 +125,14 @@ def capture_derivative(
     """Trace the call behind `capture` again, and then each derivative in turn, with none of their effects."""
     call = capture.call if isinstance(capture, _DerivativeCapture) else capture.target
     chain, symbols = (*chain_of(capture), derivative), capture.symbols
-    capturer = _DerivativeCapturer(call, Symbols(copy.deepcopy(symbols.history), symbols.reach), chain)
-    fields = vars(capturer.run(args, kwargs))
-    return _DerivativeCapture(**fields, call=call, chain=chain, bypassed=capturer.bypassed)
+    history = copy.deepcopy(symbols.history)
+
+    def trace() -> Capture:
+        capturer = _DerivativeCapturer(call, Symbols(history, symbols.reach), chain)
+        fields = vars(capturer.run(args, kwargs))
+        return _DerivativeCapture(**fields, call=call, chain=chain, bypassed=capturer.bypassed)
+
+    return restarting(trace)
 
 
 def with_totals(capture: Capture, slots: Sequence[int]) -> Capture:

@@ -18,9 +18,13 @@ from ...sharding.sizes import to_python
 from ..errors import refusal
 from ..origins import is_library
 from ..output_graph import output_graph
+from ..trace import Traced
 from ..tracer import Alias, TracedMemory, Tracer
+from ..values.rows import whole_of_rows
+from ..values.texts import Field, Texts, shown
 from .guards import BY_VALUE, UNIQUE
 from .kinds import native_base
+from .numbers import PLAIN_TYPES
 from .snapshots import ITEMS, MISSING, SLOTS, Entries, Items, refill, slot_names
 from .source import FunctionWriter, tuple_text
 from .state import PythonState, is_plain_container, rebuilt_tuple
@@ -38,13 +42,21 @@ class OutputSlot(NamedTuple):
     input: int | None = None
 
 
+class LateValues(NamedTuple):
+    """What it takes to return numbers that exist only at run time, and the texts that show them."""
+
+    tensor_of: Callable[[Any], Traced]
+    texts: Texts
+    fake_of: Callable[[Traced], torch.Tensor]
+
+
 _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, logging.Logger)
 
 
 def _parts(value: Any) -> Iterator[Any]:
     if isinstance(value, dict):
         yield from dict.values(value)
-    elif isinstance(value, list | tuple | set | deque):
+    elif isinstance(value, list | tuple | set | deque) and whole_of_rows(value) is None:
         yield from value
     elif isinstance(value, types.FunctionType):
         yield from (SLOTS.get(cell, "cell_contents") for cell in value.__closure__ or ())
@@ -70,6 +82,14 @@ def reachable(value: object, known: Container[int]) -> Iterator[Any]:
                 queue += _parts(part)
 
 
+def _rows(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """`list(tensor)`. The rows are taken after the step, so autograd cannot see what they fed."""
+    rows = list(tensor)
+    for row in rows if tensor.requires_grad else ():
+        vars(row)["feeds_compiled_outputs"] = True
+    return rows
+
+
 class EffectWriter(FunctionWriter):
     """Writes the `Effects` of a forward or a backward.
 
@@ -77,10 +97,17 @@ class EffectWriter(FunctionWriter):
     """
 
     def __init__(
-        self, state: PythonState, tracer: Tracer, slots: list[OutputSlot], outputs: str, where: Origin
+        self,
+        state: PythonState,
+        tracer: Tracer,
+        slots: list[OutputSlot],
+        outputs: str,
+        where: Origin,
+        late: LateValues,
     ) -> None:
         super().__init__()
         self.state, self.tracer, self.slots, self.mode, self.where = state, tracer, slots, outputs, where
+        self._late = late
         self._built: dict[int, tuple[object, str]] = {}
         self._pending: list[tuple[str, torch.Tensor, str]] = []
         self._names = {name: name for name in map(state.symbols.name, state.symbols.sources)}
@@ -92,6 +119,11 @@ class EffectWriter(FunctionWriter):
         """Code that makes `value` again, with real tensors."""
         if self.mode == "loss" and use == "returned" and self._is_dropped(value):
             return "None"
+        if self.state.symbols.is_late_number(value):
+            output = self._output(self._late.tensor_of(value))
+            return f"(None if {output} is None else {output}.item())"
+        if type(value) is str and len(parts := self._late.texts.parts(value)) > 1:
+            return f"''.join([{', '.join(map(self._text, parts))}])"
         if isinstance(value, torch.SymInt):
             return to_python(self.state.symbols.size(value), self._names)
         if isinstance(value, torch.SymFloat | torch.SymBool):
@@ -113,6 +145,16 @@ class EffectWriter(FunctionWriter):
             self._built[id(value)] = value, self._new(value, use)
         return self._built[id(value)][1]
 
+    def _output(self, value: Traced) -> str:
+        """Code that reads a new output. One that backward did not get to make is None."""
+        self.slots.append(OutputSlot(self._late.fake_of(value), "state"))
+        return f"outputs[{len(self.slots) - 1}]"
+
+    def _text(self, part: str | Field) -> str:
+        if isinstance(part, Field):
+            return f"{self.constant(shown)}({self._output(part.value)}, {self.constant(part.spec)})"
+        return self.expression(part, "state")
+
     def _is_dropped(self, value: object) -> bool:
         if isinstance(value, torch.Tensor):
             return value.dim() > 0
@@ -131,6 +173,10 @@ class EffectWriter(FunctionWriter):
             for key in sorted(vars(value).keys() & self.state.tensor_attributes.get(id(value), (0, ()))[1]):
                 self._add(f"setattr({name}, {key!r}, {{}})", vars(value)[key], use)
             return name
+        if (whole := whole_of_rows(value)) is not None:
+            if self.mode == "loss" and use == "returned":
+                return self.variable(f"[None] * ({self.expression(whole.size(0), use)})")
+            return self.variable(f"{self.constant(_rows)}({self.expression(whole, 'state')})")
         if isinstance(value, tuple):
             items = tuple_text([self.expression(item, use) for item in value])
             rebuild = f"{self.constant(rebuilt_tuple)}({self.constant(type(value))}, {items})"
@@ -153,7 +199,7 @@ class EffectWriter(FunctionWriter):
     def _new_object(self, value: Any, use: str) -> str:
         bases = (OrderedDict, defaultdict, dict, list, set, deque, types.SimpleNamespace, object)
         base = self.constant(next(base for base in bases if isinstance(value, base)))
-        name = self.variable(f"{base}.__new__({self.constant(type(value))})")
+        name = self.variable(f"{base}.__new__({self.constant(PLAIN_TYPES.get(type(value), type(value)))})")
         self._built[id(value)] = value, name
         if isinstance(value, defaultdict):
             self.lines.append(f"{name}.default_factory = {self.expression(value.default_factory, use)}")
@@ -290,6 +336,6 @@ class EffectWriter(FunctionWriter):
         return base
 
     def finish(self, result: str, is_plain: Callable[[int], bool]) -> Effects:
-        sizes = [f"{tuple_text(list(self._names))} = sizes"] if self._names else []
+        sizes = [f"{tuple_text(list(self._names))} = sizes[:{len(self._names)}]"] if self._names else []
         lines = [*sizes, *self._bind_tensors(is_plain), *self.lines, f"return {result}"]
         return self.build("effects", "outputs, sizes, objects", lines)

@@ -183,7 +183,7 @@ class Contents:
     tensors into which the ranks have written values of their own. Those are whole, and `home` is their form.
     """
 
-    __slots__ = ("form", "home", "is_parameter", "local", "derivation", "writes")
+    __slots__ = ("derivation", "form", "home", "is_parameter", "local", "writes")
 
     def __init__(self, local: Tensor, form: ShardForm) -> None:
         self.local, self.home, self.is_parameter, self.writes = local, form, False, 0
