@@ -107,6 +107,9 @@ class _AfterGradient:
 
 
 def _spared(hook: Any) -> Any:
+    if internals.is_counting_hook(hook):
+        internals.skip_if_all_absent(hook)
+        return hook
     return hook if isinstance(hook, _UnlessAbsent) or _is_ours(hook) else _UnlessAbsent(hook)
 
 

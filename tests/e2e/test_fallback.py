@@ -248,28 +248,17 @@ def test_ranks_that_share_a_batch_draw_the_same_numbers():
     assert first == second and first[0] != first[1]
 
 
-def test_ranks_that_take_different_paths_get_an_error():
-    bodies = {
-        "rank 0 is to call a, and rank 1 is to call b": lambda m, x: (
-            m.a(x) if x.numpy().sum() > 0 else m.b(x)
-        ),
-        "rank 0 is to call a, and rank 1 is to return": lambda m, x: m.a(x) if x.numpy().sum() > 0 else x,
-        "rank 0 is to read a.weight, and rank 1 is to read b.weight": (
-            lambda m, x: x @ (m.a if x.numpy().sum() > 0 else m.b).weight
-        ),
-        "zero": lambda m, x: m.a(x) if x.numpy().sum() > 0 else int("zero"),
-    }
-
+def test_an_error_in_eager_code_reaches_the_ranks_that_wait():
     def work(mesh):
-        for role in (sw.FSDP, sw.DataParallel):
-            for message, body in bodies.items():
-                eager = Program(body, a=nn.Linear(4, 4), b=nn.Linear(4, 4))
-                model, x = sw.compile(copy.deepcopy(eager), mesh, role("dp")), rows(0).abs()
-                with pytest.raises((sw.ShardwrightError, ValueError), match=message):
-                    model(-x if mesh.get_rank() else x)
-                assert_same_step(model, eager, x)
+        eager = Program(lambda m, x: m.a(x) if x.numpy().sum() > 0 else int("zero"), a=nn.Linear(4, 4))
+        for role in (sw.FSDP, sw.TensorParallel):
+            model, x = sw.compile(copy.deepcopy(eager), mesh, role("ranks")), rows(0).abs()
+            assert_same_step(model, eager, x)
+            with pytest.raises(ValueError if mesh.get_rank() else sw.ShardwrightError, match="zero"):
+                model(-x if mesh.get_rank() else x)
+            assert_same_step(model, eager, x)
 
-    on_ranks({"dp": 2}, work, timeout=30)
+    on_ranks({"ranks": 2}, work, timeout=30)
 
 
 def test_a_function_whose_gradients_need_averaging_is_refused():

@@ -1,13 +1,14 @@
 """Ranks along a data axis take their own paths. The gradient is the mean, with zeros for what one skips."""
 
 import copy
+import random
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
 from ranks import on_ranks
-from reference import assert_close, assert_same_gradients, assert_same_state, plan_for, whole
+from reference import assert_close, assert_same_gradients, assert_same_state, plan_for, random_layouts, whole
 from small import place_among_batches
 from torch import nn
 from torch.nn import functional as F
@@ -100,6 +101,26 @@ def test_ranks_take_other_paths_through_eager_code(axes):
     def work(mesh):
         steps = ["ab|b|a", "abc|cba|ac", "w|v|wv", "aa||a", "Ab|bA|A", "aw|aw|aw"]
         train(mesh, *twins(mesh), steps, is_eager=True)
+
+    on_ranks(axes, work)
+
+
+@slow
+@pytest.mark.fallback
+@pytest.mark.parametrize("seed", range(8))
+def test_random_paths_under_random_plans(seed):
+    choose = random.Random(seed)
+    axes = choose.choice([{"dp": 2, "tp": 2}, {"tp": 2, "dp": 2}, {"dp": 2, "fsdp": 2}, {"dp": 2, "ddp": 2}])
+    roles = {
+        "dp": sw.FSDP("dp", bucket_bytes=choose.choice([0, 300]), keep_gathered=choose.random() < 0.5),
+        "fsdp": sw.FSDP("fsdp"),
+        "ddp": sw.DataParallel("ddp"),
+        "tp": sw.TensorParallel("tp", random_layouts(Routed(), seed), choose.random() < 0.5),
+    }
+    steps = ["|".join("".join(choose.choices("abcwv", k=choose.randrange(4))) for _ in "abcd") for _ in "abc"]
+
+    def work(mesh):
+        train(mesh, *twins(mesh, [roles[axis] for axis in axes]), steps, is_eager=seed % 2 == 1)
 
     on_ranks(axes, work)
 
