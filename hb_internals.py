@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import patches
+from .patches.python import replaced
 
 # For torch_internals
 
@@ -14,6 +14,8 @@ _aten: Any = torch.ops.aten
 
 READ_SCALAR = _aten._local_scalar_dense.default
 ASSERTIONS = (_aten._assert_async.default, _aten._assert_async.msg)
+CTC_LOSS, CTC_LOSS_BACKWARD = _aten._ctc_loss, _aten._ctc_loss_backward
+UNIQUE_WITH_COUNTS = _aten._unique2.default
 CAST = _aten._to_copy.default
 RESHAPES = (_aten.view.default, _aten._unsafe_view.default, _aten._reshape_alias.default)
 MASKED_WRITES = (_aten.index_put.default, _aten.index_put_.default, _aten._index_put_impl_.default)
@@ -22,6 +24,12 @@ MASKED_WRITES = (_aten.index_put.default, _aten.index_put_.default, _aten._index
 def is_decided(environment: Any, expression: Any) -> bool:
     """Whether a ShapeEnv knows the expression's value with no guard."""
     return environment._maybe_evaluate_static(expression) is not None
+
+
+def is_statically_true(condition: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
 
 
 def watch_decisions(environment: Any, decide: Callable[..., Any], require: Callable[..., bool]) -> None:
@@ -59,7 +67,7 @@ def allowing_new_sizes(environment: Any) -> Iterator[None]:
 
 def is_read_by_literal(error: Exception) -> bool:
     """Whether it may be `torch.tensor` that has tried to read a fake in a list."""
-    return "data is not allocated" in str(error)
+    return any(text in str(error) for text in ("data is not allocated", "len() of a 0-d tensor"))
 
 
 # For patches
@@ -69,4 +77,4 @@ def replaced_fake_methods(**methods: Callable[..., Any]) -> AbstractContextManag
     """Give fake tensors these special methods."""
     from torch._subclasses.fake_tensor import FakeTensor
 
-    return patches._replaced(FakeTensor, **methods)
+    return replaced(FakeTensor, **methods)

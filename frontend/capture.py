@@ -190,8 +190,8 @@ class Capturer:
             return Known.AT_RUN_TIME
         return Known.BY_GUESS if example.is_meta else Known.FROM_INPUTS
 
-    def add_precomputed(self, value: Traced, example: torch.Tensor) -> int:
-        item = CapturedInput(f"<value {len(self.inputs)}>", "input", example)
+    def add_precomputed(self, value: Traced, example: torch.Tensor, name: str) -> int:
+        item = CapturedInput(name, "input", example)
         self._add_input(item, "None", list(value.shape), list(value.strides))
         self.tracer.trace.inputs[-1] = self.tracer.input_memories[-1].value = value
         return len(self.inputs) - 1

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import hb_internals
 from .. import torch_internals as internals
 
 
@@ -27,4 +28,37 @@ def _unique(*arguments: Any, **options: Any) -> Any:
     raise internals.SHAPE_DEPENDENT[0](internals.UNIQUE)
 
 
-FAKE_KERNELS: dict[Any, Callable[..., Any]] = {internals.GROUPED_MM: _grouped_mm, internals.UNIQUE: _unique}
+def _ctc_loss(log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, *options: Any) -> Any:
+    """The losses, and for backward a table with a column for each state of the longest target."""
+    if isinstance(lengths, Tensor):
+        raise internals.SHAPE_DEPENDENT[0](hb_internals.CTC_LOSS.Tensor)
+    return _ctc_results(log_probs, 2 * max(lengths, default=0) + 1)
+
+
+def _ctc_loss_with_new_size(log_probs: Any, *arguments: Any) -> Any:
+    torch._check((states := log_probs.fake_mode.shape_env.create_unbacked_symint()) >= 1)
+    return _ctc_results(log_probs, states)
+
+
+def _ctc_results(log_probs: Tensor, states: Any) -> tuple[Tensor, Tensor]:
+    frames, batch, _ = log_probs.shape
+    return log_probs.new_empty(batch), log_probs.new_empty(batch, frames, states)
+
+
+def _ctc_loss_backward(grad: Tensor, log_probs: Tensor, *arguments: Any) -> Tensor:
+    return log_probs.new_empty(log_probs.shape)
+
+
+FAKE_KERNELS: dict[Any, Callable[..., Any]] = {
+    internals.GROUPED_MM: _grouped_mm,
+    internals.UNIQUE: _unique,
+    **dict.fromkeys((hb_internals.CTC_LOSS.default, hb_internals.CTC_LOSS.Tensor), _ctc_loss),
+    **dict.fromkeys(
+        (hb_internals.CTC_LOSS_BACKWARD.default, hb_internals.CTC_LOSS_BACKWARD.Tensor), _ctc_loss_backward
+    ),
+}
+# For the ops whose shapes depend on values, once they may have new symbols.
+KERNELS_WITH_NEW_SIZES: dict[Any, Callable[..., Any]] = {
+    hb_internals.CTC_LOSS.Tensor: _ctc_loss_with_new_size,
+    internals.UNIQUE: lambda *args, **kwargs: hb_internals.UNIQUE_WITH_COUNTS(*args, **kwargs)[:2],
+}

@@ -18,7 +18,7 @@ from ..dialects.attributes import Origin
 from ..errors import ShardwrightError
 from . import schemas
 from .errors import EagerError, EagerIndexError, located, refusal, value_dependence
-from .fake_kernels import FAKE_KERNELS
+from .fake_kernels import FAKE_KERNELS, KERNELS_WITH_NEW_SIZES
 from .trace import AFTER, CAPTURE_SEED, WRITE_VIEW, AtenCall, Trace, Traced, aten
 
 _SAME_VALUE = (aten.detach.default, aten.alias.default)
@@ -272,7 +272,7 @@ class Tracer(internals.TorchDispatchMode):
 
     def _run(self, func: Any, args: Any, kwargs: Any, is_dynamic: bool = False) -> Any:
         try:
-            return (func if is_dynamic else FAKE_KERNELS.get(func) or func)(*args, **kwargs)
+            return (KERNELS_WITH_NEW_SIZES if is_dynamic else FAKE_KERNELS).get(func, func)(*args, **kwargs)
         except ShardwrightError:
             raise
         except internals.SHAPE_DEPENDENT:

@@ -27,7 +27,7 @@ from ...frontend.python.state import Transparent
 from ...frontend.python.watch import is_capturing
 from ...frontend.symbolic import History
 from ...frontend.trace import CAPTURE_SEED, late_origin
-from ...frontend.values.guard import SeenOutcomes, ValueGuard
+from ...frontend.values.guard import SeenOutcomes, ValueGuard, repeating_draws, take_draws
 from ...runtime.comm.random_state import share_random_state
 from ...runtime.ops.checks import FailedCheck, failed_check
 from ...runtime.tensors.dtensors import layout_of
@@ -168,28 +168,24 @@ class Compiled(Transparent):
         if found is None:
             return self._run_eagerly(args, kwargs)
         program, match = found
-        if self._history.draws and isinstance(program.guard, ValueGuard) and program.guard.draws:
-            torch.set_rng_state(match[2][-1])
+        if self._history.draws:
+            take_draws(program.guard, match[0])
         try:
             return program(match, args, kwargs)
         except Exception as error:
             if (failure := failed_check(error)) is None:
                 raise
-        return self._after_failed_check(failure, program, args, kwargs)
+        return self._after_failed_check(failure, program, match, args, kwargs)
 
     def _after_failed_check(
-        self, failure: FailedCheck, program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, failure: FailedCheck, program: Program, match: Match, args: Any, kwargs: Any
     ) -> Any:
         """Raise the program's own error, by tracing the branch that raises. The call has had no effect."""
         target = replace(program.capture.target, failing_check=failure.label)
+        history = History(has_late_symbols=True, conversions=self._history.conversions)
         try:
-            capture(
-                target,
-                args,
-                kwargs,
-                History(has_late_symbols=True, conversions=self._history.conversions),
-                "none",
-            )
+            with repeating_draws(program.guard, match[0]):
+                capture(target, args, kwargs, history, "none")
         except UntraceableError:
             raise failure from None
         # Something has caught the error, so this was no mere check.

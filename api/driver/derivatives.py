@@ -25,6 +25,7 @@ from ...frontend.derivative import (
     with_totals,
 )
 from ...frontend.python.guards import Match, autocast_state
+from ...frontend.values.guard import repeating_draws
 from ...runtime.step.autograd import Executable, Sizes
 from ...runtime.step.observers import Gradients, Upstream
 from ..ranks.facts import digest
@@ -105,6 +106,7 @@ class Derivatives:
             if call.overwritten is not None:
                 modes.enter_context(call.overwritten.undone((args, kwargs)))
             modes.enter_context(torch.enable_grad())
+            modes.enter_context(repeating_draws(self._capture.guard, call.given))
             for kind, (is_on, dtype) in zip(("cpu", "cuda"), self._autocast):
                 modes.enter_context(torch.autocast(kind, dtype, enabled=is_on))
             self._require_repeatable(self._capture.guard(args, kwargs), call.sizes)

@@ -191,3 +191,11 @@ def is_only_shown(frame: FrameType) -> bool:
 def is_passed_to_check(frame: FrameType) -> bool:
     """Whether what `frame` is computing goes to a function such as `torch._check`."""
     return _CHECKS.fullmatch(_receiver(frame)) is not None
+
+
+def is_updating_item(frame: FrameType) -> bool:
+    """Whether `frame` is at the end of a statement such as `x[index] += y`."""
+    code = _code_of(frame.f_code)
+    steps = code.steps[max(0, (index := code.running(frame)) - 3) : index + 1]
+    is_store = [step.opname for step in steps] == ["BINARY_OP", "SWAP", "SWAP", "STORE_SUBSCR"]
+    return is_store and steps[0].argrepr.endswith("=")

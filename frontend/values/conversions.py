@@ -29,6 +29,7 @@ PLAIN_TYPES[RowList] = list
 # A builtin and the name of the Python module that calls it, or else this.
 Conversion = tuple[str, str]
 BY_TORCH: Conversion = ("torch", "")
+_FROM_DATA = (torch.tensor, torch.as_tensor)
 _TRACED = (internals.FakeTensor, torch.SymInt, torch.SymFloat)
 
 
@@ -128,7 +129,7 @@ class _TorchConversions(TorchFunctionMode):
         for argument in (*args, *kwargs.values()):
             for item in argument if type(argument) in (list, tuple) else (argument,):
                 filled(item)
-        if func in (torch.tensor, torch.as_tensor):
+        if func in _FROM_DATA:
             return _from_numbers(func, args, kwargs)
         return read_item(*args) if func is Tensor.__getitem__ else func(*args, **kwargs)
 

@@ -1,6 +1,7 @@
 """The guard of a capture that has read values, and the count of the outcomes that its reads have had."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -31,14 +32,14 @@ class LineOutcome(NamedTuple):
 
 @dataclass(frozen=True)
 class ValueGuard:
-    """A `Guard` that goes on from `static` to compute values. It has no effect, even if it `draws`.
+    """A `Guard` that goes on from `static` to compute values. It has no effect, even if it draws.
 
-    The last object of a match is then the state in which its draws leave the host's generator.
+    The tensor of a match at `generator_slot` then holds the host generator's states before and after.
     """
 
     static: Guard
     compute: Callable[..., tuple[int, ...] | None]
-    draws: bool
+    generator_slot: int | None
     outcomes: Mapping[Origin, LineOutcome]
     # Gives a guard that ignores numbers, shapes and values.
     loosened: Callable[[], Any]
@@ -47,11 +48,12 @@ class ValueGuard:
         if (match := self.static(args, kwargs)) is None:
             return None
         tensors, sizes, objects = match
-        before = torch.get_rng_state() if self.draws else None
+        before = torch.get_rng_state() if self.generator_slot is not None else None
         try:
             with torch.no_grad(), internals.without_autocast():
                 sizes = self.compute(tensors, sizes)
-            objects = objects if before is None else (*objects, torch.get_rng_state())
+            if before is not None and self.generator_slot is not None:
+                tensors[self.generator_slot] = torch.cat([before, torch.get_rng_state()])
         except (RuntimeError, LookupError, ValueError, ArithmeticError):
             # Tracing will meet the same error at the user's line.
             return None
@@ -59,6 +61,24 @@ class ValueGuard:
             if before is not None:
                 torch.set_rng_state(before)
         return None if sizes is None else (tensors, sizes, objects)
+
+
+def _set_generator(guard: Guard, tensors: Sequence[torch.Tensor], moment: int) -> None:
+    if isinstance(guard, ValueGuard) and guard.generator_slot is not None:
+        torch.set_rng_state(tensors[guard.generator_slot].chunk(2)[moment].clone())
+
+
+def take_draws(guard: Guard, tensors: Sequence[torch.Tensor]) -> None:
+    """Advance the host's generator past the draws of the match that has these tensors."""
+    _set_generator(guard, tensors, 1)
+
+
+@contextmanager
+def repeating_draws(guard: Guard, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """A context in which the host's generator is as it was for the match that has these tensors."""
+    with torch.random.fork_rng(devices=[]):
+        _set_generator(guard, tensors, 0)
+        yield
 
 
 @dataclass

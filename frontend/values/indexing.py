@@ -1,12 +1,18 @@
 """Python's indexing of tensors under tracing, where torch's own would fix a value or ask for a count."""
 
+import math
+import operator
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import torch_internals as internals
-from ..trace import aten
+from ..trace import Traced, aten
+from ..tracer import Tracer
+from . import branches
 from .masks import is_mask
 
 _read_as_usual, _write_as_usual = Tensor.__getitem__, Tensor.__setitem__
@@ -51,7 +57,7 @@ def _is_whole_slice(item: object) -> bool:
     return isinstance(item, slice) and item.start is item.stop is item.step is None
 
 
-def write_item(x: Tensor, index: Any, value: Any) -> None:
+def _write_item(x: Tensor, index: Any, value: Any) -> None:
     """`x[index] = value`. Where a mask's rows all get the same, that is a `where`, also in backward."""
     is_alike = isinstance(value, internals.FakeTensor) and (value.dtype, value.device) == (x.dtype, x.device)
     is_number = type(value) in (bool, int, float, torch.SymInt, torch.SymFloat)
@@ -77,3 +83,45 @@ def _is_one_row(value: Tensor, row: torch.Size) -> bool:
     if not all(type(size) is int and size == 1 for size in leading):
         return False
     return all(size == full or size == 1 for size, full in zip(value.shape[::-1], row[::-1]))
+
+
+class ItemWrites:
+    """The special methods with which fakes write by a mask. `x[mask] += row` needs no count either."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        # The last `+=` or its like: the tensor, what it held before, the operation and the other operand.
+        self._update: tuple[Tensor, Traced, Callable[..., Any], Any] | None = None
+
+        def write(x: Tensor, index: Any, value: Any) -> None:
+            if not (branches.is_updating_item(sys._getframe(1)) and self._write_update(x, index, value)):
+                _write_item(x, index, value)
+
+        self.methods = {f"__i{name}__": self._noting(name) for name in ("add", "sub", "mul", "truediv")}
+        self.methods["__setitem__"] = write
+
+    def _noting(self, name: str) -> Callable[..., Any]:
+        usual = getattr(Tensor, f"__i{name}__")
+
+        def update(x: Tensor, other: Any) -> Any:
+            if self._tracer.knows(x):
+                self._update = x, self._tracer.alias(x).value, getattr(operator, name), other
+            return usual(x, other)
+
+        return update
+
+    def _write_update(self, x: Tensor, index: Any, value: Any) -> bool:
+        """Apply the last update to all of `x` and keep the masked part, if that gives the same gradients."""
+        if self._update is None or self._update[0] is not value or (found := _lone_mask(x, index)) is None:
+            return False
+        (_, before, operation, other), (mask, first) = self._update, found
+        if before.call is None or before.call.arguments[0] is not self._tracer.alias(x).value:
+            return False
+        row = x.shape[first + mask.dim() :]
+        if type(other) is internals.FakeTensor:
+            is_harmless = operation in (operator.add, operator.sub) and other.dim() <= len(row)
+        else:
+            is_harmless = type(other) in (int, float) and math.isfinite(other) and other != 0
+        if is_harmless:
+            x.copy_(torch.where(mask[(..., *[None] * len(row))], operation(x, other), x))
+        return is_harmless

@@ -1,6 +1,7 @@
 """Ops that select by a mask, as ops whose shapes follow from one count, or need none."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,11 @@ from torch import Tensor
 from ... import hb_internals
 from ..trace import aten
 from ..tracer import Tracer
+
+
+def _is_surely(condition: Any) -> bool:
+    """Whether it holds for all values of the symbols, which takes no guard."""
+    return condition if type(condition) is bool else hb_internals.is_statically_true(condition)
 
 
 def is_mask(index: object) -> bool:
@@ -26,6 +32,8 @@ class MaskedOps:
             aten.nonzero.default: self._nonzero,
             aten.index.Tensor: self._index,
             aten.masked_select.default: self._masked_select,
+            aten.masked_scatter.default: self._masked_scatter,
+            aten.masked_scatter_backward.default: self._masked_scatter_backward,
             aten.repeat_interleave.Tensor: self._repeat_interleave,
             **dict.fromkeys(hb_internals.MASKED_WRITES, self._index_put),
         }
@@ -66,6 +74,43 @@ class MaskedOps:
         shape = list(torch.broadcast_shapes(x.shape, mask.shape)) or [1]
         x, mask = (self._call(aten.expand.default, tensor, shape) for tensor in (x, mask))
         return self._call(aten.index.Tensor, x, [mask])
+
+    def _turns(self, x: Tensor, mask: Tensor, source_shape: Sequence[Any]) -> Tensor | None:
+        """For each row of `x`, which row of the source it gets, counting from 1, or 0 for none.
+
+        It is None unless the mask takes whole rows and the source is made of such.
+        """
+        if mask.dtype != torch.bool or not 0 < mask.dim() <= x.dim() or min(x.dim(), len(source_shape)) < 2:
+            return None
+        takes_rows = _is_surely(mask.size(-1) == 1) or _is_surely(mask.stride(-1) == 0)
+        if not takes_rows or not _is_surely(source_shape[-1] == x.size(-1)):
+            return None
+        if torch.broadcast_shapes(x.shape, mask.shape) != x.shape:
+            return None
+        rows = self._call(aten.expand.default, self._call(aten.select.int, mask, -1, 0), list(x.shape[:-1]))
+        rows = self._viewed(rows, [rows.numel()])
+        return self._call(aten.mul.Tensor, self._call(aten.cumsum.default, rows, 0), rows)
+
+    def _viewed(self, x: Tensor, shape: Sequence[Any]) -> Tensor:
+        dense = self._call(aten.clone.default, x, memory_format=torch.contiguous_format)
+        return self._call(aten.view.default, dense, list(shape))
+
+    def _masked_scatter(self, op: Any, x: Tensor, mask: Tensor, source: Tensor) -> Any:
+        """As a lookup of rows, which can be split by columns and is far quicker than one of elements."""
+        if source.dtype != x.dtype or (turns := self._turns(x, mask, source.shape)) is None:
+            return NotImplemented
+        rows = self._viewed(source, [math.prod(source.shape[:-1]), x.size(-1)])
+        rows = self._call(aten.cat.default, [self._call(aten.new_zeros.default, rows, [1, x.size(-1)]), rows])
+        found = self._viewed(self._call(aten.index_select.default, rows, 0, turns), x.shape)
+        return self._viewed(self._call(aten.where.self, mask, found, x), x.shape)
+
+    def _masked_scatter_backward(self, op: Any, grad: Tensor, mask: Tensor, shape: Sequence[Any]) -> Any:
+        if (turns := self._turns(grad, mask, shape)) is None:
+            return NotImplemented
+        count, width = math.prod(shape[:-1]), grad.size(-1)
+        zeros = self._call(aten.new_zeros.default, grad, [count + 1, width])
+        rows = self._call(aten.index_put.default, zeros, [turns], self._viewed(grad, [turns.size(0), width]))
+        return self._viewed(self._call(aten.split_with_sizes.default, rows, [1, count])[1], shape)
 
     def _repeat_interleave(self, op: Any, repeats: Tensor, output_size: Any = None) -> Any:
         if output_size is not None:

@@ -29,7 +29,7 @@ from ..trace import CHECK, AtenCall, Traced, aten, certain_outcome
 from ..tracer import Tracer
 from . import branches, conversions
 from .guard import MAX_OUTCOMES, LineOutcome, ValueGuard
-from .indexing import write_item
+from .indexing import ItemWrites
 from .late import LateNumbers
 from .masks import MaskedOps
 from .replay import Replay
@@ -50,7 +50,7 @@ class Inputs(Protocol):
 
     def known_of_input(self, value: Traced) -> Known: ...
 
-    def add_precomputed(self, value: Traced, example: Tensor) -> int:
+    def add_precomputed(self, value: Traced, example: Tensor, name: str) -> int:
         """Make `value` an input that the guard computes, and give its index."""
         ...
 
@@ -75,6 +75,7 @@ class ValueReader:
         self._symbol_origins: dict[Any, Origin] = {}
         self._precomputed: dict[int, Traced] = {}
         self._random_branches = 0
+        self._generator_slot: int | None = None
         self._is_watching_decisions = False
         # The frame from which the program was called.
         self.frame: FrameType | None = None
@@ -164,6 +165,9 @@ class ValueReader:
             yield
         except (RuntimeError, IndexError) as error:
             raise self._tracer.eager_error(error) from error
+        if replay.draws and self._generator_slot is None:
+            state = replay.generator_state
+            self._generator_slot = self._inputs.add_precomputed(Traced.like(state), state, "<generator>")
         for call in replay.draws[drawn:]:
             for result in filter(None, call.results):
                 self._precompute(result)
@@ -173,8 +177,13 @@ class ValueReader:
 
     def _precompute(self, value: Traced) -> None:
         if value.call is not None and value not in self._precomputed.values():
-            example = self._replay.value(self._replay.name(value))
-            self._precomputed[self._inputs.add_precomputed(value, example)] = value
+            self._add_input(value, self._replay.value(self._replay.name(value)))
+
+    def _add_input(self, value: Traced, example: Tensor) -> None:
+        # A derivative gets the inputs of the same name from the call that it repeats.
+        phase = "" if self._tracer.calls is self._tracer.trace.forward else " of backward"
+        name = f"<value {len(self._precomputed)}{phase}>"
+        self._precomputed[self._inputs.add_precomputed(value, example, name)] = value
 
     def _may_change(self, found: Any, group: str) -> bool:
         """Whether a number has changed, or its `group` has: the list that it is a part of."""
@@ -283,7 +292,7 @@ class ValueReader:
                 texts = [f"{name}.size({dim})" for dim in range(result.dim())]
                 shape = [self._integer(text, size, text) for text, size in zip(texts, result.shape)]
                 result = Traced(tuple(shape), (*internals.dense_strides(shape),), result.dtype, result.device)
-                self._precomputed[self._inputs.add_precomputed(result, self._replay.value(name))] = result
+                self._add_input(result, self._replay.value(name))
                 self._replay.bind(result, f"{name}.contiguous()")
             elif result is not None:
                 raise value_dependence(self._locate())
@@ -437,11 +446,11 @@ class ValueReader:
         def is_shown(frame: FrameType) -> bool:
             return self.has_failed or (acts_for_program(frame) and branches.is_only_shown(frame))
 
-        def repr_of(tensor: Tensor) -> str:
+        def format_as_repr(tensor: Tensor) -> str:
             is_marked = is_shown(sys._getframe(1)) and self._tracer.knows(tensor)
             return self.texts.marker(self._tracer.read(tensor), None) if is_marked else plain_repr(tensor)
 
-        def format_of(tensor: Tensor, spec: str) -> str:
+        def format_tensor(tensor: Tensor, spec: str) -> str:
             if is_shown(frame := sys._getframe(1)) and self._tracer.knows(tensor):
                 return self.texts.marker(self._tracer.read(tensor), spec)
             if tensor.dim() or not acts_for_program(frame):
@@ -449,9 +458,9 @@ class ValueReader:
             return format(_plain(tensor.item()), spec)
 
         methods = {
-            "__repr__": repr_of,
-            "__format__": format_of,
-            "__setitem__": write_item,
+            "__repr__": format_as_repr,
+            "__format__": format_tensor,
+            **ItemWrites(self._tracer).methods,
         }
         with contextlib.ExitStack() as stack:
             stack.enter_context(hb_internals.replaced_fake_methods(**methods))
@@ -520,7 +529,7 @@ class ValueReader:
             origin: LineOutcome(tuple(self._fixed.get(origin, ())), frozenset(conditions.get(origin, ())))
             for origin in (*self._fixed, *conditions)
         }
-        return ValueGuard(static, compute, bool(self._replay.draws), outcomes, guards.finish_loosely)
+        return ValueGuard(static, compute, self._generator_slot, outcomes, guards.finish_loosely)
 
     def _remove_precomputed(self) -> None:
         """Make the calls that gave inputs, and any that repeat their draws, read those inputs."""

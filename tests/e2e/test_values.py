@@ -80,7 +80,7 @@ def written_rows(m, x, mask):
 def added_rows(m, x, mask):
     hidden = m.lin(x)
     hidden[mask] += m.a.bias
-    hidden[~mask] *= 2
+    hidden[~mask] *= m.b.bias
     return hidden
 
 
@@ -154,6 +154,9 @@ OTHER_SHAPES = {
     "int": lambda m, x, mask: (
         m.lin(x)[: int(mask.sum())] * float(mask.sum()) + int(mask.float().mean().item() * 9)
     ),
+    "ctc": lambda m, x, mask: F.ctc_loss(
+        m.lin(x).log_softmax(1)[:, None], torch.arange(1, 7)[mask], torch.tensor([6]), mask.sum()[None]
+    ),
     "arange": lambda m, x, mask: m.lin(x)[torch.arange(mask.sum())],
 }
 
@@ -170,12 +173,15 @@ def write_one_row(m, x):
     hidden[mask] = m.a.bias
     hidden[..., hidden[0] > 0.3] = m.b.bias[0]
     hidden[hidden < -0.5] = 0
-    return hidden
+    hidden[~mask] -= m.b.bias
+    hidden[hidden > 0.2] *= 3
+    return hidden.masked_scatter(mask[:, None].expand_as(hidden), m.a(x))
 
 
-def test_a_masked_write_of_one_row_has_static_shapes():
+def test_masked_writes_have_static_shapes():
     assert compiles_for(write_one_row, [2, 3]) == 1
-    assert "bind_size" not in sw.explain(Net(write_one_row), example_inputs=rows(0, 2)).ir("import")
+    ir = sw.explain(Net(write_one_row), example_inputs=rows(0, 2)).ir("import")
+    assert "bind_size" not in ir and "masked_scatter" not in ir
 
 
 LISTS = {
@@ -564,15 +570,26 @@ def test_explain_and_check(body):
         assert report.eager == []
 
 
-@pytest.mark.parametrize("mask", [ahead, late])
-def test_double_backward(mask):
-    eager = Net(lambda m, x: m.a(m.lin(x)[mask(m, x)]).sin().sum())
+@pytest.mark.parametrize("body", [*ON_RANKS[:2], dropping(2)])
+def test_double_backward(body):
+    eager = Net(lambda m, x: body(m, x).sin().sum())
     model = sw.compile(copy.deepcopy(eager))
     for count in (3, 4):
         for net in (model, eager):
             x = rows(0, count).requires_grad_()
+            torch.manual_seed(count)
             torch.autograd.grad(net(x), x, create_graph=True)[0].square().sum().backward()
         assert_same_gradients(model, eager)
+
+
+def test_sizes_that_are_bound_at_run_time_print_and_parse():
+    from shardwright.dialects.parser import parse_module
+
+    body = lambda m, x: asserts(hidden := distinct(m, x, late(m, x))) or hidden[late(m, x)]  # noqa: E731
+    report = sw.explain(Net(body), {"tp": 2}, sw.Auto(), example_inputs=rows(0, 3), kernels="triton")
+    for stage in ("import", "final"):
+        assert all(text in report.ir(stage) for text in ("sw.bind_size", "sw.check", "binds = "))
+        parse_module(report.ir(stage)).verify()
 
 
 # Transformers

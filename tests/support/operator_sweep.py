@@ -60,6 +60,7 @@ def observe(module):
     trained = [output for output in outputs if output.requires_grad]
     if trained:
         torch.autograd.backward(trained, [torch.randn(t.shape, generator=generator).to(t) for t in trained])
+    outputs = [output.to_dense() if output.layout != torch.strided else output for output in outputs]
     return [*outputs, *(whole(parameter.grad) for parameter in module.parameters()), *module.buffers()]
 
 
@@ -70,7 +71,7 @@ def samples_of(name, count, device):
 
 
 def verdict(mesh, name, index, sample, fullgraph=True):
-    """ "right", "eager" if right by the fallback, "refused" with an error, "wrong", or None if eager cannot run it either."""
+    """ "right", "eager" if right by the fallback, "refused", "wrong", or None if eager cannot run it."""
     try:
         module = Call(OPERATORS[name].op, sample)
         expected = observe(copy.deepcopy(module))

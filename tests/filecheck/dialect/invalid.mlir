@@ -128,3 +128,29 @@ sw.func @wrong_owner mesh(dp = 2) {version = 2, plan = [{axis = "dp", role = "fs
     %a: !sw.tensor<f32[4@dp]> param, %b: !sw.tensor<f32[4@dp]> param) {
   %y = sw.all_gather %a {axes = ["dp"], to = [<f32[4]>], purpose = "parameter", of = ["b"]} : !sw.tensor<f32[4]>
 }
+
+// -----
+// CHECK: sw.iota: it uses the size n above the op that binds it
+sw.func @size_before_its_value (%count: !sw.tensor<i64[]>) {
+  %y = sw.iota {type = <i64[n]>} : !sw.tensor<i64[n]>
+  sw.bind_size %count {symbol = "n"}
+}
+
+// -----
+// CHECK: sw.bind_size: it binds n, which must be bound once, and in forward
+sw.func @size_bound_twice (%count: !sw.tensor<i64[]>) {
+  sw.bind_size %count {symbol = "n"}
+  sw.bind_size %count {symbol = "n"}
+}
+
+// -----
+// CHECK: sw.bind_size: it is not linear in what is still partial over 'tp'
+sw.func @size_of_a_pending_sum mesh(tp = 2) (%count: !sw.tensor<i64[] partial[tp]>) {
+  sw.bind_size %count {symbol = "n"}
+}
+
+// -----
+// CHECK: an argument has the size n, which is bound only when the function runs
+sw.func @argument_of_a_bound_size (%count: !sw.tensor<i64[]>, %x: !sw.tensor<f32[n]>) {
+  sw.bind_size %count {symbol = "n"}
+}
