@@ -10,6 +10,7 @@ import torch
 
 from ... import torch_internals as internals
 from .effects import reachable
+from .floats import VaryingFloat, fixed
 from .numbers import SYMBOLIC, expects_unhashable, plain_number
 from .places import Place
 from .state import PythonState
@@ -20,7 +21,7 @@ _REMEDY = "Remove the cache, or keep the result in a buffer."
 def _specialized(value: Any) -> Any:
     if type(value) in (tuple, torch.Size):
         return type(value)(map(_specialized, value))  # pyright: ignore[reportArgumentType]
-    return plain_number(value) if type(value) in SYMBOLIC else value
+    return plain_number(value) if type(value) in SYMBOLIC else fixed(value)
 
 
 def _holds(value: object, kinds: tuple[type, ...], state: PythonState) -> bool:
@@ -58,7 +59,7 @@ def _call_untraced(
         if cached.cache_info().misses == misses:
             return result
         has_drawn = not torch.equal(generator, torch.get_rng_state())
-    if has_drawn or _holds(result, (internals.FakeTensor, *SYMBOLIC), state):
+    if has_drawn or _holds(result, (internals.FakeTensor, VaryingFloat, *SYMBOLIC), state):
         cached.cache_clear()
         what = "random numbers" if has_drawn else "a value that is computed from the model's state"
         raise state.refusal(f"the cache of {name} would keep {what}.", _REMEDY)

@@ -8,9 +8,11 @@ import torch
 
 from ..origins import acts_for_program
 from .bytecode import code_info
+from .floats import VaryingFloat
 
 PLAIN_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 SYMBOLIC = tuple(PLAIN_TYPES)
+PLAIN_TYPES[VaryingFloat] = float
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _AS_TEXT = ("__repr__", "__str__", "__format__")
 _AS_PLAIN = (*_AS_TEXT, "__hash__")

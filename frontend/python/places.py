@@ -11,6 +11,8 @@ class Place(NamedTuple):
     is_argument: bool = False
     # Whether it lies inside an object that is no module, container or dataclass, such as a cache.
     is_held: bool = False
+    # Whether the program would see a symbol that is put in its place.
+    is_replaceable: bool = True
 
     def at(self, source: str, path: str) -> "Place":
         return self._replace(source=source, path=path.lstrip("."))

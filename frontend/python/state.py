@@ -4,12 +4,9 @@ Arguments are walked whole. A module's attributes, globals, closures and class a
 walked when running code first mentions them, so state that the program never reads is not guarded.
 """
 
-import argparse
-import array
 import collections
 import contextlib
 import contextvars
-import dataclasses
 import functools
 import logging
 import operator
@@ -17,7 +14,7 @@ import re
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,26 +28,24 @@ from ..errors import refusal
 from ..origins import is_library
 from ..symbolic import Symbols
 from . import ambient, kinds
+from .closures import Closures
+from .containers import Containers
+from .floats import Floats, VaryingFloat, may_vary
 from .guards import BY_VALUE, UNIQUE, GuardWriter
 from .namespaces import Namespaces
 from .places import Place
-from .snapshots import CONTEXT, ITEMS, MISSING, SLOTS, Entries, Items, slot_names
+from .snapshots import CONTEXT, ITEMS, Entries, Items, slot_names
 from .stand_ins import CacheStandIn, Tripwire
+from .treatment import (
+    Transparent,
+    is_array,
+    is_compared_by_identity,
+    is_opaque,
+    is_plain_container,
+    rebuilt_tuple,
+)
 
-# A longer container of plain values is guarded by one comparison.
-_MAX_ITEM_GUARDS = 32
-_PLAIN = (type(None), bool, int, float, str)
-_RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
-_RECORDS += (torch.distributions.Distribution, threading.local)
-_WALKED = (torch.Tensor, tuple, list, dict, set, collections.deque, types.MethodType, types.CellType)
-_WALKED += (functools.partial, weakref.ref, bytearray, array.array, *_RECORDS)
-_CODE = (nn.Module, type, types.ModuleType, staticmethod, classmethod, property)
-
-
-class Transparent:
-    """A wrapper that does nothing under capture but call what it wraps, which may be in `wrapped`."""
-
-    wrapped: Any = None
+__all__ = ["PythonState", "Transparent", "is_plain_container", "rebuilt_tuple"]
 
 
 class PythonState:
@@ -81,9 +76,12 @@ class PythonState:
         self.known: dict[int, tuple[object, str]] = {}
         self.held: set[int] = set()
         self._replacements: dict[int, object] = {}
-        self._functions: dict[types.CodeType, list[tuple[types.FunctionType, Place]]] = {}
-        self._called: dict[types.CodeType, frozenset[str]] = {}
-        self.namespaces = Namespaces(self.guards, self.snapshots, self.visit, self._watch)
+        self._containers = Containers(self.guards, self.snapshots, self.known, self.held, self.visit)
+        self.namespaces = Namespaces(self.guards, self.snapshots, self.visit, self._containers.watch)
+        self._closures = Closures(
+            self.guards, self._containers, self.namespaces, self.visit, self._refusal_of
+        )
+        self.floats = Floats(self.guards, symbols, self.known, self._input_for, locate)
         self._ambient = ambient.process_state()
 
     @property
@@ -94,12 +92,12 @@ class PythonState:
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """Stop watching, since what the walk itself reads and calls is not the program's."""
-        self.is_busy = True
+        was_busy, self.is_busy = self.is_busy, True
         try:
             with patches.profile_hook(None):
                 yield
         finally:
-            self.is_busy = False
+            self.is_busy = was_busy
 
     def refusal(self, cause: str, remedy: str) -> CaptureError:
         return refusal(cause, self.locate(), remedy)
@@ -109,6 +107,7 @@ class PythonState:
         return (kept.name for kept in self._ambient if kept.read() != kept.before)
 
     def restore(self) -> None:
+        self.floats.finish()
         for snapshot in reversed(self.snapshots.values()):
             snapshot.restore()
         for kept in self._ambient:
@@ -118,7 +117,7 @@ class PythonState:
     def visit(self, value: Any, place: Place, only_appended: bool = False) -> Any:
         """Guard `value`, and return what the program sees in its place."""
         guards = self.guards
-        if type(value) in (Tripwire, CacheStandIn):
+        if type(value) in (Tripwire, CacheStandIn, VaryingFloat):
             return value
         if type(value) in weakref.ProxyTypes:
             return self._tripwire(value, place)
@@ -126,8 +125,10 @@ class PythonState:
             guards.require_identity(place.source, value)
             self._visit_subclass(value, place._replace(source=guards.constant(value)))
             return value
-        if type(value) is int:
+        if type(value) is int and place.is_replaceable:
             return self._visit_integer(value, place)
+        if may_vary(value) and place.is_replaceable:
+            return self.floats.visit(value, place)
         if isinstance(value, BY_VALUE) or (
             type(value).__module__ == "numpy" and not hasattr(value, "__len__") and not callable(value)
         ):
@@ -137,11 +138,11 @@ class PythonState:
         if id(value) in self.known and not isinstance(value, tuple | types.MethodType):
             guards.lines.append(f"if {place.source} is not {self.known[id(value)][1]}: return None")
             if isinstance(items := self.snapshots.get(id(value)), Items) and not only_appended:
-                self._visit_items(items, place._replace(source=items.source))
+                self._containers.visit_items(items, place._replace(source=items.source))
             return self._replacements.get(id(value), value)
-        if self._is_opaque(value):
+        if is_opaque(value):
             return self._tripwire(value, place)
-        if self._is_compared_by_identity(value):
+        if is_compared_by_identity(value):
             guards.require_identity(place.source, value)
             self.known[id(value)] = value, guards.constant(value)
             self._visit_fixed(value, place._replace(source=guards.constant(value)))
@@ -169,17 +170,10 @@ class PythonState:
             self.guards.require(f"type({place.source}) is int")
         return replacement
 
-    def _is_opaque(self, value: Any) -> bool:
-        if isinstance(value, _WALKED):
-            return kinds.is_keyed_by_tensors(value)
-        if _is_method_of_container(value):
-            return self._is_opaque(value.__self__)
-        if isinstance(value, (*_CODE, types.FunctionType, contextvars.ContextVar)) or _is_array(value):
-            return False
-        if type(value) is types.MappingProxyType:
-            return not _are_plain(value.values())
-        is_followed = type(value) is kinds.CACHED_FUNCTION or isinstance(value, Transparent)
-        return not (is_followed or kinds.is_inert(value) or kinds.keeps_state_in_attributes(value))
+    def _input_for(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+        """The fake for a tensor that the guard makes, which the program may ask for at any time."""
+        with self.working():
+            return self._fake_of(tensor, place)
 
     def _tripwire(self, value: object, place: Place) -> Tripwire:
         """Guard only the class of an object whose state cannot be read, and refuse any use of it."""
@@ -198,15 +192,6 @@ class PythonState:
         cause = f"forward uses {place.path!r}, a {type(value).__name__} whose state no guard can follow."
         return self.refusal(cause, "Use it outside the module, and pass the value in as an argument.")
 
-    def _is_compared_by_identity(self, value: object) -> bool:
-        if isinstance(value, (*_CODE, Transparent)):
-            return True
-        if isinstance(value, types.FunctionType):
-            return "<locals>" not in value.__code__.co_qualname and value.__closure__ is None
-        if isinstance(value, _WALKED) or _is_array(value) or _is_method_of_container(value):
-            return False
-        return is_library(type(value).__module__) or not (hasattr(value, "__dict__") or slot_names(value))
-
     def _visit_fixed(self, value: Any, place: Place) -> None:
         if isinstance(value, nn.Module):
             self._visit_module(value, place)
@@ -216,7 +201,7 @@ class PythonState:
             if not is_library(value.__name__):
                 self.namespaces.add_attributes(value, place._replace(path=value.__name__))
         elif isinstance(value, types.FunctionType):
-            self._visit_function(value, place)
+            self._closures.add_function(value, place)
         elif isinstance(value, staticmethod | classmethod | property):
             self._visit_descriptor(value, place)
         elif isinstance(value, Transparent):
@@ -227,7 +212,7 @@ class PythonState:
         elif isinstance(value, contextvars.ContextVar):
             entries = self.snapshots[id(value)] = Entries(CONTEXT, value, place.source, whole=False)
             source = f"{self.guards.constant(CONTEXT.get)}({place.source}, None)"
-            self._watch(entries, None, place._replace(source=source))
+            self._containers.watch(entries, None, place._replace(source=source))
         elif isinstance(value, types.MappingProxyType):
             self.guards.require(
                 f"list({place.source}.items()) == {self.guards.constant(list(value.items()))}"
@@ -241,7 +226,7 @@ class PythonState:
         if type(value) is kinds.CACHED_FUNCTION:
             self._visit_cached(value, place)
         elif slot_names(value):
-            self._visit_slots(value, place, only_appended=False)
+            self._containers.visit_slots(value, place, only_appended=False)
         if type(value) is not kinds.CACHED_FUNCTION and hasattr(value, "__dict__"):
             self.namespaces.add_library_object(value, place)
         self.namespaces.add_class(type(value))
@@ -277,11 +262,6 @@ class PythonState:
             if hasattr(value, "__dict__"):
                 self.namespaces.add_attributes(value, place)
 
-    def _visit_keys(self, keys: Iterable[object], place: Place) -> None:
-        for key in keys:
-            if not is_library(type(key).__module__) and not isinstance(key, _CODE):
-                self.visit(key, place.at(self.guards.constant(key), f"{place.path}.{type(key).__name__}"))
-
     def _visit_contents(self, value: Any, place: Place, only_appended: bool) -> Any:
         source, path = place.source, place.path
         if isinstance(value, tuple):
@@ -296,7 +276,7 @@ class PythonState:
             return rebuilt_tuple(type(value), items)
         if isinstance(value, types.FunctionType):
             self.guards.require_identity(f"{source}.__code__", value.__code__)
-            self._visit_function(value, place)
+            self._closures.add_function(value, place)
         elif isinstance(value, types.MethodType | functools.partial):
             return self._visit_bound(value, place)
         elif isinstance(value, types.BuiltinMethodType):
@@ -311,12 +291,13 @@ class PythonState:
                 self._replacements[id(value)] = reference = weakref.ref(target)
                 self.known[id(reference)] = reference, source
                 return reference
-        elif _is_array(value):
+        elif is_array(value):
             self._ambient.append(kept := ambient.array_state(repr(path), value))
             describe = self.guards.constant(ambient.contents)
             self.guards.require(f"{describe}({source}) == {self.guards.constant(kept.before)}")
         else:
-            self._visit_mutable(value, place, only_appended)
+            self._containers.visit_mutable(value, place, only_appended)
+            self.namespaces.add_class(type(value))
         return value
 
     def _visit_bound(self, value: Any, place: Place) -> Any:
@@ -338,85 +319,6 @@ class PythonState:
         self._replacements[id(value)] = bound
         return bound
 
-    def _visit_mutable(self, value: Any, place: Place, only_appended: bool) -> None:
-        if place.is_argument and not is_plain_container(value) and not isinstance(value, types.CellType):
-            place = place._replace(is_held=True)
-        if place.is_held:
-            self.held.update((id(value), id(getattr(value, "__dict__", value))))
-        if isinstance(value, dict):
-            self._visit_dict(value, place, "{}[{!r}]")
-        elif isinstance(value, list | set | collections.deque):
-            items = self.snapshots[id(value)] = Items(value, place.source)
-            if not only_appended:
-                self._visit_items(items, place)
-        elif slot_names(value):
-            self._visit_slots(value, place, only_appended)
-        if type(value) is not collections.OrderedDict and isinstance(getattr(value, "__dict__", None), dict):
-            source = self.guards.variable(f"{place.source}.__dict__")
-            self.known[id(vars(value))] = vars(value), source
-            self._visit_dict(vars(value), place._replace(source=source), "{}.{}")
-        self.namespaces.add_class(type(value))
-
-    def _visit_slots(self, value: Any, place: Place, only_appended: bool) -> None:
-        entries = self.snapshots[id(value)] = Entries(SLOTS, value, place.source, whole=False)
-        for name in slot_names(value):
-            source = f"{self.guards.constant(SLOTS.get)}({place.source}, {name!r})"
-            if isinstance(value, types.CellType) and SLOTS.get(value, name) is not MISSING:
-                self._watch(entries, name, place.at(f"{place.source}.{name}", place.path), only_appended)
-            else:
-                self._watch(entries, name, place.at(source, f"{place.path}.{name}"))
-
-    def _visit_dict(self, value: dict[Any, Any], place: Place, path_format: str) -> None:
-        source, constant = place.source, self.guards.constant
-        entries = self.snapshots[id(value)] = Entries(ITEMS, value, source, whole=True)
-        if len(value) > _MAX_ITEM_GUARDS and _are_plain(value.values()):
-            self.guards.require(f"list({source}.items()) == {constant(list(value.items()))}")
-            return
-        if value:
-            self.guards.require(f"[*{source}] == {constant(list(value))}")
-        else:
-            self.guards.require_empty(
-                source if type(value) in (dict, collections.OrderedDict) else f"len({source})"
-            )
-        self._visit_keys(list(dict.keys(value)), place)
-        plain = type(value) in (dict, collections.OrderedDict)
-        for key in list(dict.keys(value)):
-            item = f"{source}[{constant(key)}]" if plain else f"dict.__getitem__({source}, {constant(key)})"
-            label = key if isinstance(key, str | int) else type(key).__name__
-            self._watch(entries, key, place.at(item, path_format.format(place.path, label)))
-
-    def _visit_items(self, items: Items, place: Place) -> None:
-        if items.is_read:
-            return
-        items.is_read = True
-        source, original = place.source, items.original
-        if isinstance(items.target, set):
-            self.guards.require(f"{source} == {self.guards.constant(set(original))}")
-            self._visit_keys(original, place)
-        elif len(original) > _MAX_ITEM_GUARDS and _are_plain(original):
-            self.guards.require(f"list({source}) == {self.guards.constant(original)}")
-        else:
-            self.guards.require(f"len({source}) == {len(original)}")
-            for index, item in enumerate(original):
-                items.substitute(
-                    index, self.visit(item, place.at(f"{source}[{index}]", f"{place.path}[{index}]"))
-                )
-
-    def _watch(self, entries: Entries, key: Any, place: Place, only_appended: bool = False) -> None:
-        def substitute(value: Any) -> Any:
-            if value is MISSING and entries.accessor is ITEMS:
-                self.guards.require(f"{self.guards.constant(key)} not in {entries.source}")
-                return value
-            return self.visit(value, place, only_appended)
-
-        if key not in entries.watched:
-            entries.paths[key] = place.path
-            entries.watch(key, substitute)
-        elif not only_appended and isinstance(
-            items := self.snapshots.get(id(entries.original.get(key))), Items
-        ):
-            self._visit_items(items, place._replace(source=items.source))
-
     def _visit_module(self, module: nn.Module, place: Place) -> None:
         attributes = object.__getattribute__(module, "__dict__")
         entries = self.snapshots[id(attributes)] = Entries(
@@ -428,7 +330,7 @@ class PythonState:
             entries.watched.add(name)
             source = self.guards.variable(f"{entries.source}[{name!r}]")
             self.known[id(attributes[name])] = attributes[name], source
-            self._visit_dict(attributes[name], place._replace(source=source), "{}.{}")
+            self._containers.visit_dict(attributes[name], place._replace(source=source), "{}.{}")
         self.guards.require_identity(f"type({place.source})", type(module))
         self.namespaces.add_module_class(type(module))
 
@@ -439,68 +341,9 @@ class PythonState:
             is_machinery = key not in entries.original and key != "forward" and hasattr(nn.Module, key)
             if not is_machinery and key not in entries.assigned:
                 source = f"{entries.source}[{self.guards.constant(key)}]"
-                self._watch(entries, key, place.at(source, f"{place.path}.{key}"), only_appended)
+                self._containers.watch(entries, key, place.at(source, f"{place.path}.{key}"), only_appended)
         self.namespaces.mention([name])
-
-    def _visit_function(self, function: types.FunctionType, place: Place) -> None:
-        self._functions.setdefault(function.__code__, []).append((function, place))
-        if not is_library(function.__globals__.get("__name__")):
-            self.namespaces.add_attributes(function, place)
-        if function.__code__ in self._called:
-            self._visit_closure(function, place, self._called[function.__code__])
 
     def enter(self, code: types.CodeType, only_appended: frozenset[str]) -> None:
         """Visit the closures of the functions that have `code`, which starts to run."""
-        if code not in self._called:
-            self._called[code] = only_appended
-            for function, place in list(self._functions.get(code, ())):
-                self._visit_closure(function, place, only_appended)
-            self.namespaces.enter(code)
-
-    def _visit_closure(
-        self, function: types.FunctionType, place: Place, only_appended: frozenset[str]
-    ) -> None:
-        for index, (name, cell) in enumerate(zip(function.__code__.co_freevars, function.__closure__ or ())):
-            if name != "__class__":
-                where = place.at(f"{place.source}.__closure__[{index}]", f"{place.path}.{name}")
-                self.visit(cell, where, name in only_appended)
-                if name not in only_appended and isinstance(entries := self.snapshots.get(id(cell)), Entries):
-                    self._watch(entries, "cell_contents", where)
-        is_fixed = self._is_compared_by_identity(function) and not is_library(function.__module__)
-        if is_fixed and function.__defaults__:
-            self.guards.require_identity(f"{place.source}.__defaults__", function.__defaults__)
-        # Defaults are bound before the frame starts, so only mutable ones can be swapped in time.
-        defaults = [
-            (f"__defaults__[{index}]", item) for index, item in enumerate(function.__defaults__ or ())
-        ]
-        defaults += [
-            (f"__kwdefaults__[{key!r}]", item) for key, item in (function.__kwdefaults__ or {}).items()
-        ]
-        for source, item in defaults:
-            if not isinstance(item, UNIQUE) and (place.is_argument or not isinstance(item, BY_VALUE)):
-                where = place.at(f"{place.source}.{source}", f"{place.path}.{source}")
-                if type(self.visit(item, where)) in (Tripwire, CacheStandIn) and not is_library(
-                    function.__module__
-                ):
-                    raise self._refusal_of(item, where)
-
-
-def is_plain_container(value: object) -> bool:
-    return isinstance(value, dict | list | tuple | set | collections.deque) or dataclasses.is_dataclass(value)
-
-
-def rebuilt_tuple(cls: Any, items: Iterable[Any]) -> tuple[Any, ...]:
-    """A tuple of class `cls`. Torch's take a sequence, and named ones must bypass their own constructor."""
-    return cls(items) if hasattr(cls, "n_fields") else tuple.__new__(cls, items)
-
-
-def _are_plain(values: Iterable[object]) -> bool:
-    return all(type(value) in _PLAIN and value == value for value in values)
-
-
-def _is_method_of_container(value: object) -> bool:
-    return isinstance(value, types.BuiltinMethodType) and isinstance(value.__self__, _WALKED)
-
-
-def _is_array(value: object) -> bool:
-    return type(value).__name__ == "ndarray" or type(value) in (bytearray, array.array)
+        self._closures.enter(code, only_appended)

@@ -1,0 +1,228 @@
+"""Trains each architecture of transformers' catalogue, shrunk, for two steps beside eager.
+
+python tests/support/model_sweep.py [--kinds KIND ...] [--plans PLAN ...] [--results FILE] [NAME ...]
+"""
+
+import argparse
+import copy
+import gc
+import json
+import logging
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+import time
+import traceback
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import numpy
+import torch
+import transformers as hf
+from catalogue import ARCHITECTURES, CAUSAL, KINDS, OTHER, VISION_LANGUAGE, NotShrunkError, build, loss
+from ranks import on_ranks
+from reference import assert_same_gradients, assert_same_outputs, plan_for
+
+import shardwright as sw
+from shardwright.frontend.errors import UntraceableError
+
+# "single" compiles on one process, and "eager" only shrinks.
+MESHES = {"fsdp": {"dp": 2}, "data": {"ddp": 2}, "tensor": {"tp": 2}, "single": None, "eager": None}
+# From the best to the worst. An architecture counts as its worst plan.
+OUTCOMES = ("shrunk", "whole", "fallback", "refused", "wrong", "not shrunk")
+WHOLE_TARGETS = {CAUSAL: 0.97, VISION_LANGUAGE: 0.5, OTHER: 0.95}
+STEPS = 2
+# A whole model's sums, taken in another order, and then an update by them.
+TOLERANCE = 5e-4
+
+
+class FallbackLog(logging.Handler):
+    """Collects the line and the reason of each module that runs eagerly."""
+
+    def __init__(self):
+        super().__init__(logging.WARNING)
+        self.reasons = []
+
+    def emit(self, record):
+        for error in record.args or ():
+            if isinstance(error, UntraceableError):
+                file = error.origin.file.rpartition("site-packages/")[2]
+                self.reasons.append(f"{file}:{error.origin.line}: {error.cause.splitlines()[0]}")
+
+
+def forward_and_backward(model, batch, seed):
+    # Ranks share the seed, so that they drop the same layers.
+    torch.manual_seed(seed)
+    numpy.random.seed(seed)
+    model.zero_grad()
+    output = model(**copy.deepcopy(batch))
+    loss(output).backward()
+    return output
+
+
+def average_gradients(replicas):
+    for parameters in zip(*(replica.parameters() for replica in replicas)):
+        if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
+            for parameter in parameters:
+                parameter.grad = sum(gradients) / len(replicas)
+
+
+def train_beside_eager(mesh, model, make_batch, **options):
+    """Compare each step's outputs and gradients. Along a data axis each rank has its own batch."""
+    has_own_batch = mesh is not None and mesh.mesh_dim_names != ("tp",)
+    rank, count = (mesh.get_rank(), mesh.size()) if has_own_batch else (0, 1)
+    replicas = [copy.deepcopy(model) for _ in range(count)]
+    sw.compile(model, mesh, plan_for(mesh) if mesh else (), **options)
+    for step in range(STEPS):
+        batches = [make_batch(step + STEPS * index) for index in range(count)]
+        expected = [forward_and_backward(*pair, step) for pair in zip(replicas, batches)]
+        average_gradients(replicas)
+        assert_same_outputs(forward_and_backward(model, batches[rank], step), expected[rank], TOLERANCE)
+        assert_same_gradients(model, replicas[rank], TOLERANCE)
+        largest = max(float(p.grad.abs().max()) for p in replicas[0].parameters() if p.grad is not None)
+        for trained in (model, *replicas):
+            torch.optim.SGD(trained.parameters(), lr=0.01 / max(largest, 1.0)).step()
+
+
+def verdict(mesh, model, make_batch):
+    """The outcome of training on this rank, and what explains it."""
+    logger, log = logging.getLogger("shardwright"), FallbackLog()
+    logger.handlers, logger.propagate = [log], False
+    try:
+        train_beside_eager(mesh, model, make_batch)
+    except sw.ShardwrightError as error:
+        return "refused", [f"{type(error).__name__}: {error}", *log.reasons]
+    except Exception:
+        return "wrong", [traceback.format_exc(limit=-4), *log.reasons]
+    return "fallback" if log.reasons else "whole", log.reasons
+
+
+def worst(verdicts):
+    return max(verdicts, key=lambda item: OUTCOMES.index(item[0]))
+
+
+def examine(name, plan):
+    try:
+        model, make_batch = build(name)
+    except NotShrunkError as error:
+        frame = traceback.extract_tb(error.__cause__.__traceback__)[-1]
+        return "not shrunk", [
+            f"{' '.join(str(error).split())[:200]} ({Path(frame.filename).name}:{frame.lineno})"
+        ]
+    if plan == "eager":
+        return "shrunk", []
+    if plan == "single":
+        return verdict(None, model, make_batch)
+    return worst(on_ranks(MESHES[plan], verdict, model, make_batch))
+
+
+def _examine_in_child(pipe, name, plan, gigabytes):
+    os.setpgrp()
+    resource.setrlimit(resource.RLIMIT_DATA, (gigabytes << 30, gigabytes << 30))
+    try:
+        pipe.send(examine(name, plan))
+    except BaseException:
+        pipe.send(("wrong", [traceback.format_exc(limit=-2)]))
+    os._exit(0)
+
+
+def examine_in_isolation(name, plan, seconds, gigabytes):
+    """`examine` in a process of its own, so that a model that hangs or crashes costs only its own verdict."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_examine_in_child, args=(sender, name, plan, gigabytes))
+    child.start()
+    sender.close()
+    try:
+        return receiver.recv() if receiver.poll(seconds) else ("wrong", [f"no result in {seconds} s"])
+    except EOFError:
+        return "wrong", ["the process died"]
+    finally:
+        try:
+            os.killpg(child.pid, signal.SIGKILL)
+        except ProcessLookupError:
+            child.kill()
+        child.join()
+
+
+def warm_up():
+    """Import what every model needs, once, before the forks."""
+    warnings.simplefilter("ignore")
+    hf.logging.set_verbosity(logging.CRITICAL)
+    torch.set_num_threads(1)
+    train_beside_eager(None, *build("llama"))
+    gc.freeze()
+
+
+def read_results(path):
+    lines = path.read_text().splitlines() if path and path.exists() else []
+    return {(row["name"], row["plan"]): (row["outcome"], row["details"]) for row in map(json.loads, lines)}
+
+
+def sweep(names, options):
+    """By name, the verdict of the worst plan. Each new one is appended to the results file."""
+    known, verdicts = read_results(options.results), {}
+    for name in names:
+        for plan in options.plans:
+            if (name, plan) not in known or known[name, plan][0] in options.again:
+                start = time.monotonic()
+                outcome, details = examine_in_isolation(name, plan, options.seconds, options.gigabytes)
+                known[name, plan] = outcome, details
+                print(f"{name} ({plan}): {outcome}, {time.monotonic() - start:.1f} s", flush=True)
+                if options.results:
+                    row = {"name": name, "plan": plan, "outcome": outcome, "details": details}
+                    with options.results.open("a") as file:
+                        print(json.dumps(row), file=file)
+            verdicts[name] = worst([verdicts.get(name, known[name, plan]), known[name, plan]])
+            if verdicts[name][0] == "not shrunk":
+                break
+    return verdicts
+
+
+def summarize(verdicts):
+    """Print what did not compile whole, by cause, and the counts of each kind."""
+    for outcome in ("not shrunk", "fallback", "refused", "wrong"):
+        names_by_cause = defaultdict(list)
+        for name, (found, details) in verdicts.items():
+            for detail in dict.fromkeys(details if outcome == "fallback" else details[:1]):
+                if found == outcome:
+                    names_by_cause[detail].append(name)
+        for cause, names in sorted(names_by_cause.items(), key=lambda item: -len(item[1])):
+            print(f"{outcome}: {', '.join(names)}: {cause}")
+    for kind in KINDS:
+        counts = Counter(found for name, (found, _) in verdicts.items() if ARCHITECTURES[name][0] == kind)
+        if trained := counts.total() - counts["not shrunk"]:
+            print(
+                f"{kind}: {trained} train in eager, {counts['whole']} compile whole "
+                f"({counts['whole'] / trained:.0%}, target {WHOLE_TARGETS[kind]:.0%}), "
+                f"{counts['fallback']} are right with the fallback, {counts['refused']} refused, "
+                f"{counts['wrong']} wrong; {counts['not shrunk']} not shrunk"
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(ARCHITECTURES), help="model types")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--plans", nargs="+", choices=MESHES, default=["fsdp", "data", "tensor"])
+    parser.add_argument("--results", type=Path, help="a file to keep the verdicts in, and to resume from")
+    parser.add_argument("--again", nargs="+", choices=OUTCOMES, default=(), help="kept outcomes to repeat")
+    parser.add_argument("--seconds", type=int, default=600, help="for one model under one plan")
+    parser.add_argument("--gigabytes", type=int, default=6, help="for one process")
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in ARCHITECTURES]:
+        parser.error(f"transformers {hf.__version__} has no model type {', '.join(unknown)}")
+    warm_up()
+    verdicts = sweep([name for name in options.names if ARCHITECTURES[name][0] in options.kinds], options)
+    summarize(verdicts)
+    return int(any(outcome in ("refused", "wrong") for outcome, _ in verdicts.values()))
+
+
+if __name__ == "__main__":
+    os.environ["SHARDWRIGHT_CACHE"] = "off"
+    sys.exit(main())
