@@ -8,7 +8,7 @@ VERSIONS ?= 2.11.0 2.14.1
 # The GPU targets use the Python at hand when there is no .venv, as on a GPU image.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test test-all test-browser test-download lint test-ops test-fuzz bench bench-training test-gpu bench-gpu test-kernels test-versions test-install
+.PHONY: demo test test-all test-browser test-download lint test-ops test-models test-fuzz bench bench-training test-gpu bench-gpu test-kernels test-versions test-install
 
 # Triton fails if it cannot write its cache, which is in the home directory by default.
 test test-all test-kernels: export TRITON_CACHE_DIR ?= $(CURDIR)/build/triton
@@ -43,6 +43,9 @@ lint: .venv/installed
 test-ops: .venv/installed
 	$(BIN)/python tests/support/operator_sweep.py
 
+test-models: .venv/installed
+	$(BIN)/python tests/support/model_sweep.py $(ARGS)
+
 test-kernels: .venv/installed
 	$(BIN)/python tests/support/kernel_targets.py
 	$(BIN)/python tests/support/kernel_sweep.py 1000 400 sm_90
@@ -62,6 +65,7 @@ test-fuzz: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python bench/step.py
+	$(BIN)/python bench/values.py
 	$(BIN)/python bench/host.py
 	$(BIN)/python bench/update.py
 	$(BIN)/python bench/planning.py

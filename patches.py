@@ -8,6 +8,8 @@ import cProfile
 import gc
 import linecache
 import logging
+import math
+import os
 import sys
 import threading
 import warnings
@@ -229,7 +231,7 @@ def redirected_symbols(names: Iterable[str], call: Callable[..., Any]) -> Iterat
 
     with ExitStack() as stack:
         for cls in (torch.SymInt, torch.SymFloat, torch.SymBool):
-            methods = {name: redirected(name, getattr(cls, name)) for name in names}
+            methods = {name: redirected(name, getattr(cls, name)) for name in names if hasattr(cls, name)}
             stack.enter_context(_replaced(cls, **methods))
         yield
 
@@ -264,6 +266,38 @@ def unfused_rnns() -> Iterator[None]:
     finally:
         for name in names:
             vars(functions).pop(name, None)
+
+
+def uncompiled_operators(plain: dict[str, Callable[..., Any]]) -> AbstractContextManager[None]:
+    """Make `torch.compile` answer with `plain[name]` for torch's own function of that name, on this thread."""
+    import torch
+
+    usual, thread = torch.compile, threading.get_ident()
+
+    @wraps(usual)
+    def compile(function: Any = None, /, **options: Any) -> Any:
+        if type(function) is FunctionType and function.__name__ in plain and threading.get_ident() == thread:
+            if function.__module__.startswith("torch."):
+                return plain[function.__name__]
+        return usual(**options) if function is None else usual(function, **options)
+
+    return _replaced(torch, compile=compile)
+
+
+@contextmanager
+def redirected_floats(call: Callable[..., Any]) -> Iterator[None]:
+    """Turn the native functions that would read a float's value into `call(frame, function, *arguments)`."""
+    import torch
+
+    def redirected(plain: Any) -> Any:
+        return wraps(plain)(lambda *args, **kwargs: call(sys._getframe(1), plain, *args, **kwargs))
+
+    functions = {name: item for name, item in vars(math).items() if callable(item) and name[0] != "_"}
+    with (
+        _replaced(math, **{name: redirected(function) for name, function in functions.items()}),
+        _replaced(torch, tensor=redirected(torch.tensor), as_tensor=redirected(torch.as_tensor)),
+    ):
+        yield
 
 
 def intercept_gradient_requests(
@@ -438,6 +472,13 @@ def dispatch_to_subclasses(*classes: Any) -> None:
 
 
 # Triton
+
+
+def default_triton_cache(folder_of: Callable[[], str | None]) -> None:
+    """Keep Triton's cache in the folder that `folder_of` gives, unless the user has chosen one."""
+    if "TRITON_CACHE_DIR" not in os.environ and "TRITON_HOME" not in os.environ and (folder := folder_of()):
+        os.environ["TRITON_CACHE_DIR"] = folder
+
 
 # Held while `triton.language` is replaced, and by whatever needs the real one.
 TRITON_LOCK = threading.RLock()

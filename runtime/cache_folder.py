@@ -26,15 +26,31 @@ def private_folder(kind: str) -> Path | None:
         return None
     try:
         base = chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwright")
-        folder = local_path(base) / f"{kind}-{os.getuid()}"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.lstat()
+        return _made_private(local_path(base) / f"{kind}-{os.getuid()}")
     except (OSError, RuntimeError, ShardingError) as error:
         _warn_once(str(error))
         return None
-    if status.st_uid != os.getuid() or status.st_mode & 0o077:
-        _warn_once(f"{folder} must belong to this user and have mode 700")
+
+
+def triton_folder() -> str | None:
+    """A folder for Triton's cache on this machine's own disk.
+
+    Its default is in the home folder, which a cluster's nodes share, and there ranks spoil each other's files.
+    """
+    if not hasattr(os, "getuid"):
         return None
+    try:
+        return str(_made_private(Path(tempfile.gettempdir(), f"shardwright-triton-{os.getuid()}")))
+    except OSError as error:
+        logger.warning("Triton's cache lasts only for this process: %s", error)
+        return tempfile.mkdtemp(prefix="shardwright-triton-")
+
+
+def _made_private(folder: Path) -> Path:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise PermissionError(f"{folder} must belong to this user and have mode 700")
     return folder
 
 

@@ -7,6 +7,7 @@ comparison is guarded by its outcome, and any other use fixes the value.
 
 import math
 import operator
+import re
 import sys
 import zlib
 from collections import Counter
@@ -184,6 +185,22 @@ class Floats:
         self._unfixed: dict[int, FloatHistory] = {}
         self.is_open = True
 
+    @property
+    def are_expected(self) -> bool:
+        """Whether the program is known to read a float that varies, or an integer from which to make one."""
+        has_floats = any(history.varies for history in self._histories.values())
+        has_integers = any(len(seen) > 1 for seen in self._symbols.history.integers.values())
+        return bool(self._symbols.env) and (has_floats or has_integers)
+
+    def is_counter(self, value: object) -> bool:
+        """Whether it is a symbolic integer that the guard can compute, and from more than tensors' sizes."""
+        if type(value) is not torch.SymInt:
+            return False
+        used, sources = internals.expression_of(value).free_symbols, self._symbols.sources
+        return used <= sources.keys() and any(
+            not re.search(r"\.(size|stride)\(\d+\)$", sources[s]) for s in used
+        )
+
     def finish(self) -> None:
         """End the capture. A stand-in that something has kept is a plain number from now on."""
         self.is_open = False
@@ -260,6 +277,8 @@ class Floats:
         """A number's value, its source in the guard and its name, or None for another object."""
         if is_varying(operand):
             return (operand._value, operand._source, operand._label) if operand._floats is self else None
+        if type(operand) is torch.SymFloat:
+            operand = float(operand)
         if type(operand) is torch.SymInt:
             symbols, text = self._symbols, self._symbols.python(operand)
             used = internals.expression_of(operand).free_symbols

@@ -30,6 +30,7 @@ from ..symbolic import Symbols
 from . import ambient, kinds
 from .closures import Closures
 from .containers import Containers
+from .float_calls import redirected_function
 from .floats import Floats, VaryingFloat, may_vary
 from .guards import BY_VALUE, UNIQUE, GuardWriter
 from .namespaces import Namespaces
@@ -135,6 +136,10 @@ class PythonState:
             guards.require_value(place.source, value)
             self._visit_subclass(value, place)
             return value
+        if (function := redirected_function(value)) is not value:
+            guards.require_identity(place.source, value)
+            self.known[id(function)] = function, guards.constant(value)
+            return function
         if id(value) in self.known and not isinstance(value, tuple | types.MethodType):
             guards.lines.append(f"if {place.source} is not {self.known[id(value)][1]}: return None")
             if isinstance(items := self.snapshots.get(id(value)), Items) and not only_appended:

@@ -19,6 +19,8 @@ from ..errors import value_dependence
 from ..origins import acts_for_program, is_library, is_library_frame, is_own_frame
 from .bytecode import CodeInfo, code_info
 from .caches import call_cached
+from .float_calls import FloatShadow, redirecting_floats
+from .higher_order import run_plainly, traced_plainly
 from .numbers import NUMBER_METHODS, call_as_number
 from .outside import OutsideCalls, is_trusted
 from .reflection import Reflection, SysShadow
@@ -42,6 +44,7 @@ class _Watcher:
     def __init__(self, state: PythonState, shadow: Callable[[dict[str, Any], str, Any], None]) -> None:
         self.state, self._shadow = state, shadow
         self.tensors, self._outside = TensorState(state), OutsideCalls(state)
+        self._float_shadow = FloatShadow(state.floats, shadow)
         self._shadows = Reflection(state, self.tensors).shadows
         # Code by its id, which is quicker than its hash. `_codes` keeps the ids from being used again.
         self._entered: dict[int, dict[str, Any]] = {}
@@ -94,6 +97,7 @@ class _Watcher:
             self.state.enter(frame.f_code, frozenset())
         else:
             info = code_info(frame.f_code)
+            self._float_shadow.enter(frame.f_code, frame.f_globals)
             self._read_globals(frame.f_globals, info)
             self._read_imports(frame, info)
             self.state.enter(frame.f_code, info.only_appended)
@@ -199,6 +203,21 @@ def _print(*values: object, **options: Any) -> None:
 
 
 @contextlib.contextmanager
+def bypassing_programs() -> Iterator[None]:
+    """Make compiled modules run their own `forward` on this thread, as they do in a capture."""
+    was, _local.active = is_capturing(), True
+    try:
+        yield
+    finally:
+        _local.active = was
+
+
+def running_eagerly() -> contextlib.AbstractContextManager[None]:
+    """The context for a `forward` that runs eagerly around compiled modules and sharded parameters."""
+    return run_plainly(bypassing_programs)
+
+
+@contextlib.contextmanager
 def watching(state: PythonState) -> Iterator[None]:
     """Tell `state` what the block reads, sets, prints and logs."""
 
@@ -221,6 +240,8 @@ def watching(state: PythonState) -> Iterator[None]:
         enter(patches.redirected_imports(watcher.on_import))
         if state.symbols.env:
             enter(patches.redirected_symbols(NUMBER_METHODS, call_as_number))
+            enter(redirecting_floats(state.floats))
+        enter(traced_plainly(state))
         state.call_cached = functools.partial(call_cached, state)
         enter(patches.profile_hook(watcher.on_event))
         _local.active, state.thread = True, threading.get_ident()

@@ -15,7 +15,8 @@ from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import mangle_type
 
 from ...errors import UnsupportedError
-from ...patches import TRITON_LOCK
+from ...patches import TRITON_LOCK, default_triton_cache
+from ..cache_folder import triton_folder
 from . import tiles as kernel_tiles
 from . import tuning as kernel_tuning
 from .interpreter import interpret
@@ -140,6 +141,8 @@ class KernelLauncher:
         return tiles if call.largest.nbytes >= TUNED_BYTES else tiles[:1]
 
     def _run(self, call: LaunchArguments, tile: Tile) -> Any:
+        # Asking for the target already compiles Triton's driver module into its cache.
+        default_triton_cache(triton_folder)
         launch = self.function[kernel_tiles.grid(self.schedule, call.spaces, tile)]
         options = _options(tile, triton.runtime.driver.active.get_current_target())
         with TRITON_LOCK:
@@ -180,6 +183,7 @@ class KernelLauncher:
             self.function, signature, constants, {(i,): [["tt.divisibility", 16]] for i in aligned}
         )
         gpu = _target(target)
+        default_triton_cache(triton_folder)
         with TRITON_LOCK:
             return triton.compile(source, target=gpu, options=_options(tile, gpu))
 

@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import numbers
+from math import exp
 
 import numpy
 import pytest
@@ -81,6 +82,8 @@ SYMBOLIC = {
     "in torch's Python": lambda x, t: F.normalize(x, dim=0, eps=t * 3),
     "in backward": lambda x, t: Reversal.apply(x, t).sin(),
     "classes": lambda x, t: x * t * (isinstance(t, float) + isinstance(t, numbers.Real) + (type(t) is float)),
+    "math": lambda x, t: x * math.cos(math.pi * t) * exp(-t) / math.sqrt(t),
+    "with a size": lambda x, t: x * (t / x.shape[0]) * (len(x) * t),
     "a copy": lambda x, t: x * copy.deepcopy([t])[0],
 }
 FIXED = {
@@ -211,6 +214,35 @@ def test_double_backward_uses_the_value_of_its_call():
     compiled, x = sw.compile(function), torch.rand(3)
     for value in VALUES[:3]:
         assert_close(penalty(compiled, x, value), penalty(function, x, value))
+
+
+class Warmed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.step = nn.Linear(4, 4), 0
+
+    def forward(self, x):
+        self.step += 1
+        self.weight = min(1.0, self.step / 100) * 0.99**self.step
+        return self.linear(x) * self.weight * math.exp(-self.step) * (x.shape[0] * self.weight)
+
+
+def test_a_float_that_is_computed_from_a_counter():
+    model, eager = compiled_beside_eager(Warmed())
+    for step in range(8):
+        assert_same_step(model, eager, torch.rand(2 + step, 4))
+        assert type(model.weight) is float and model.weight == eager.weight
+    assert model.forward.compiles <= 3
+
+
+def test_a_conversion_to_float():
+    converting, naming = {}, {}
+    exec("def scale(x, t): return x * float(t) + float('0.5')", converting)
+    exec("def scale(x, t): return x * float(t) * widen(x).element_size()", naming)
+    exec("def widen(x): return x.to(float)", naming)
+    assert compiles_for(converting["scale"], torch.rand(3)) == 2
+    assert compiles_for(naming["scale"], torch.rand(3)) <= len(VALUES)
+    assert "float" not in converting and "float" not in naming
 
 
 class Leaky(nn.Module):

@@ -1,13 +1,17 @@
 """The architectures of the installed transformers, each as a tiny model with batches that it trains on."""
 
+import contextlib
+import copy
 import inspect
 import re
 from functools import partial
 
+import numpy
 import torch
 import transformers as hf
 from reference import loss_of
 from shrinking import FIRST_SPECIAL, shrunk_config
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.auto import modeling_auto
 
 KINDS = CAUSAL, VISION_LANGUAGE, OTHER = "causal", "vision-language", "other"
@@ -48,6 +52,11 @@ class NotShrunkError(Exception):
     """No tiny model of this type trains in eager, on any batch that this file can make."""
 
 
+def seed_all(seed):
+    torch.manual_seed(seed)
+    numpy.random.seed(seed)
+
+
 def loss(output):
     return output.loss.mean() if getattr(output, "loss", None) is not None else loss_of(output)
 
@@ -58,10 +67,46 @@ def build(model_type):
     for narrow in (True, False):
         try:
             model = _model(model_type, narrow)
-            return model, _batch_maker(model, *ARCHITECTURES[model_type][:2])
+            make_batch = _batch_maker(model, *ARCHITECTURES[model_type][:2])
+            _require_no_noise(model, make_batch(0))
+            return _well_conditioned(model, make_batch)
         except Exception as error:
             errors.append(error)
     raise NotShrunkError(f"{type(errors[0]).__name__}: {errors[0]}") from errors[0]
+
+
+class _OtherNoise(TorchDispatchMode):
+    """Draws tensors from a stream of their own, as a compiled step does. Single numbers are as usual."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if torch.Tag.nondeterministic_seeded in func.tags and torch.is_tensor(result) and result.numel() > 1:
+            with torch.random.fork_rng(devices=[]):
+                return func(*args, **kwargs or {})
+        return result
+
+
+def _require_no_noise(model, batch):
+    losses = []
+    for mode in (contextlib.nullcontext(), _OtherNoise()):
+        seed_all(0)
+        with mode:
+            losses.append(loss(copy.deepcopy(model)(**copy.deepcopy(batch))))
+    if not torch.allclose(*losses):
+        raise ValueError("its loss depends on random tensors, so eager is no reference")
+
+
+def _well_conditioned(model, make_batch):
+    """In double precision if it has batch norms, which amplify rounding layer by layer on so few rows."""
+
+    def make_double(seed):
+        return {key: x.double() if x.is_floating_point() else x for key, x in make_batch(seed).items()}
+
+    if any("BatchNorm" in type(module).__name__ for module in model.modules()):
+        with contextlib.suppress(RuntimeError):
+            _train(double := copy.deepcopy(model).double(), make_double(0))
+            return double, make_double
+    return model, make_batch
 
 
 def _model(model_type, narrow):
@@ -91,7 +136,8 @@ def _batch_maker(model, kind, task):
         for placeholders in (4, 16, 1, 17, *range(2, 66)):
             make_batch = partial(_batch, model.config, _accepted(model), task, media, placeholders)
             try:
-                _train(model, make_batch(0))
+                for seed in (0, 3):
+                    _train(model, make_batch(seed))
                 return make_batch
             except Exception as error:
                 if placeholders == 4:
@@ -103,9 +149,10 @@ def _batch_maker(model, kind, task):
 
 
 def _train(model, batch):
+    seed_all(0)
+    model = copy.deepcopy(model)
     loss(model(**batch)).backward()
     gradients = [p.grad for p in model.parameters() if p.grad is not None]
-    model.zero_grad()
     if not all(gradient.isfinite().all() for gradient in gradients):
         raise ArithmeticError("eager's gradients are not finite")
 
@@ -258,8 +305,9 @@ def _spectra(config, seed, time_last, masked):
     names = ("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", "input_dim")
     bins, mask = _setting(config, *names, "feature_size", default=80), _padding(64, seed).long()
     features = torch.randn(ROWS, bins, 64) if time_last else torch.randn(ROWS, 64, bins)
-    masks = {"feature_attention_mask": mask, "input_features_mask": mask}
     has_text = _setting(config, "audio_token_id") is not None
+    # Beside text the padding is the text's, so that each sound takes as many tokens.
+    masks = dict.fromkeys(["feature_attention_mask", "input_features_mask"], mask | has_text)
     masks |= {} if has_text else {"attention_mask": mask}
     return {"input_features": features} | (masks if masked else {})
 

@@ -21,10 +21,9 @@ from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
-import numpy
 import torch
 import transformers as hf
-from catalogue import ARCHITECTURES, CAUSAL, KINDS, OTHER, VISION_LANGUAGE, NotShrunkError, build, loss
+from catalogue import ARCHITECTURES, CAUSAL, KINDS, OTHER, VISION_LANGUAGE, NotShrunkError, build, loss, seed_all
 from ranks import on_ranks
 from reference import assert_same_gradients, assert_same_outputs, plan_for
 
@@ -57,8 +56,7 @@ class FallbackLog(logging.Handler):
 
 def forward_and_backward(model, batch, seed):
     # Ranks share the seed, so that they drop the same layers.
-    torch.manual_seed(seed)
-    numpy.random.seed(seed)
+    seed_all(seed)
     model.zero_grad()
     output = model(**copy.deepcopy(batch))
     loss(output).backward()
@@ -106,14 +104,14 @@ def worst(verdicts):
     return max(verdicts, key=lambda item: OUTCOMES.index(item[0]))
 
 
-def examine(name, plan):
+def examine(name, plan, on_built=lambda: None):
     try:
         model, make_batch = build(name)
     except NotShrunkError as error:
         frame = traceback.extract_tb(error.__cause__.__traceback__)[-1]
-        return "not shrunk", [
-            f"{' '.join(str(error).split())[:200]} ({Path(frame.filename).name}:{frame.lineno})"
-        ]
+        reason = " ".join(str(error).split())[:200]
+        return "not shrunk", [f"{reason} ({Path(frame.filename).name}:{frame.lineno})"]
+    on_built()
     if plan == "eager":
         return "shrunk", []
     if plan == "single":
@@ -125,7 +123,7 @@ def _examine_in_child(pipe, name, plan, gigabytes):
     os.setpgrp()
     resource.setrlimit(resource.RLIMIT_DATA, (gigabytes << 30, gigabytes << 30))
     try:
-        pipe.send(examine(name, plan))
+        pipe.send(examine(name, plan, on_built=lambda: pipe.send(None)))
     except BaseException:
         pipe.send(("wrong", [traceback.format_exc(limit=-2)]))
     os._exit(0)
@@ -138,10 +136,15 @@ def examine_in_isolation(name, plan, seconds, gigabytes):
     child = context.Process(target=_examine_in_child, args=(sender, name, plan, gigabytes))
     child.start()
     sender.close()
+    failure = "not shrunk"
     try:
-        return receiver.recv() if receiver.poll(seconds) else ("wrong", [f"no result in {seconds} s"])
+        while receiver.poll(seconds):
+            if (found := receiver.recv()) is not None:
+                return found
+            failure = "wrong"
+        return failure, [f"no result in {seconds} s"]
     except EOFError:
-        return "wrong", ["the process died"]
+        return failure, ["the process died"]
     finally:
         try:
             os.killpg(child.pid, signal.SIGKILL)

@@ -57,10 +57,11 @@ _INDEXER = {"n_heads": HEADS, "kv_heads": 1, "head_dim": HEAD_WIDTH, "budget": 8
 CORRECTIONS = {
     "aria": {"projector_patch_to_query_dict": {16: 4}},
     "bamba": {"attn_layer_indices": [1]},
-    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "blt": {"encoder_hash_byte_group_vocab": 64, "use_cache": False},
     "chameleon": {"vocabulary_map": {"<image>": 100, "IMGIMGAZ": 101}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1, "num_hidden_layers": 3},
+    "donut-swin": {"window_size": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1},
     "dpt": {"num_hidden_layers": 4, "backbone_out_indices": [0, 1, 2, 3]},
     "falcon_h1": {"mamba_d_ssm": 2 * WIDTH},
@@ -74,14 +75,18 @@ CORRECTIONS = {
     "qwen4_exp_text": {f"indexer_{name}": value for name, value in _INDEXER.items()},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds_dim": [16, 48], "axial_pos_shape": [3, 4], "hash_seed": 0},
-    "xlstm": {"qk_dim_factor": 1.0},
+    "swin": {"window_size": 2},
+    "vjepa2": {"frames_per_clip": 2, "crop_size": 32},
+    "xlstm": {"qk_dim_factor": 1.0, "use_cache": False},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
     | {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": 2 * HEAD_WIDTH},
-    "zamba2": {"mamba_headdim": 2 * HEAD_WIDTH},
+    "zamba2": {"mamba_headdim": 2 * HEAD_WIDTH, "attention_hidden_size": 2 * WIDTH}
+    | {"attention_head_dim": 2 * HEAD_WIDTH},
 }
 # What a config leaves open, although its model needs it.
-_UNSET = {"num_experts_per_tok": 2, "vocab_size": VOCABULARY, "prediction_length": 4}
+_UNSET = {"num_experts_per_tok": 2, "vocab_size": VOCABULARY, "prediction_length": 4, "pad_token_id": 0}
+_UNSET |= dict.fromkeys(["image_token_index", "audio_token_id"], VOCABULARY - 1)
 
 
 def shrunk_config(model_type, narrow=True):
@@ -105,6 +110,10 @@ def _shrunk(original, narrow, special_ids):
             values[key] = _UNSET[key]
         elif re.fullmatch(_RANDOM, key) and isinstance(value, float):
             values[key] = 0.0
+        elif re.fullmatch(_RANDOM, key) and isinstance(value, list | tuple):
+            values[key] = [0.0] * len(value)
+        elif re.fullmatch(r"pos_embed_(shift|jitter|rescale)", key):
+            values[key] = None
         elif re.fullmatch(_TOKEN, key):
             values[key] = _token_id(value, special_ids)
         else:
