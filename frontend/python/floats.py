@@ -190,16 +190,19 @@ class Floats:
         """Whether the program is known to read a float that varies, or an integer from which to make one."""
         has_floats = any(history.varies for history in self._histories.values())
         has_integers = any(len(seen) > 1 for seen in self._symbols.history.integers.values())
-        return bool(self._symbols.env) and (has_floats or has_integers)
+        return self._symbols.reach != "none" and (has_floats or has_integers)
 
     def is_counter(self, value: object) -> bool:
-        """Whether it is a symbolic integer that the guard can compute, and from more than tensors' sizes."""
+        """Whether it is a symbolic integer that the guard can compute, from more than tensors' sizes."""
+        return any(not re.search(r"\.(size|stride)\(\d+\)$", x) for x in self._sources_in(value).values())
+
+    def _sources_in(self, value: object) -> dict[str, str]:
+        """By name, where the guard finds an integer's symbols, unless one comes from a tensor's values."""
         if type(value) is not torch.SymInt:
-            return False
-        used, sources = internals.expression_of(value).free_symbols, self._symbols.sources
-        return used <= sources.keys() and any(
-            not re.search(r"\.(size|stride)\(\d+\)$", sources[s]) for s in used
-        )
+            return {}
+        used = internals.expression_of(value).free_symbols
+        found = {self._symbols.name(s): source for s, source in self._symbols.sources.items() if s in used}
+        return found if len(found) == len(used) and not any(map(str.isdigit, found.values())) else {}
 
     def finish(self) -> None:
         """End the capture. A stand-in that something has kept is a plain number from now on."""
@@ -223,8 +226,7 @@ class Floats:
                 )
             history.fixed_at = history.fixed_at or self._locate()
             self._guards.require_last(f"{self._guards.constant(history)}.count_call()")
-            self._symbols.wanted = True
-        if not history.varies or not self._symbols.env:
+        if not history.varies or not self._symbols.wants_symbol():
             self._guards.require_value(place.source, value)
             return value
         self._unfixed[id(history)] = history
@@ -277,17 +279,11 @@ class Floats:
         """A number's value, its source in the guard and its name, or None for another object."""
         if is_varying(operand):
             return (operand._value, operand._source, operand._label) if operand._floats is self else None
-        if type(operand) is torch.SymFloat:
-            operand = float(operand)
-        if type(operand) is torch.SymInt:
-            symbols, text = self._symbols, self._symbols.python(operand)
-            used = internals.expression_of(operand).free_symbols
-            if not used <= symbols.sources.keys():
-                return None
-            given = ", ".join(
-                f"{symbols.name(s)}={source}" for s, source in symbols.sources.items() if s in used
-            )
+        if sources := self._sources_in(operand):
+            text, given = self._symbols.python(operand), ", ".join(map("=".join, sources.items()))
             return operand.node.hint, f"(lambda {given}: {text})()", text
+        if type(operand) in (torch.SymInt, torch.SymFloat) and not self._symbols.is_late_number(operand):
+            operand = int(operand) if type(operand) is torch.SymInt else float(operand)
         if type(operand) in (int, bool) or may_vary(operand):
             return operand, _literal(operand) or self._guards.constant(operand), repr(operand)
         return None

@@ -49,7 +49,15 @@ def selections(x, t):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int64], ids=str)
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.bfloat16,
+        torch.int64,
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (torch.float32, torch.float64)),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("shape", [(), (5,)], ids=str)
 @pytest.mark.parametrize("function", [operators, comparisons, selections])
 def test_a_float_promotes_as_in_eager(function, shape, dtype):

@@ -172,7 +172,8 @@ def train_through_attention(mesh):
     assert_same_gradients(model, eager)
 
 
-@pytest.mark.parametrize("axes", [{"dp": 2}, {"tp": 2}], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", MESHES, ids=str)
 def test_gradients_through_flex_attention(axes, monkeypatch):
     # Torch allows them only on a GPU.
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *tensors: None)

@@ -23,7 +23,17 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import torch
 import transformers as hf
-from catalogue import ARCHITECTURES, CAUSAL, KINDS, OTHER, VISION_LANGUAGE, NotShrunkError, build, loss, seed_all
+from catalogue import (
+    ARCHITECTURES,
+    CAUSAL,
+    KINDS,
+    OTHER,
+    VISION_LANGUAGE,
+    NotShrunkError,
+    build,
+    loss,
+    seed_all,
+)
 from ranks import on_ranks
 from reference import assert_same_gradients, assert_same_outputs, plan_for
 
