@@ -269,16 +269,16 @@ def unfused_rnns() -> Iterator[None]:
 
 
 def uncompiled_operators(plain: dict[str, Callable[..., Any]]) -> AbstractContextManager[None]:
-    """Make `torch.compile` answer with `plain[name]` for torch's own function of that name, on this thread."""
+    """Make `torch.compile` answer `plain[name]` for torch's own function of that name, on this thread."""
     import torch
 
     usual, thread = torch.compile, threading.get_ident()
 
     @wraps(usual)
     def compile(function: Any = None, /, **options: Any) -> Any:
-        if type(function) is FunctionType and function.__name__ in plain and threading.get_ident() == thread:
-            if function.__module__.startswith("torch."):
-                return plain[function.__name__]
+        is_torchs = type(function) is FunctionType and str(function.__module__).startswith("torch.")
+        if is_torchs and function.__name__ in plain and threading.get_ident() == thread:
+            return plain[function.__name__]
         return usual(**options) if function is None else usual(function, **options)
 
     return _replaced(torch, compile=compile)

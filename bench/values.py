@@ -40,8 +40,14 @@ class Case(NamedTuple):
 
 def llava() -> Any:
     text = llama("small").config
-    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
-    vision = CLIPVisionConfig(**sizes, image_size=IMAGE_SIZE, patch_size=PATCH)
+    vision = CLIPVisionConfig(
+        hidden_size=128,
+        intermediate_size=512,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        image_size=IMAGE_SIZE,
+        patch_size=PATCH,
+    )
     config = LlavaConfig(
         vision_config=vision, text_config=text, image_token_index=IMAGE_TOKEN, vision_feature_layer=-1
     )

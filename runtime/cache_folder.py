@@ -35,7 +35,7 @@ def private_folder(kind: str) -> Path | None:
 def triton_folder() -> str | None:
     """A folder for Triton's cache on this machine's own disk.
 
-    Its default is in the home folder, which a cluster's nodes share, and there ranks spoil each other's files.
+    Its default is in the home folder, which a cluster's nodes share, and there ranks spoil others' files.
     """
     if not hasattr(os, "getuid"):
         return None

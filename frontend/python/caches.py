@@ -34,20 +34,52 @@ def call_cached(
     """What the program sees of `cached(*args, **kwargs)`."""
     name = getattr(cached, "__qualname__", "a function")
     with state.working():
-        if _holds((args, kwargs), (internals.FakeTensor,), state):
+        parts = reachable((args, kwargs), state.known)
+        tensors = [part for part in parts if type(part) is internals.FakeTensor]
+    if any(id(tensor) not in state.known for tensor in tensors):
+        return _call_with_new_tensor(state, cached, args, kwargs)
+    with state.working():
+        if not all(_is_buffer(state, x) and any(x is item for item in args) for x in tensors):
             raise state.refusal(f"the cache of {name} is keyed by a tensor.", _REMEDY)
         if expects_unhashable(caller) and _holds((args, kwargs), SYMBOLIC, state):
             raise TypeError("unhashable type: a symbolic size")
         args, kwargs = _specialized(args), {key: _specialized(item) for key, item in kwargs.items()}
-        key = id(cached), args, tuple(kwargs.items()), tuple(map(type, args))
+        key = id(cached), _identities(args), tuple(kwargs.items()), tuple(map(type, args))
         if key not in state.cached_results:
-            result = _call_untraced(state, cached, name, args, kwargs)
-            constant = state.guards.constant
-            source = f"{constant(cached)}(*{constant(args)}{f', **{constant(kwargs)}' if kwargs else ''})"
+            constant, buffers = state.guards.constant, state.real_tensors
+            real = tuple(buffers[id(x)][0] if id(x) in buffers else x for x in args)
+            result = _call_untraced(state, cached, name, real, kwargs)
+            given = [buffers[id(x)][1].source if id(x) in buffers else constant(x) for x in args]
+            given += [f"**{constant(kwargs)}"] if kwargs else []
             shown = ", ".join(repr(item) for item in args if type(item) in (int, tuple, torch.Size))
             path = f"{cached.__name__}({shown if '0x' not in shown else ''})"
-            state.cached_results[key] = state.visit(result, Place(state.guards.variable(source), path))
+            source = state.guards.variable(f"{constant(cached)}({', '.join(given)})")
+            state.cached_results[key] = state.visit(result, Place(source, path))
         return state.cached_results[key]
+
+
+def _is_buffer(state: PythonState, fake: torch.Tensor) -> bool:
+    """Whether it is a plain tensor of the model's state that forward has left as it was."""
+    real, place = state.real_tensors.get(id(fake), (None, None))
+    if type(real) is not torch.Tensor or place is None or place.is_argument or real.requires_grad:
+        return False
+    return internals.    """It grows with each write."""(fake) == 0
+
+
+def _call_with_new_tensor(state: PythonState, cached: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Trace the function itself. Tensors are keys by identity, so one that forward has made is in no cache."""
+    with state.working():
+        function = state.visit(cached.__wrapped__, Place(state.guards.constant(cached.__wrapped__), cached.__name__))
+        key = id(cached), _identities(args), tuple(kwargs), _identities(tuple(kwargs.values()))
+    if key not in state.cached_results:
+        state.cached_results[key] = function(*args, **kwargs)
+    return state.cached_results[key]
+
+
+def _identities(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_identities, value))
+    return (id(value),) if type(value) is internals.FakeTensor else _specialized(value)
 
 
 def _call_untraced(

@@ -1,6 +1,6 @@
 """Keeps a changing float symbolic through the native calls that would read its value.
 
-These are `math`'s functions, `float`, `torch.tensor`, and the arithmetic that makes a float of a step counter.
+These are `math`'s functions, `float`, `torch.tensor`, and arithmetic that makes a float of a step counter.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
@@ -76,7 +77,7 @@ class _Float(Shadow):
 
 
 class FloatShadow:
-    """Hides `float` in a Python module for as long as the code that has started there does nothing but call it."""
+    """Hides `float` in a Python module for as long as the code that has started there only calls it."""
 
     def __init__(self, floats: Floats, shadow: Callable[[dict[str, Any], str, Any], None]) -> None:
         self._float, self._shadow = _Float(floats) if floats.are_expected else None, shadow
@@ -94,12 +95,11 @@ class FloatShadow:
 
 
 def _only_calls_float(code: CodeType) -> bool:
-    instructions = list(dis.get_instructions(code))
     # The lowest bit says that a call follows, which may be that of an attribute.
     return all(
         this.opname == "LOAD_GLOBAL"
         and (this.arg or 0) & 1
         and following.opname not in ("LOAD_ATTR", "LOAD_METHOD")
-        for this, following in zip(instructions, instructions[1:])
+        for this, following in pairwise(dis.get_instructions(code))
         if this.opname in ("LOAD_GLOBAL", "LOAD_NAME") and this.argval == "float"
     )

@@ -135,7 +135,8 @@ def _traced_branch(state: PythonState, is_taken: Tensor, branch: Any, operands: 
         return tuple(torch.where(is_taken, x, 0) if leaves and x is not None else x for x, leaves in pairs)
 
     with state.working():
-        queue, seen = [x.grad_fn for x in results if isinstance(x, Tensor)], set()
+        queue: list[Any] = [x.grad_fn for x in results if isinstance(x, Tensor)]
+        seen = set()
         while queue:
             if is_inside(node := queue.pop()) and node not in seen:
                 seen.add(node)

@@ -438,6 +438,26 @@ def test_caches_hold_real_tensors():
     assert_as_eager(script)
 
 
+def test_caches_that_are_keyed_by_a_buffer_or_a_new_tensor():
+    def script(prepare):
+        doubled = functools.lru_cache(lambda tensor, size: tensor[:size] * 2)
+
+        class Layer(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("table", torch.arange(4.0))
+
+            def forward(self, x):
+                return doubled(x + 1, len(x)) * doubled(self.table, len(x))
+
+        layer = prepare(Layer())
+        results = [layer(torch.full((3,), value)) for value in (1.0, 2.0)]
+        layer.table = torch.ones(4)
+        return [*results, layer(torch.ones(3))]
+
+    assert_as_eager(script)
+
+
 def test_logging_is_replayed(caplog):
     logger = logging.getLogger("some.layer")
     once = functools.cache(lambda text: logger.warning(text))

@@ -122,6 +122,7 @@ def _shrunk(original, narrow, special_ids):
     _cut_images(values)
     if narrow:
         _fit_heads(values, original)
+        _fit_rotary_sections(values)
     return values | CORRECTIONS.get(original.get("model_type"), {})
 
 
@@ -144,6 +145,11 @@ def _limited(key, value, narrow):
     if _is_count(value):
         return next((min(value, most) for pattern, most in rules if re.fullmatch(pattern, key)), value)
     return value
+
+
+def _names_layers(key, value):
+    is_numbers = isinstance(value, list | tuple) and all(type(item) is int for item in value)
+    return is_numbers and re.fullmatch(r"(?!.*token).*(_indexes|_indices|_idxs?|_layers|_ids)", key)
 
 
 def _cut_layers(values):
@@ -170,9 +176,8 @@ def _cut_layers(values):
         for name, value in values.items():
             if name in lists:
                 values[name] = [value[index] for index in kept]
-            elif re.fullmatch(r".*(_indexes|_indices|_idxs?|_layers|_ids)", name) and "token" not in name:
-                if isinstance(value, list | tuple) and value and all(type(item) is int for item in value):
-                    values[name] = sorted({min(item, len(kept) - 1) for item in value})
+            elif _names_layers(name, value):
+                values[name] = sorted({min(item, len(kept) - 1) for item in value})
     for key in ("vision_feature_layer", "vision_feature_layers"):
         if isinstance(values.get(key), list | tuple):
             values[key] = [-1 - index % 2 for index in range(len(values[key]))]
@@ -210,11 +215,14 @@ def _fit_heads(values, original):
         values["head_dim"] = HEAD_WIDTH
     if _is_count(values.get("mamba_n_heads")):
         values["mamba_d_head"] = "auto" if original.get("mamba_d_head") == "auto" else 2 * WIDTH // HEADS
-    if isinstance(values.get("rope_parameters"), dict):
-        rope = values["rope_parameters"]
-        pairs = (
-            int((values.get("qk_rope_head_dim") or HEAD_WIDTH) * rope.get("partial_rotary_factor", 1)) // 2
-        )
-        if "mrope_section" in rope or re.search("vl|omni|glm4v|glm_image|ocr", values.get("model_type", "")):
-            if "vision" not in values.get("model_type", "") and "rope_type" in rope:
-                rope["mrope_section"] = [pairs // 4, pairs // 4, pairs - 2 * (pairs // 4)]
+
+
+def _fit_rotary_sections(values):
+    """Share a head's frequencies among time, height and width. Most models have this only as a default."""
+    rope, model_type = values.get("rope_parameters"), values.get("model_type", "")
+    if not isinstance(rope, dict) or "rope_type" not in rope or "vision" in model_type:
+        return
+    if "mrope_section" in rope or re.search("vl|omni|glm4v|glm_image|ocr", model_type):
+        width = values.get("qk_rope_head_dim") or HEAD_WIDTH
+        pairs = int(width * rope.get("partial_rotary_factor", 1)) // 2
+        rope["mrope_section"] = [pairs // 4, pairs // 4, pairs - 2 * (pairs // 4)]
