@@ -63,13 +63,17 @@ def _is_buffer(state: PythonState, fake: torch.Tensor) -> bool:
     real, place = state.real_tensors.get(id(fake), (None, None))
     if type(real) is not torch.Tensor or place is None or place.is_argument or real.requires_grad:
         return False
-    return internals.    """It grows with each write."""(fake) == 0
+    return internals.version_of(fake) == 0
 
 
-def _call_with_new_tensor(state: PythonState, cached: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_with_new_tensor(
+    state: PythonState, cached: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Trace the function itself. Tensors are keys by identity, so one that forward has made is in no cache."""
     with state.working():
-        function = state.visit(cached.__wrapped__, Place(state.guards.constant(cached.__wrapped__), cached.__name__))
+        function = state.visit(
+            cached.__wrapped__, Place(state.guards.constant(cached.__wrapped__), cached.__name__)
+        )
         key = id(cached), _identities(args), tuple(kwargs), _identities(tuple(kwargs.values()))
     if key not in state.cached_results:
         state.cached_results[key] = function(*args, **kwargs)

@@ -320,7 +320,7 @@ def test_beside_torch_compile():
 
 def test_what_no_graph_can_hold_is_refused():
     def branch(x):
-        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+        return torch.cond(x.sum() > 0, torch.sin, torch.sum, (x,))
 
     with pytest.raises(sw.ShardwrightError, match=r"(?s)cond.*test_capture.py"):
         sw.compile(branch)(torch.ones(2))

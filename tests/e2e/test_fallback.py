@@ -121,7 +121,7 @@ UNTRACEABLE = {
     "a count": lambda m, x: m.layer(x) / len(x[m.layer(x) > -9]),
     "numpy": lambda m, x: m.layer(torch.from_numpy(np.sort(x.numpy()))),
     "a generator": lambda m, x: m.layer(x) * torch.rand(4, generator=torch.Generator().manual_seed(1)),
-    "cond": lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (m.layer(x),)),
+    "cond": lambda m, x: torch.cond(x.sum() > 0, torch.sin, lambda y: y[[2, 0, 1]], (m.layer(x),)),
     "sparse": lambda m, x: torch.sparse.mm(torch.eye(3).to_sparse(), m.layer(x)),
     "data": assign_data,
     "backward alone": lambda m, x: Signed.apply(m.layer(x)),

@@ -238,4 +238,6 @@ def main():
 
 if __name__ == "__main__":
     os.environ["SHARDWRIGHT_CACHE"] = "off"
+    # So that the model's own processes end too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     sys.exit(main())
