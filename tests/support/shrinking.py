@@ -67,6 +67,7 @@ CORRECTIONS = {
     "falcon_h1": {"mamba_d_ssm": 2 * WIDTH},
     "granitemoehybrid": {"layer_types": _TWO_TYPES},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "levit": {"image_size": 192},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "llama4_vision_model": {"intermediate_size": 4 * WIDTH, "projector_input_dim": WIDTH},
     "mamba2": {"num_heads": 2 * HEADS},
