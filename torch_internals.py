@@ -7,6 +7,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 __all__ = [
     "FakeTensor",
@@ -30,9 +31,13 @@ __all__ = [
     "StridedShard",
     "TorchDispatchMode",
     "enable_python_dispatcher",
+    "tree_flatten",
+    "tree_map_only",
+    "tree_unflatten",
 ]
 
 _C: Any = torch._C
+_aten: Any = torch.ops.aten
 
 VALUE_DEPENDENT = (fake_tensor.DataDependentOutputException,)
 SHAPE_DEPENDENT = (fake_tensor.DynamicOutputShapeException,)
@@ -42,8 +47,17 @@ OPERATORS = (OpOverload, OpOverloadPacket)
 CALL_MODULE = torch.nn.Module._call_impl.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
-GROUPED_MM = torch.ops.aten._grouped_mm.default
-UNIQUE = torch.ops.aten._unique.default
+GROUPED_MM = _aten._grouped_mm.default
+UNIQUE = _aten._unique.default
+READ_SCALAR = _aten._local_scalar_dense.default
+ASSERTIONS = (_aten._assert_async.default, _aten._assert_async.msg)
+CTC_LOSS, CTC_LOSS_BACKWARD = _aten._ctc_loss, _aten._ctc_loss_backward
+UNIQUE_WITH_COUNTS = _aten._unique2.default
+CAST = _aten._to_copy.default
+RESHAPES = (_aten.view.default, _aten._unsafe_view.default, _aten._reshape_alias.default)
+MASKED_WRITES = (_aten.index_put.default, _aten.index_put_.default, _aten._index_put_impl_.default)
+# The functions that eager's higher-order ops give to `torch.compile`.
+COND_WRAPPER, FLEX_WRAPPER = "_cond_op_wrapper", "_flex_attention_hop_wrapper"
 
 any_autocast_enabled = _C._is_any_autocast_enabled
 without_transforms = _C._DisableFuncTorch
@@ -294,6 +308,59 @@ def python_text(expression: Any) -> str:
     from torch.utils._sympy.printers import PythonPrinter
 
     return str(PythonPrinter().doprint(expression))
+
+
+def is_decided(environment: Any, expression: Any) -> bool:
+    """Whether a ShapeEnv knows the expression's value with no guard."""
+    return environment._maybe_evaluate_static(expression) is not None
+
+
+def is_statically_true(condition: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def watch_decisions(environment: Any, decide: Callable[..., Any], require: Callable[..., bool]) -> None:
+    """Route what a ShapeEnv is asked through `decide(node, default, usual)`, and what it is told through
+    `require(condition, usual)`. A `default` is an answer that torch's own code can always work with."""
+    evaluate, defer = environment.evaluate_sym_node, environment.guard_or_defer_runtime_assert
+
+    def evaluate_sym_node(node: Any, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
+        return decide(node, fallback_value, lambda: evaluate(node, size_oblivious, fallback_value))
+
+    def guard_or_defer_runtime_assert(condition: Any, *args: Any, **kwargs: Any) -> bool:
+        return require(condition, lambda: defer(condition, *args, **kwargs))
+
+    environment.evaluate_sym_node = evaluate_sym_node
+    environment.guard_or_defer_runtime_assert = guard_or_defer_runtime_assert
+
+
+def assume(environment: Any, condition: Any) -> None:
+    """Tell a ShapeEnv a fact, past `watch_decisions`."""
+    type(environment).guard_or_defer_runtime_assert(environment, condition, "")
+
+
+@contextmanager
+def allowing_new_sizes(environment: Any) -> Iterator[None]:
+    """Let fake kernels make symbols for the sizes that depend on values."""
+    settings = environment.settings
+    environment.settings = replace(settings, allow_dynamic_output_shape_ops=True)
+    try:
+        yield
+    finally:
+        environment.settings = settings
+
+
+def is_read_by_literal(error: Exception) -> bool:
+    """Whether it may be `torch.tensor` that has tried to read a fake in a list."""
+    return any(text in str(error) for text in ("data is not allocated", "len() of a 0-d tensor"))
+
+
+def unfused_flex_attention(*operands: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    from torch._higher_order_ops.flex_attention import sdpa_dense
+
+    return sdpa_dense(*operands)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Any:

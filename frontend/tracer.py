@@ -271,8 +271,9 @@ class Tracer(internals.TorchDispatchMode):
         return origin if origin.module else self._forward_origins.get(node, self._origin)
 
     def _run(self, func: Any, args: Any, kwargs: Any, is_dynamic: bool = False) -> Any:
+        kernel: Any = (KERNELS_WITH_NEW_SIZES if is_dynamic else FAKE_KERNELS).get(func, func)
         try:
-            return (KERNELS_WITH_NEW_SIZES if is_dynamic else FAKE_KERNELS).get(func, func)(*args, **kwargs)
+            return kernel(*args, **kwargs)
         except ShardwrightError:
             raise
         except internals.SHAPE_DEPENDENT:

@@ -3,7 +3,7 @@
 Each function imports what it patches, since `shardwright-opt` runs without torch, and ATen without Triton.
 """
 
-from .kernels import TRITON_LOCK, interpreted_triton
+from .kernels import TRITON_LOCK, default_triton_cache, interpreted_triton
 from .python import (
     add_module_finder,
     handle_interrupts,
@@ -18,7 +18,16 @@ from .python import (
     shadowed_builtins,
     unfreeze_gc,
 )
-from .tracing import disguised_fakes, observed_fakes, observed_modules, redirected_symbols, unfused_rnns
+from .tracing import (
+    disguised_fakes,
+    observed_fakes,
+    observed_modules,
+    redirected_floats,
+    redirected_symbols,
+    replaced_fake_methods,
+    uncompiled_operators,
+    unfused_rnns,
+)
 from .training import (
     allow_foreach,
     allow_loading,
@@ -38,6 +47,7 @@ __all__ = [
     "allow_loading",
     "before_optimizer_loads",
     "before_optimizer_steps",
+    "default_triton_cache",
     "disguised_fakes",
     "dispatch_to_subclasses",
     "handle_interrupts",
@@ -51,13 +61,16 @@ __all__ = [
     "paused_gc",
     "prepend_import_path",
     "profile_hook",
+    "redirected_floats",
     "redirected_imports",
     "redirected_logging",
     "redirected_print",
     "redirected_symbols",
     "register_source",
+    "replaced_fake_methods",
     "shadowed_builtins",
     "shorten_updates",
+    "uncompiled_operators",
     "unfreeze_gc",
     "unfused_rnns",
 ]

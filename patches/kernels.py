@@ -1,5 +1,6 @@
-"""Changes to Triton, for its interpreter."""
+"""Changes to Triton, for its cache and its interpreter."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -113,3 +114,9 @@ def interpreted_triton(functions: ModuleType) -> Iterator[None]:
             yield
         finally:
             _apply(undoing)
+
+
+def default_triton_cache(folder_of: Callable[[], str | None]) -> None:
+    """Keep Triton's cache in the folder that `folder_of` gives, unless the user has chosen one."""
+    if "TRITON_CACHE_DIR" not in os.environ and "TRITON_HOME" not in os.environ and (folder := folder_of()):
+        os.environ["TRITON_CACHE_DIR"] = folder

@@ -1,9 +1,12 @@
 """Changes to torch that last while a program is traced."""
 
+import math
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import FrameType
+from functools import wraps
+from types import FrameType, FunctionType
 from typing import Any
 
 from .python import replaced
@@ -121,7 +124,7 @@ def redirected_symbols(names: Iterable[str], call: Callable[..., Any]) -> Iterat
 
     with ExitStack() as stack:
         for cls in (torch.SymInt, torch.SymFloat, torch.SymBool):
-            methods = {name: redirected(name, getattr(cls, name)) for name in names}
+            methods = {name: redirected(name, getattr(cls, name)) for name in names if hasattr(cls, name)}
             stack.enter_context(replaced(cls, **methods))
         yield
 
@@ -156,3 +159,42 @@ def unfused_rnns() -> Iterator[None]:
     finally:
         for name in names:
             vars(functions).pop(name, None)
+
+
+def uncompiled_operators(plain: dict[str, Callable[..., Any]]) -> AbstractContextManager[None]:
+    """Make `torch.compile` answer `plain[name]` for torch's own function of that name, on this thread."""
+    import torch
+
+    usual, thread = torch.compile, threading.get_ident()
+
+    @wraps(usual)
+    def compile(function: Any = None, /, **options: Any) -> Any:
+        is_torchs = type(function) is FunctionType and str(function.__module__).startswith("torch.")
+        if is_torchs and function.__name__ in plain and threading.get_ident() == thread:
+            return plain[function.__name__]
+        return usual(**options) if function is None else usual(function, **options)
+
+    return replaced(torch, compile=compile)
+
+
+@contextmanager
+def redirected_floats(call: Callable[..., Any]) -> Iterator[None]:
+    """Turn the native functions that would read a float's value into `call(frame, function, *arguments)`."""
+    import torch
+
+    def redirected(plain: Any) -> Any:
+        return wraps(plain)(lambda *args, **kwargs: call(sys._getframe(1), plain, *args, **kwargs))
+
+    functions = {name: item for name, item in vars(math).items() if callable(item) and name[0] != "_"}
+    with (
+        replaced(math, **{name: redirected(function) for name, function in functions.items()}),
+        replaced(torch, tensor=redirected(torch.tensor), as_tensor=redirected(torch.as_tensor)),
+    ):
+        yield
+
+
+def replaced_fake_methods(**methods: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Give fake tensors these special methods."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return replaced(FakeTensor, **methods)

@@ -14,7 +14,6 @@ from ... import torch_internals as internals
 from ...errors import UnsupportedError
 from ...frontend.errors import UntraceableError
 from ...frontend.origins import current_origin
-from ...frontend.python.state import rebuilt_tuple
 from ...runtime.comm.random_state import share_random_state
 from ...runtime.comm.rendezvous import Scope
 from ...runtime.tensors.dispatch import tensors_in
@@ -155,7 +154,7 @@ def _cast(value: Any, dtype: torch.dtype, undo: ExitStack) -> Any:
         return value.to(dtype) if value.is_floating_point() else value
     if isinstance(value, tuple):
         items = [_cast(item, dtype, undo) for item in value]
-        return value if all(map(operator.is_, items, value)) else rebuilt_tuple(type(value), items)
+        return value if all(map(operator.is_, items, value)) else internals.rebuilt_tuple(type(value), items)
     for key, item in _entries(value):
         if (cast := _cast(item, dtype, undo)) is not item:
             value[key] = cast

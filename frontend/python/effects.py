@@ -27,7 +27,7 @@ from .kinds import native_base
 from .numbers import PLAIN_TYPES
 from .snapshots import ITEMS, MISSING, SLOTS, Entries, Items, refill, slot_names
 from .source import FunctionWriter, tuple_text
-from .state import PythonState, is_plain_container, rebuilt_tuple
+from .state import PythonState, is_plain_container
 
 # From the graph's outputs, the symbols' values and the guard's objects.
 Effects: TypeAlias = Callable[[Any, tuple[int, ...], tuple[Any, ...]], Any]
@@ -179,7 +179,7 @@ class EffectWriter(FunctionWriter):
             return self.variable(f"{self.constant(_rows)}({self.expression(whole, 'state')})")
         if isinstance(value, tuple):
             items = tuple_text([self.expression(item, use) for item in value])
-            rebuild = f"{self.constant(rebuilt_tuple)}({self.constant(type(value))}, {items})"
+            rebuild = f"{self.constant(internals.rebuilt_tuple)}({self.constant(type(value))}, {items})"
             return self.variable(items if type(value) is tuple else rebuild)
         has_state = hasattr(value, "__dict__") or slot_names(value)
         is_code = isinstance(

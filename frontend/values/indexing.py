@@ -30,7 +30,8 @@ def _with_symbolic_bounds(index: Any) -> Any:
         return tuple([_with_symbolic_bounds(item) if type(item) is slice else item for item in index])
     if type(index) is not slice or internals.FakeTensor not in (type(index.start), type(index.stop)):
         return index
-    return slice(*(end.item() if _is_integer(end) else end for end in (index.start, index.stop)), index.step)
+    start, stop = (end.item() if _is_integer(end) else end for end in (index.start, index.stop))
+    return slice(start, stop, index.step)
 
 
 def read_item(x: Tensor, index: Any) -> Tensor:

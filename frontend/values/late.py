@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ... import hb_internals
 from ... import torch_internals as internals
 from ...dialects.attributes import Origin
 from .. import schemas
@@ -74,7 +73,7 @@ class LateNumbers:
 
     def _cast(self, value: Traced, dtype: torch.dtype) -> Traced:
         value = self.apply(aten.view.default, value.dtype, value, []) if value.shape else value
-        return value if value.dtype == dtype else self.apply(hb_internals.CAST, dtype, value, dtype=dtype)
+        return value if value.dtype == dtype else self.apply(internals.CAST, dtype, value, dtype=dtype)
 
     def symbol_for(self, value: Traced, typical: int = 1) -> Any:
         """A SymBool, SymInt or SymFloat for a tensor's one element."""

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import hb_internals
+from ... import torch_internals as internals
 from ..trace import aten
 from ..tracer import Tracer
 
 
 def _is_surely(condition: Any) -> bool:
     """Whether it holds for all values of the symbols, which takes no guard."""
-    return condition if type(condition) is bool else hb_internals.is_statically_true(condition)
+    return condition if type(condition) is bool else internals.is_statically_true(condition)
 
 
 def is_mask(index: object) -> bool:
@@ -35,7 +35,7 @@ class MaskedOps:
             aten.masked_scatter.default: self._masked_scatter,
             aten.masked_scatter_backward.default: self._masked_scatter_backward,
             aten.repeat_interleave.Tensor: self._repeat_interleave,
-            **dict.fromkeys(hb_internals.MASKED_WRITES, self._index_put),
+            **dict.fromkeys(internals.MASKED_WRITES, self._index_put),
         }
 
     def _nonzero(self, op: Any, mask: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ... import hb_internals, patches
+from ... import patches
 from ... import torch_internals as internals
 from ...dialects.attributes import Origin
 from .. import schemas
@@ -83,9 +83,9 @@ class ValueReader:
         self.guess: Callable[[], bool] | None = None
         tracer.on_shape = self._on_shape
         tracer.handlers |= MaskedOps(tracer, self._count, self._total).handlers
-        tracer.handlers |= {hb_internals.READ_SCALAR: self._on_read, aten.equal.default: self._on_equal}
+        tracer.handlers |= {internals.READ_SCALAR: self._on_read, aten.equal.default: self._on_equal}
         tracer.handlers |= {aten.allclose.default: self._on_allclose, aten.unbind.int: self._on_unbind}
-        tracer.handlers |= dict.fromkeys(hb_internals.ASSERTIONS, self._on_assertion)
+        tracer.handlers |= dict.fromkeys(internals.ASSERTIONS, self._on_assertion)
 
     # Reads
 
@@ -217,7 +217,7 @@ class ValueReader:
         self._prepare_late_symbols()
         number = self.late.symbol_for(value, 1 if bound is None else max(2, self._symbols.hint(bound)))
         if bound is not None:
-            hb_internals.assume(self._symbols.env, internals.expression_of(number) >= 0)
+            internals.assume(self._symbols.env, internals.expression_of(number) >= 0)
         return number
 
     def _prepare_late_symbols(self) -> None:
@@ -303,7 +303,7 @@ class ValueReader:
         self._prepare_late_symbols()
         if self._tracer.calls is not self._tracer.trace.forward:
             raise self._tracer.shape_refusal(call.op)
-        with hb_internals.allowing_new_sizes(self._symbols.env):
+        with internals.allowing_new_sizes(self._symbols.env):
             returned = run()
         call.results = [None if x is None else Traced.like(x) for x in schemas.flattened(returned)]
         for result in filter(None, call.results):
@@ -333,7 +333,7 @@ class ValueReader:
         if not self._is_watching_decisions:
             self._is_watching_decisions = True
             self._tracer.tensor_for_number = self._tensor_for_number
-            hb_internals.watch_decisions(self._symbols.env, self._decide, self._require)
+            internals.watch_decisions(self._symbols.env, self._decide, self._require)
             overloads = [getattr(packet, name) for packet in _SQUEEZES for name in packet.overloads()]
             self._tracer.handlers |= {op: self._on_squeeze for op in overloads if "out" not in str(op)}
 
@@ -350,7 +350,7 @@ class ValueReader:
 
     def _is_open(self, expression: Any) -> bool:
         is_late = self._symbols.is_late(expression)
-        return is_late and not hb_internals.is_decided(self._symbols.env, expression)
+        return is_late and not internals.is_decided(self._symbols.env, expression)
 
     def _decide(self, node: Any, default: bool | None, usual: Callable[[], Any]) -> Any:
         if default is not None:
@@ -367,7 +367,7 @@ class ValueReader:
             answer = self._resolve(self.late.traced(expression))
             if type(answer) is not float and all(symbol.is_integer for symbol in expression.free_symbols):
                 fact = sympy.Eq(expression, answer) if type(answer) is int else expression
-                hb_internals.assume(self._symbols.env, sympy.Not(fact) if answer is False else fact)
+                internals.assume(self._symbols.env, sympy.Not(fact) if answer is False else fact)
             return sympy.sympify(answer)
 
     def _require(self, condition: Any, usual: Callable[[], bool]) -> bool:
@@ -446,7 +446,7 @@ class ValueReader:
         def is_shown(frame: FrameType) -> bool:
             return self.has_failed or (acts_for_program(frame) and branches.is_only_shown(frame))
 
-        def format_as_repr(tensor: Tensor) -> str:
+        def format_as_repr(tensor: Any) -> str:
             is_marked = is_shown(sys._getframe(1)) and self._tracer.knows(tensor)
             return self.texts.marker(self._tracer.read(tensor), None) if is_marked else plain_repr(tensor)
 
@@ -463,7 +463,7 @@ class ValueReader:
             **ItemWrites(self._tracer).methods,
         }
         with contextlib.ExitStack() as stack:
-            stack.enter_context(hb_internals.replaced_fake_methods(**methods))
+            stack.enter_context(patches.replaced_fake_methods(**methods))
             stack.enter_context(conversions.keeping_symbols(history.conversions))
             if self._symbols.env:
                 names = (*_COMPARISONS, *_AS_TEXT) if history.has_late_symbols else _AS_TEXT
@@ -471,7 +471,7 @@ class ValueReader:
             try:
                 yield
             except Exception as error:
-                if hb_internals.is_read_by_literal(error):
+                if internals.is_read_by_literal(error):
                     self._restart_with([conversions.BY_TORCH])
                 if all(type(text) is str for text in error.args):
                     error.args = tuple(self.texts.filled(text, self._shown) for text in error.args)

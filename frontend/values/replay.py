@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ... import hb_internals, patches
+from ... import patches
 from ... import torch_internals as internals
 from .. import schemas
 from ..python.guards import same_value
@@ -105,7 +105,7 @@ class Replay(FunctionWriter):
         arguments = [self._text(argument) for argument in call.arguments]
         if call.op is WRITE_VIEW:
             return [self.assign(self._write_view(call, *arguments[:2]))]
-        if call.op in hb_internals.RESHAPES:
+        if call.op in internals.RESHAPES:
             # An operand need not have the strides that it had in eager.
             return [self.assign(f"{arguments[0]}.reshape({arguments[1]})")]
         if call.op in (aten.copy.default, aten.fill.Scalar) and (like := call.results[0]):
@@ -145,7 +145,7 @@ class Replay(FunctionWriter):
 
     def _write_view(self, call: AtenCall, base: str, new: str) -> str:
         view, index = call.arguments[2:]
-        if view.op in hb_internals.RESHAPES or view.op.overloadpacket in _KEEP_ORDER:
+        if view.op in internals.RESHAPES or view.op.overloadpacket in _KEEP_ORDER:
             return f"{new}.reshape({base}.shape)"
         take = self._call_text(view, ["base", *map(self._text, view.arguments[1:])])
         return f"{self.constant(_with_view_written)}({base}, {new}, lambda base: {take}, {index})"
