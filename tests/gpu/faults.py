@@ -1,4 +1,4 @@
-"""A rank dies or stalls under NCCL, where it is torch's watchdog that finds out and reports it."""
+"""A rank dies or stalls under NCCL. The other names it, with the collective that it was to take part in."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
-from crews import PROCESSES, join_mesh
+from crews import DEVICE, PROCESSES, join_mesh
 from torch import nn
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
@@ -24,12 +24,12 @@ def run_rank(rank, folder, fault):
     os.dup2(os.open(f"{folder}/log{rank}", os.O_WRONLY | os.O_CREAT), 2)
     model, batch = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.ones(2, 8)
     mesh = join_mesh(rank, {"dp": 2}, folder)
-    sw.compile(model.cuda(), mesh, [sw.FSDP("dp")], kernels="aten")
+    sw.compile(model.to(DEVICE), mesh, [sw.FSDP("dp")], kernels="aten")
     for step in range(2):
         if step and rank:
             os.kill(os.getpid(), fault)
-        model(batch.cuda()).sum().backward()
-        torch.cuda.synchronize()
+        model(batch.to(DEVICE)).sum().backward()
+        torch.get_device_module(DEVICE).synchronize()
         # Only now, so that it does not count the time to start and to compile.
         _set_pg_timeout(timedelta(seconds=TIMEOUT_SECONDS), mesh.get_group())
         print("step done", file=sys.stderr, flush=True)
@@ -55,6 +55,7 @@ def the_other_names_the_collective(parent):
     try:
         _wait_until(logs, "step done", 120)
         _wait_until(logs, NAMED, 4 * TIMEOUT_SECONDS)
+        _wait_until(logs, "Rank 1 did not come", 1)
         for log in logs:
             print("       ", re.search(f".*{NAMED}.*", log.read_text())[0])
     finally:
