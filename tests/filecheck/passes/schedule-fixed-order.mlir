@@ -19,7 +19,8 @@ sw.func @order mesh(dp = 2, tp = 2) {plan = [{axis = "dp", role = "fsdp", local 
   %whole_c = sw.reshard %c {to = <f32[4, 4]>} : !sw.tensor<f32[4, 4]>
   %scale = sw.matmul %hidden, %whole_c : !sw.tensor<f32[4, 4] varying[dp]>
   %scaled = sw.mul %part, %scale : !sw.tensor<f32[4, 4] partial[tp] varying[dp]>
-  %dx = sw.reshard %scaled {to = <f32[4, 4] varying[dp]>} : !sw.tensor<f32[4, 4] varying[dp]>
+  %sum = sw.reshard %scaled {to = <f32[4, 4] varying[dp]>} : !sw.tensor<f32[4, 4] varying[dp]>
+  %dx = sw.matmul %sum, %dy : !sw.tensor<f32[4, 4] varying[dp]>
   sw.grad %da {of = "a"}
   sw.grad %dx {of = "x"}
 }
