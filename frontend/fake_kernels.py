@@ -35,7 +35,8 @@ def _ctc_loss(log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any, *op
 
 
 def _ctc_loss_with_new_size(log_probs: Any, *arguments: Any) -> Any:
-    torch._check((states := log_probs.fake_mode.shape_env.create_unbacked_symint()) >= 1)
+    states = (environment := log_probs.fake_mode.shape_env).create_unbacked_symint()
+    internals.assume(environment, internals.expression_of(states) >= 1)
     return _ctc_results(log_probs, states)
 
 

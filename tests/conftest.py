@@ -1,6 +1,7 @@
 """Imports the slow modules once, so that forked ranks have them already."""
 
 import gc
+import logging
 import os
 
 import pytest
@@ -16,6 +17,9 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 torch.ones((), requires_grad=True).backward()
 # A thread pool does not survive a fork.
 torch.set_num_threads(1)
+# Pytest gives a logger that does not propagate its own handlers, for which torch would describe each symbol.
+logging.getLogger("torch.__trace").propagate = True
+logging.getLogger("torch.__trace").setLevel(logging.WARNING)
 # The fallback would hide a model that has stopped compiling, so a test has to ask for it.
 DEFAULTS = dict(sw.compile.__kwdefaults__)
 sw.compile.__kwdefaults__["fullgraph"] = True

@@ -14,6 +14,7 @@ from ... import torch_internals as internals
 from ...errors import UnsupportedError
 from ...frontend.errors import UntraceableError
 from ...frontend.origins import current_origin
+from ...frontend.python.watch import running_eagerly
 from ...runtime.comm.random_state import share_random_state
 from ...runtime.comm.rendezvous import Scope
 from ...runtime.tensors.dispatch import tensors_in
@@ -95,11 +96,10 @@ class EagerRunner:
 
     def run_alone(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a `forward` that sends nothing."""
-        if (dtype := self.owner.settings.fsdp_dtype("param_dtype")) is None:
-            return forward(*args, **kwargs)
-        with ExitStack() as undo:
-            args, kwargs = _cast((args, dict(kwargs)), dtype, undo)
-            undo.enter_context(casting_parameters())
+        with running_eagerly(), ExitStack() as undo:
+            if (dtype := self.owner.settings.fsdp_dtype("param_dtype")) is not None:
+                args, kwargs = _cast((args, dict(kwargs)), dtype, undo)
+                undo.enter_context(casting_parameters())
             return forward(*args, **kwargs)
 
     def run(

@@ -15,7 +15,6 @@ from ..tracer import Tracer
 from . import branches
 from .masks import is_mask
 
-_read_as_usual, _write_as_usual = Tensor.__getitem__, Tensor.__setitem__
 
 
 def _is_integer(value: object) -> bool:
@@ -38,7 +37,7 @@ def read_item(x: Tensor, index: Any) -> Tensor:
     """`x[index]`."""
     if _is_integer(index) and x.dim():
         return x.select(0, index.item())
-    return _read_as_usual(x, _with_symbolic_bounds(index))
+    return Tensor.__getitem__(x, _with_symbolic_bounds(index))
 
 
 def _lone_mask(x: Tensor, index: Any) -> tuple[Tensor, int] | None:
@@ -63,7 +62,7 @@ def _write_item(x: Tensor, index: Any, value: Any) -> None:
     is_alike = isinstance(value, internals.FakeTensor) and (value.dtype, value.device) == (x.dtype, x.device)
     is_number = type(value) in (bool, int, float, torch.SymInt, torch.SymFloat)
     if (found := _lone_mask(x, index) if is_alike or is_number else None) is None:
-        return _write_as_usual(x, _with_symbolic_bounds(index), value)
+        return internals.write_item(x, _with_symbolic_bounds(index), value)
     mask, first = found
     row_rank = x.dim() - first - mask.dim()
     spread = mask[(..., *[None] * row_rank)]
@@ -75,7 +74,7 @@ def _write_item(x: Tensor, index: Any, value: Any) -> None:
         # Torch's own way would ask whether the count is 1.
         aten.index_put_.default(x, [*[None] * first, mask], value)
     else:
-        _write_as_usual(x, index, value)
+        internals.write_item(x, index, value)
     return None
 
 

@@ -173,7 +173,7 @@ def test_an_index_outside_a_split_vocabulary_is_an_error():
 
 
 def branching():
-    return Program(lambda m, x: m.layers(x) if x.sum() > 0 else x, layers=mlp())
+    return Program(lambda m, x: x if m.layers(x).sum() > 9 else m.layers(x), layers=mlp())
 
 
 MISTAKES = {

@@ -242,7 +242,7 @@ def branches_on_a_value(m, x):
 COUNTER = itertools.count()
 REFUSED = {
     "control flow.*test_capture.py:\\d+.*if m.weight.sum\\(\\) > 0.*torch.where": branches_on_a_value,
-    "as a number": lambda m, x: x * float(m.weight.tolist()[0]),
+    "as a number": lambda m, x: x * len(range(int(m.weight.tolist()[0]))),
     "reads a tensor's value": lambda m, x: torch.tensor(x.numpy()),
     "shape .* depends on": lambda m, x: torch.nonzero(x, out=torch.empty(0, dtype=torch.long)),
     "random module": lambda m, x: x * random.random(),

@@ -38,7 +38,7 @@ class Gate(nn.Module):
         self.mix = nn.Parameter(torch.randn(4, 4))
 
     def forward(self, x):
-        scale = float((x @ self.mix).detach().abs().max())
+        scale = max((x @ self.mix).detach().abs().amax(0).tolist())
         return self.mlp(x / scale) @ self.mix
 
 
@@ -68,7 +68,7 @@ def test_only_the_holder_and_its_callers_run_eagerly(caplog):
     assert compiled_parts(model) == ["first", "gates.0.mlp", "gates.1.mlp", "last"]
     (message,) = caplog.messages
     assert message.startswith("gates.0 runs eagerly: Python reads a tensor's value")
-    assert "test_fallback.py:" in message and "scale = float((x @ self.mix)" in message
+    assert "test_fallback.py:" in message and "scale = max((x @ self.mix)" in message
     assert_same_step(pickle.loads(pickle.dumps(model)), eager, rows(0))
 
 
@@ -127,10 +127,10 @@ UNTRACEABLE = {
     "sparse": lambda m, x: torch.sparse.mm(torch.eye(3).to_sparse(), m.layer(x)),
     "data": assign_data,
     "backward alone": lambda m, x: Signed.apply(m.layer(x)),
-    "caught item": caught(lambda x: float(x.max())),
+    "caught item": caught(lambda x: max(x[0].tolist())),
     "caught numpy": caught(lambda x: float(np.asarray(x).max())),
     "a plain tensor is required": lambda m, x: m.layer(x) * {torch.Tensor: 2}[builtins.type(x)],
-    "raised anew": caught(lambda x: float(x.max()), reraise),
+    "raised anew": caught(lambda x: max(x[0].tolist()), reraise),
 }
 
 

@@ -20,6 +20,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
+from shardwright.dialects.sw import parse_module
 
 
 class Net(nn.Module):
@@ -583,8 +584,6 @@ def test_double_backward(body):
 
 
 def test_sizes_that_are_bound_at_run_time_print_and_parse():
-    from shardwright.dialects.parser import parse_module
-
     body = lambda m, x: asserts(hidden := distinct(m, x, late(m, x))) or hidden[late(m, x)]  # noqa: E731
     report = sw.explain(Net(body), {"tp": 2}, sw.Auto(), example_inputs=rows(0, 3), kernels="triton")
     for stage in ("import", "final"):

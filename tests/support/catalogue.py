@@ -91,7 +91,8 @@ def _require_no_noise(model, batch):
     for mode in (contextlib.nullcontext(), _OtherNoise()):
         seed_all(0)
         with mode:
-            losses.append(loss(copy.deepcopy(model)(**copy.deepcopy(batch))))
+            output = copy.deepcopy(model)(**copy.deepcopy(batch))
+        losses.append(loss(output))
     if not torch.allclose(*losses):
         raise ValueError("its loss depends on random tensors, so eager is no reference")
 
