@@ -93,7 +93,9 @@ class MaskedOps:
 
     def _viewed(self, x: Tensor, shape: Sequence[Any]) -> Tensor:
         dense = self._call(aten.clone.default, x, memory_format=torch.contiguous_format)
-        return self._call(aten.view.default, dense, list(shape))
+        # A view would ask whether a count is zero.
+        is_same = x.dim() == len(shape) and all(_is_surely(a == b) for a, b in zip(x.shape, shape))
+        return dense if is_same else self._call(aten.view.default, dense, list(shape))
 
     def _masked_scatter(self, op: Any, x: Tensor, mask: Tensor, source: Tensor) -> Any:
         """As a lookup of rows, which can be split by columns and is far quicker than one of elements."""

@@ -25,7 +25,7 @@ def test_the_types_can_be_read():
 
 
 def test_the_commands_run(tmp_path, monkeypatch, capsys):
-    *_, program, excerpt = re.findall(r"(?s)```mlir\n(.*?)```", PAGE)
+    program, excerpt, *_ = re.findall(r"(?s)```mlir\n(.*?)```", PAGE)
     monkeypatch.chdir(tmp_path)
     Path("mlp.mlir").write_text(program)
     for command in re.findall(r"(?m)^shardwright-opt (.*)", PAGE):
