@@ -16,7 +16,6 @@ from . import branches
 from .masks import is_mask
 
 
-
 def _is_integer(value: object) -> bool:
     return (
         type(value) is internals.FakeTensor and not value.dim() and value.dtype in (torch.int64, torch.int32)

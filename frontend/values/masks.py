@@ -11,6 +11,9 @@ from ... import torch_internals as internals
 from ..trace import aten
 from ..tracer import Tracer
 
+# Rows before the source's, for the places that get none. With two, torch never asks if a size is 1.
+_SPARE_ROWS = 2
+
 
 def _is_surely(condition: Any) -> bool:
     """Whether it holds for all values of the symbols, which takes no guard."""
@@ -76,7 +79,7 @@ class MaskedOps:
         return self._call(aten.index.Tensor, x, [mask])
 
     def _turns(self, x: Tensor, mask: Tensor, source_shape: Sequence[Any]) -> Tensor | None:
-        """For each row of `x`, which row of the source it gets, counting from 1, or 0 for none.
+        """For each row of `x`, which row of the source it gets, counting the spare ones, or 0 for none.
 
         It is None unless the mask takes whole rows and the source is made of such.
         """
@@ -89,7 +92,8 @@ class MaskedOps:
             return None
         rows = self._call(aten.expand.default, self._call(aten.select.int, mask, -1, 0), list(x.shape[:-1]))
         rows = self._viewed(rows, [rows.numel()])
-        return self._call(aten.mul.Tensor, self._call(aten.cumsum.default, rows, 0), rows)
+        turns = self._call(aten.add.Tensor, self._call(aten.cumsum.default, rows, 0), _SPARE_ROWS - 1)
+        return self._call(aten.mul.Tensor, turns, rows)
 
     def _viewed(self, x: Tensor, shape: Sequence[Any]) -> Tensor:
         dense = self._call(aten.clone.default, x, memory_format=torch.contiguous_format)
@@ -102,7 +106,8 @@ class MaskedOps:
         if source.dtype != x.dtype or (turns := self._turns(x, mask, source.shape)) is None:
             return NotImplemented
         rows = self._viewed(source, [math.prod(source.shape[:-1]), x.size(-1)])
-        rows = self._call(aten.cat.default, [self._call(aten.new_zeros.default, rows, [1, x.size(-1)]), rows])
+        spare = self._call(aten.new_zeros.default, rows, [_SPARE_ROWS, x.size(-1)])
+        rows = self._call(aten.cat.default, [spare, rows])
         found = self._viewed(self._call(aten.index_select.default, rows, 0, turns), x.shape)
         return self._viewed(self._call(aten.where.self, mask, found, x), x.shape)
 
@@ -110,9 +115,9 @@ class MaskedOps:
         if (turns := self._turns(grad, mask, shape)) is None:
             return NotImplemented
         count, width = math.prod(shape[:-1]), grad.size(-1)
-        zeros = self._call(aten.new_zeros.default, grad, [count + 1, width])
+        zeros = self._call(aten.new_zeros.default, grad, [count + _SPARE_ROWS, width])
         rows = self._call(aten.index_put.default, zeros, [turns], self._viewed(grad, [turns.size(0), width]))
-        return self._viewed(self._call(aten.split_with_sizes.default, rows, [1, count])[1], shape)
+        return self._viewed(self._call(aten.split_with_sizes.default, rows, [_SPARE_ROWS, count])[1], shape)
 
     def _repeat_interleave(self, op: Any, repeats: Tensor, output_size: Any = None) -> Any:
         if output_size is not None:

@@ -45,6 +45,7 @@ def test_the_hard_cases_match_eager(axes, monkeypatch):
     on_ranks(axes, check_cases, sw.Auto(hardware=SLOW), 1 if len(axes) == 1 else 4)
 
 
+@pytest.mark.slow
 def test_the_hard_cases_match_eager_when_every_value_is_split_for_its_memory():
     axes = {"dp": 2, "tp": 2}
     plan = [PlannedAxis(AxisChoice(axis, AUTO, price=1e-3, hardware=SLOW)) for axis in axes]
@@ -88,6 +89,7 @@ def train_on_uneven_batches(mesh, plan):
     return len(searches), model.forward.owner.decisions.made, layouts[0]
 
 
+@pytest.mark.slow
 def test_the_rank_with_the_largest_batch_solves_once_for_all():
     plan = [sw.FSDP("dp"), sw.Auto("tp", hardware=SLOW, memory=550_000)]
     results = on_ranks({"dp": 2, "tp": 2}, train_on_uneven_batches, plan)

@@ -41,7 +41,11 @@ def test_on_one_device(name):
     check_case(None, name)
 
 
-@pytest.mark.parametrize("axes", MESHES, ids=str)
+@pytest.mark.parametrize(
+    "axes",
+    [pytest.param(axes, marks=pytest.mark.slow) if 4 in axes.values() else axes for axes in MESHES],
+    ids=str,
+)
 def test_on_a_mesh(axes):
     on_ranks(axes, check_all, [0] if "tp" in axes else [None])
 

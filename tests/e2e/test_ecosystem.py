@@ -32,6 +32,7 @@ def example(name):
     return module
 
 
+@pytest.mark.slow
 def test_the_example_on_two_nodes(tmp_path):
     eager, tokenizer = llama(vocab_size=384, num_hidden_layers=1), hf.ByT5Tokenizer()
     eager.save_pretrained(tmp_path / "model"), tokenizer.save_pretrained(tmp_path / "model")

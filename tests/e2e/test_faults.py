@@ -379,6 +379,7 @@ def test_the_step_after_a_real_ctrl_c_is_right_wherever_it_finds_the_ranks(axis)
     on_ranks({axis: 2}, work, timeout=30)
 
 
+@pytest.mark.slow
 def test_nothing_piles_up_over_two_thousand_steps_of_varying_shapes():
     def work(mesh):
         net, _ = compiled_beside_eager(Net(), mesh, batch="local")

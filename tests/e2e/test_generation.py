@@ -43,7 +43,9 @@ def check_tiny(mesh, name, most_compiles):
     assert torch.equal(*beams)
 
 
-@pytest.mark.parametrize(("name", "most_compiles"), [("nine heads", 2), ("t5", 4)])
+@pytest.mark.parametrize(
+    ("name", "most_compiles"), [("nine heads", 2), pytest.param("t5", 4, marks=pytest.mark.slow)]
+)
 def test_greedy_and_beam_search(name, most_compiles):
     build(name)
     on_ranks({"tp": 2}, check_tiny, name, most_compiles)

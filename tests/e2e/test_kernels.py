@@ -49,7 +49,9 @@ def test_model_on_one_device(name):
     check_models(None, [name])
 
 
-@pytest.mark.parametrize("axes", [{"dp": 2}, {"tp": 2}, {"dp": 2, "tp": 2}], ids=str)
+@pytest.mark.parametrize(
+    "axes", [{"dp": 2}, {"tp": 2}, pytest.param({"dp": 2, "tp": 2}, marks=pytest.mark.slow)], ids=str
+)
 def test_models_on_a_mesh(axes):
     on_ranks(axes, check_models, ["llama", "gpt2"])
 

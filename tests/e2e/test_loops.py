@@ -213,7 +213,7 @@ def test_on_one_device(loop):
     ("axes", "batch_mode"),
     [
         pytest.param({"dp": 2}, "local", marks=pytest.mark.slow),
-        ({"dp": 2}, "global"),
+        pytest.param({"dp": 2}, "global", marks=pytest.mark.slow),
         ({"dp": 2, "tp": 2}, "local"),
     ],
     ids=str,

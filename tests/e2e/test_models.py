@@ -53,7 +53,14 @@ def test_on_one_axis(name, axes):
     on_ranks(axes, check_model, *build(name))
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "resnet"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in MAIN else pytest.param(name, marks=pytest.mark.slow)
+        for name in MODELS
+        if name != "resnet"
+    ],
+)
 def test_with_fsdp_and_tensor_parallelism(name):
     on_ranks({"dp": 2, "tp": 2}, check_model, *build(name))
 
@@ -71,7 +78,9 @@ def test_fewer_key_heads_than_ranks():
     on_ranks({"tp": 4}, check_model, llama(num_attention_heads=8, num_key_value_heads=2), text_batch())
 
 
-@pytest.mark.parametrize("axes", [{"tp": 2}, {"dp": 2, "tp": 2}], ids=str)
+@pytest.mark.parametrize(
+    "axes", [{"tp": 2}, pytest.param({"dp": 2, "tp": 2}, marks=pytest.mark.slow)], ids=str
+)
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_sequence_parallelism(name, axes):
     on_ranks(axes, check_model, build(name)[0], text_batch(length=11), True)

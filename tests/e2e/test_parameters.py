@@ -139,7 +139,7 @@ def check_everything(mesh, name, folder):
     ("name", "axes"),
     [
         ("gpt2", MESHES[0]),
-        ("nine heads", MESHES[1]),
+        pytest.param("nine heads", MESHES[1], marks=pytest.mark.slow),
         pytest.param("gpt2", MESHES[1], marks=pytest.mark.slow),
         pytest.param("nine heads", MESHES[0], marks=pytest.mark.slow),
     ],

@@ -62,7 +62,7 @@ def check_hugging_face(mesh):
     assert_same_gradients(model, eager)
 
 
-@pytest.mark.parametrize("axes", [{"dp": 2}, {"tp": 2}], ids=str)
+@pytest.mark.parametrize("axes", [{"dp": 2}, pytest.param({"tp": 2}, marks=pytest.mark.slow)], ids=str)
 def test_hugging_faces_gradient_checkpointing_lowers_the_peak(axes):
     on_ranks(axes, check_hugging_face)
 

@@ -5,7 +5,7 @@ from ranks import on_ranks
 from scripts import compare_script
 
 MESHES = [{"dp": 2}, {"tp": 2}, {"ddp": 2}, {"dp": 3}, {"dp": 2, "tp": 2}, {"ddp": 2, "dp": 2}]
-SEEDS = [*range(3), 4, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (3, *range(5, 60)))]
+SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 60))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -49,7 +49,12 @@ def accepts(func):
 @pytest.mark.parametrize(
     ("model", "stage"),
     [
-        *(("llama", stage) for stage in STAGES if stage != "import"),
+        ("llama", "final"),
+        *(
+            pytest.param("llama", stage, marks=pytest.mark.slow)
+            for stage in STAGES
+            if stage not in ("import", "final")
+        ),
         *(("gpt2", stage) for stage in ("plan", "decompose-reshards", "partition", "final")),
     ],
 )
