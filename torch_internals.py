@@ -338,6 +338,13 @@ def watch_decisions(environment: Any, decide: Callable[..., Any], require: Calla
     environment.guard_or_defer_runtime_assert = guard_or_defer_runtime_assert
 
 
+def expect_true(condition: Any) -> bool:
+    """Like `torch._check`, but it gives False in place of an error."""
+    from torch.fx.experimental.symbolic_shapes import expect_true
+
+    return expect_true(condition)
+
+
 def assume(environment: Any, condition: Any) -> None:
     """Tell a ShapeEnv a fact, past `watch_decisions`."""
     type(environment).guard_or_defer_runtime_assert(environment, condition, "")

@@ -6,7 +6,6 @@ from typing import Any
 
 from ..errors import ShardingError
 from ..runtime.comm.intents import Activity
-from ..runtime.step.accumulation import require_nothing_held
 from ..runtime.step.joining import Updater
 from .entry import owner_of
 
@@ -29,7 +28,6 @@ def join(module: Callable[..., Any]) -> Iterator[None]:
     everyone.updater = updater = Updater(rt, everyone)
     try:
         yield
-        require_nothing_held(rt)
         updater.serve_the_others()
     except Exception as error:
         everyone.fail(Activity("finish sw.join"), error, rt.peers)

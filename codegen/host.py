@@ -37,12 +37,13 @@ aten = torch.ops.aten
 
 
 class Sent(NamedTuple):
-    """A collective: its axes, its kind, the parameters that it carries, and its types in and out."""
+    """A collective: its axes and kind, the parameters that it carries, and its types and dtypes."""
 
     axes: tuple[str, ...]
     kind: str
     parameters: tuple[str, ...]
     types: str
+    dtypes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ class _HostWriter(LineWriter):
 
     def _write_collective(self, op: Op, collective: Collective) -> None:
         types = " ".join(map(str, (*collective.source, *collective.to)))
-        self._collectives.append(Sent(collective.axes, collective.kind, collective.of, types))
+        dtypes = tuple(tensor.dtype for tensor in collective.source)
+        self._collectives.append(Sent(collective.axes, collective.kind, collective.of, types, dtypes))
         call = start_call(self, op, collective)
         if not collective.start:
             self.assign(op, f"{call}.wait()", unpack=True)

@@ -30,6 +30,7 @@ from .trace import CAPTURE_SEED, Trace, Traced
 from .tracer import TracedMemory, Tracer
 from .values.reads import ValueReader
 from .values.sources import Known
+from .values.special_methods import SpecialMethods
 
 _Result = TypeVar("_Result")
 
@@ -96,6 +97,7 @@ class Capturer:
         self.tracer = Tracer(self._locate, self._lift)
         self.mode = internals.FakeTensorMode(shape_env=symbols.env, allow_non_fake_inputs=True)
         self.values = ValueReader(self.tracer, symbols, self, self._locate, target.failing_check)
+        self.special_methods = SpecialMethods(self.values, self.tracer, symbols, self)
         self.inputs: list[CapturedInput] = []
         self._leaves: list[torch.Tensor] = []
         self._slots: list[OutputSlot] = []
@@ -248,7 +250,7 @@ class Capturer:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         try:
-            with self.mode, self.tracer, watching(self.state), self.values.watching():
+            with self.mode, self.tracer, watching(self.state), self.special_methods.watching():
                 yield
         except ShardwrightError:
             raise
@@ -345,7 +347,7 @@ class Capturer:
             with self.mode:
                 return self.tracer.fake_of(value)
 
-        numbers = LateValues(self.values.late.tensor_of, self.values.texts, fake_of)
+        numbers = LateValues(self.values.late.tensor_of, self.special_methods.texts, fake_of)
         return EffectWriter(self.state, self.tracer, self._slots, self.target.outputs, self._entry, numbers)
 
     def _only_returning(self, result: object) -> Effects:

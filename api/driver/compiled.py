@@ -19,7 +19,7 @@ from ... import torch_internals as internals
 from ...dialects.attributes import Origin
 from ...errors import CaptureError, CommunicationError, IRError, RankError, ShardingError, ShardwrightError
 from ...frontend.capture import Capture, CaptureTarget, capture
-from ...frontend.errors import UntraceableError
+from ...frontend.errors import EagerError, UntraceableError
 from ...frontend.estimate import GuessedCapture, estimate
 from ...frontend.origins import origin_of_error
 from ...frontend.python.guards import Match
@@ -188,6 +188,12 @@ class Compiled(Transparent):
                 capture(target, args, kwargs, history, "none")
         except UntraceableError:
             raise failure from None
+        except EagerError as error:
+            # A fake kernel may ask for more than the real one: equal sizes, where one of 1 would broadcast.
+            if self.owner.device_mesh is not None or not self._fallback.is_allowed:
+                raise
+            self._suspect = error
+            return self._run_eagerly(args, kwargs)
         # Something has caught the error, so this was no mere check.
         if self.owner.device_mesh is not None or not self._fallback.is_allowed:
             raise failure

@@ -18,7 +18,7 @@ from ...runtime.comm.communicator import Communicator
 from ...runtime.comm.intents import users_line
 from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors.dtensors import layout_of, type_with
-from ...runtime.tensors.forms import ParameterRule
+from ...runtime.tensors.forms import ParameterRule, contents_of
 from ...runtime.tensors.parameters import ParameterTracker, distribute_parameters, relayout, share_buffers
 from ...runtime.tensors.references import require_untied
 from ...runtime.tensors.sources import ShardedModel
@@ -151,6 +151,9 @@ class Owner:
         if not self._chosen:
             share_buffers(self.root, self.communicator())
         distribute_parameters(self.root, layouts, self.device_mesh, self.communicator(), self.rule)
+        for name, parameter in self.root.named_parameters():
+            if (contents := contents_of(parameter)) is not None:
+                contents.origin = contents.origin or f"{name!r} in {self.name}"
         self._chosen = {
             id(parameter): (parameter, named[name] if name in named else self._chosen[id(parameter)][1])
             for name, parameter in self.root.named_parameters()

@@ -21,6 +21,7 @@ from ...runtime.step.observers import Gradients, watch_gradient_requests
 from ...runtime.step.phase import Phase
 from ...runtime.tensors.aliases import ParameterAlias, refresh
 from ...runtime.tensors.dtensors import address_span, layout_of, own_part
+from ...runtime.tensors.forms import contents_of
 from ...runtime.tensors.held import HeldDTensor
 from ...runtime.tensors.parameters import ParameterTracker
 from ...runtime.tensors.subclasses import in_layout, like, rule_of, wrapper
@@ -131,9 +132,9 @@ class Program:
                 tensor = compilation.argument_types[index].without(
                     set(self._local_axes) - set(dict(layout_of(example) or ()))
                 )
-                wrap_gradient[index] = self._wrapping(
-                    tensor, example.device_mesh, host.symbols, rule_of(example)
-                )
+                wrap = self._wrapping(tensor, example.device_mesh, host.symbols, rule_of(example))
+                contents = contents_of(example) if rule_of(example) else None
+                wrap_gradient[index] = partial(_with_origin, wrap, contents.origin) if contents else wrap
             elif example is not None and example.device != rt.device:
                 wrap_gradient[index] = _moving(example.device)
         phases = {
@@ -322,6 +323,12 @@ class Program:
                         "  Pass a clone of one, or pass one and take the view inside forward."
                     )
             reach[index in written] = max(reach[index in written], (stop, index))
+
+
+def _with_origin(wrap: Convert, origin: str, local: Tensor, sizes: Sizes) -> Tensor:
+    gradient: Any = wrap(local, sizes)
+    gradient.contents.origin = origin
+    return gradient
 
 
 def _moving(device: torch.device) -> Convert:

@@ -1,8 +1,11 @@
 """Works out what the ranks compare before a generated forward or backward."""
 
+import torch
+
 from ...codegen.host import HostProgram, Sent
 from ...runtime.comm.communicator import Communicator
 from ...runtime.step.meetings import Traffic
+from ...sharding.dtypes import DTYPES
 from .facts import Facts, digest
 
 PHASES = ("forward", "backward")
@@ -31,6 +34,12 @@ def traffic_of(
         signature=digest(data),
         graph=digest((graph, everything)),
         fetches=[sent.parameters if sent.kind == "all_gather" else () for sent in data],
+        dtypes={
+            name: getattr(torch, DTYPES[dtype].torch_name)
+            for sent in reversed(data)
+            if sent.kind != "all_gather"
+            for name, dtype in zip(sent.parameters, sent.dtypes)
+        },
         obstacle=min(filter(None, map(_obstacle, data)), key=lambda text: "float8" not in text, default=""),
         meets_everyone=rt.has_other_batches and (bool(data) or others_may_send),
         meets_peers=len(data) < len(everything),

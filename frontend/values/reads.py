@@ -6,8 +6,6 @@ symbol. Any other is a run-time symbol, on which Python may branch only to raise
 
 import contextlib
 import math
-import operator
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -21,26 +19,22 @@ from ... import torch_internals as internals
 from ...dialects.attributes import Origin
 from .. import schemas
 from ..errors import EagerError, NeedsSymbols, located, refusal, value_dependence
-from ..origins import acts_for_program
 from ..python.guards import Guard, GuardWriter
-from ..python.numbers import call_as_number
 from ..symbolic import Symbols
 from ..trace import CHECK, AtenCall, Traced, aten, certain_outcome
 from ..tracer import Tracer
 from . import branches, conversions
 from .guard import MAX_OUTCOMES, LineOutcome, ValueGuard
-from .indexing import ItemWrites
 from .late import LateNumbers
 from .masks import MaskedOps
 from .replay import Replay
 from .sources import Known, Sources
-from .texts import Field, Texts, shown
 
 # Beyond this many, a list's integers are fixed. Python must be looking at each anyway.
 _MAX_SYMBOLS_AT_A_LINE = 64
-_COMPARISONS = {f"__{name}__": getattr(aten, name).Tensor for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_AS_TEXT = ("__format__", "__str__", "__repr__")
 _SQUEEZES = (aten.squeeze, aten.squeeze_, aten.squeeze_copy)
+_EXTREMES = (aten.max.default, aten.min.default, aten.max.dim, aten.min.dim, aten.aminmax.default)
+_EXTREMES += (aten.amax.default, aten.amin.default, aten.argmax.default, aten.argmin.default)
 
 
 class Inputs(Protocol):
@@ -64,7 +58,7 @@ class ValueReader:
         self._tracer, self._symbols, self._inputs, self._locate = tracer, symbols, inputs, locate
         self._sources = Sources(symbols, inputs.known_of_input)
         self._replay = Replay(symbols, self._sources, inputs.input_of)
-        self.late, self.texts = LateNumbers(tracer, symbols, locate), Texts()
+        self.late = LateNumbers(tracer, symbols, locate)
         self._failing, self.has_failed = failing, False
         # What Python has been told, by the number of the value or the key of the call.
         self._answers: dict[object, Any] = {}
@@ -86,6 +80,7 @@ class ValueReader:
         tracer.handlers |= {internals.READ_SCALAR: self._on_read, aten.equal.default: self._on_equal}
         tracer.handlers |= {aten.allclose.default: self._on_allclose, aten.unbind.int: self._on_unbind}
         tracer.handlers |= dict.fromkeys(internals.ASSERTIONS, self._on_assertion)
+        tracer.handlers |= dict.fromkeys(_EXTREMES, self._on_extreme)
 
     # Reads
 
@@ -227,11 +222,11 @@ class ValueReader:
 
     def _tensor_for_number(self, number: Any) -> Traced | None:
         expression = internals.expression_of(number)
-        is_read = self._symbols.is_late(expression) or self._has_read_symbols(expression)
+        is_read = self._symbols.is_late(expression) or self.has_read_symbols(expression)
         is_no_size = self.late.is_from_scalars(expression) or type(number) is not torch.SymInt
         return self.late.traced(expression) if is_read and is_no_size else None
 
-    def _has_read_symbols(self, expression: Any) -> bool:
+    def has_read_symbols(self, expression: Any) -> bool:
         return not expression.free_symbols.isdisjoint(self._symbol_origins)
 
     # Shapes
@@ -327,6 +322,18 @@ class ValueReader:
                 bool(tensor.size(dim) == 1)
         return NotImplemented
 
+    def _on_extreme(self, op: Any, tensor: Tensor, dim: Any = None, *_: Any, **options: Any) -> Any:
+        """No elements have no extreme, which not all fake kernels check."""
+        dims = [] if dim is None else schemas.flattened(dim)
+        for index, size in enumerate(tensor.shape):
+            is_reduced = not dims or index in dims or index - tensor.dim() in dims
+            if is_reduced and not internals.expect_true(size != 0):
+                kind = (
+                    IndexError if dims or op in (aten.argmax.default, aten.argmin.default) else RuntimeError
+                )
+                raise kind(f"{op.overloadpacket.__name__}() reduces dimension {index}, which is empty.")
+        return NotImplemented
+
     # Decisions about symbols
 
     def _watch_decisions(self) -> None:
@@ -339,10 +346,10 @@ class ValueReader:
 
     def _on_unbind(self, op: Any, tensor: Tensor, dim: int = 0) -> Any:
         if tensor.dim() > 1 and type(tensor.size(0)) is not int:
-            self._restart_with(conversions.needed_here())
+            self.restart_with(conversions.needed_here())
         return NotImplemented
 
-    def _restart_with(self, needed: list[conversions.Conversion]) -> None:
+    def restart_with(self, needed: list[conversions.Conversion]) -> None:
         """Trace again with these conversions, unless they are in force."""
         if not (known := self._symbols.history.conversions).issuperset(needed):
             known.update(needed)
@@ -357,14 +364,14 @@ class ValueReader:
             return default if self._symbols.holds_for_large_counts(node.expr, default) else usual()
         with patches.profile_hook(None):
             expression = node.expr
-            is_read = self._is_open(expression) or self._has_read_symbols(expression)
+            is_read = self._is_open(expression) or self.has_read_symbols(expression)
             if is_read and not node.is_bool():
-                self._restart_with(conversions.needed_here())
+                self.restart_with(conversions.needed_here())
             if not self._is_open(expression):
                 return usual()
             import sympy
 
-            answer = self._resolve(self.late.traced(expression))
+            answer = self.resolve(self.late.traced(expression))
             if type(answer) is not float and all(symbol.is_integer for symbol in expression.free_symbols):
                 fact = sympy.Eq(expression, answer) if type(answer) is int else expression
                 internals.assume(self._symbols.env, sympy.Not(fact) if answer is False else fact)
@@ -374,14 +381,15 @@ class ValueReader:
         """What `torch._check` asks for."""
         with patches.profile_hook(None):
             is_ours = not any(map(self._symbols.is_new, condition.free_symbols))
-            if is_ours and self._is_open(condition):
-                flag = self.late.traced(condition)
-                passing = None if branches.may_be_caught(self.frame) else True
-                if not self._resolve(flag, passing, is_implicit=True):
-                    return False
+            if is_ours and self._is_open(condition) and not self.expect(self.late.traced(condition)):
+                return False
             return usual()
 
-    def _resolve(self, value: Traced, passing: bool | None = None, is_implicit: bool = False) -> Any:
+    def expect(self, flag: Traced) -> bool:
+        """The truth of a flag, for a caller that raises unless it is set."""
+        return self.resolve(flag, None if branches.may_be_caught(self.frame) else True, is_implicit=True)
+
+    def resolve(self, value: Traced, passing: bool | None = None, is_implicit: bool = False) -> Any:
         """The plain number in a tensor, which Python cannot do without."""
         if self._sources.known(value) < Known.AT_RUN_TIME:
             with self._computing(value):
@@ -435,84 +443,6 @@ class ValueReader:
             cause = message or "Expected Tensor with single nonzero value, but got zero"
             raise EagerError(located(cause, self._locate()))
 
-    # Python's own operations
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Take over what the program does with tensors and symbols that no op shows."""
-
-        history, plain_repr = self._symbols.history, internals.FakeTensor.__repr__
-
-        def is_shown(frame: FrameType) -> bool:
-            return self.has_failed or (acts_for_program(frame) and branches.is_only_shown(frame))
-
-        def format_as_repr(tensor: Any) -> str:
-            is_marked = is_shown(sys._getframe(1)) and self._tracer.knows(tensor)
-            return self.texts.marker(self._tracer.read(tensor), None) if is_marked else plain_repr(tensor)
-
-        def format_tensor(tensor: Tensor, spec: str) -> str:
-            if is_shown(frame := sys._getframe(1)) and self._tracer.knows(tensor):
-                return self.texts.marker(self._tracer.read(tensor), spec)
-            if tensor.dim() or not acts_for_program(frame):
-                return object.__format__(tensor, spec)
-            return format(_plain(tensor.item()), spec)
-
-        methods = {
-            "__repr__": format_as_repr,
-            "__format__": format_tensor,
-            **ItemWrites(self._tracer).methods,
-        }
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(patches.replaced_fake_methods(**methods))
-            stack.enter_context(conversions.keeping_symbols(history.conversions))
-            if self._symbols.env:
-                names = (*_COMPARISONS, *_AS_TEXT) if history.has_late_symbols else _AS_TEXT
-                stack.enter_context(patches.redirected_symbols(names, self._on_method))
-            try:
-                yield
-            except Exception as error:
-                if internals.is_read_by_literal(error):
-                    self._restart_with([conversions.BY_TORCH])
-                if all(type(text) is str for text in error.args):
-                    error.args = tuple(self.texts.filled(text, self._shown) for text in error.args)
-                raise
-
-    def _on_method(self, frame: FrameType, name: str, method: Any, symbol: Any, *args: Any) -> Any:
-        if acts_for_program(frame):
-            with patches.profile_hook(None):
-                late = [x for x in (symbol, *args) if self._symbols.is_late_number(x)]
-                if name in _AS_TEXT and self._is_marked(symbol, frame):
-                    return self.texts.marker(self.late.tensor_of(symbol), *args or [""])
-                if name in _COMPARISONS and torch.SymFloat in map(type, late) and _is_number(args[0]):
-                    # Sympy would take it to be finite, and equal to itself.
-                    operands = map(self.late.tensor_of, (symbol, *args))
-                    flag = self.late.apply(_COMPARISONS[name], torch.bool, *operands)
-                    is_checked = branches.is_passed_to_check(frame)
-                    return self.late.symbol_for(flag) if is_checked else self._resolve(flag)
-                if late and name in _COMPARISONS and branches.is_passed_to_check(frame):
-                    return method(symbol, *args)
-        return call_as_number(frame, name, method, symbol, *args)
-
-    def _is_marked(self, number: Any, frame: FrameType) -> bool:
-        """Whether a number's text can wait. A check's message must not cost a program for each size."""
-        expression = internals.expression_of(number)
-        if self._symbols.is_late(expression) or self._has_read_symbols(expression):
-            return self.has_failed or branches.is_only_shown(frame)
-        return type(number) is torch.SymInt and branches.is_passed_to_check(frame)
-
-    def _shown(self, field: Field) -> str:
-        """A value in the message of an error, if one rank can compute it."""
-
-        def known_of_input(value: Traced) -> Known:
-            is_plain = not internals.is_dtensor(tensor := self._inputs.input_of(value)[1])
-            return Known.FROM_INPUTS if is_plain and not tensor.is_meta else Known.AT_RUN_TIME
-
-        with contextlib.suppress(Exception):
-            if (sources := Sources(self._symbols, known_of_input)).known(field.value) <= Known.FROM_INPUTS:
-                replay = Replay(self._symbols, sources, self._inputs.input_of)
-                return replay.value(f"{replay.constant(shown)}({replay.name(field.value)}, {field.spec!r})")
-        return shown(None, None)
-
     # The end
 
     def finish(self, static: Guard, guards: GuardWriter) -> Guard:
@@ -561,12 +491,3 @@ def _bound_of_count(value: Traced) -> Any:
         return None
     mask = value.call.arguments[0]
     return math.prod(mask.shape) if packet is aten.count_nonzero or mask.dtype == torch.bool else None
-
-
-def _is_number(value: object) -> bool:
-    return type(value) in (bool, int, float, torch.SymInt, torch.SymFloat)
-
-
-def _plain(number: Any) -> Any:
-    convert = {torch.SymInt: operator.index, torch.SymFloat: float, torch.SymBool: bool}.get(type(number))
-    return convert(number) if convert else number

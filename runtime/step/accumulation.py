@@ -1,6 +1,6 @@
 """The gradients that `no_sync` holds back: which may be held, when they are cleared, and when sent."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -69,10 +69,25 @@ def require_nothing_held(rt: Communicator) -> None:
     if rt.held and rt.syncing:
         name = next(iter(rt.held))
         rt.held.clear()
-        raise UnsupportedError(
-            f"the gradient of {name!r} was accumulated under no_sync and never sent, so it is dropped.\n"
-            "  Run the last backward of each step outside no_sync."
-        )
+        raise never_sent(name)
+
+
+def never_sent(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the gradient of {name!r} was accumulated under no_sync and never sent, so it is dropped.\n"
+        "  Run the last backward of each step outside no_sync."
+    )
+
+
+def take_held(rt: Communicator, parameters: Set[Tensor]) -> dict[Tensor, Tensor]:
+    """What is held for any of `parameters`, which the caller is to send."""
+    drop_cleared(rt)
+    held = {}
+    for name in sorted(rt.watches):
+        if (watch := rt.watches[name]).parameter in parameters:
+            rt.watches.pop(name).close()
+            held[watch.parameter] = rt.held.pop(name)
+    return held
 
 
 def _is_ours(hook: Any) -> bool:
@@ -142,12 +157,7 @@ def prepare_backward(
 
 def send_held(rt: Communicator) -> None:
     """Deliver the gradients that the last backward has not taken along, since it used other parameters."""
-    drop_cleared(rt)
-    held = {}
-    for name in sorted(rt.watches):
-        watch = rt.watches.pop(name)
-        watch.close()
-        held[watch.parameter] = rt.held.pop(name)
+    held = take_held(rt, {watch.parameter for watch in rt.watches.values()})
     sources = {
         named(getattr(parameter, "contents", None), rt.everyone): own for parameter, own in held.items()
     }

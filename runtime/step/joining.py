@@ -4,7 +4,7 @@ Under FSDP they hold shards of the model, so they must clear gradients and step 
 """
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from ..tensors.dtensors import own_part
 from ..tensors.forms import contents_of
 from ..tensors.repeats import cannot_repeat, have_repeated, received, sent, with_all_ranks
 from ..tensors.sources import Named, named
+from .accumulation import never_sent, take_held
 
 # What `GradScaler` hands to a fused optimizer for one step.
 _SCALING = ("grad_scale", "found_inf")
@@ -50,8 +51,13 @@ def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
     )
 
 
-def _clear(sources: Sequence[Named], rendezvous: Rendezvous, zeros: Sequence[dict[Named, int]]) -> None:
+def _clear(
+    sources: Sequence[Named], is_first: bool, rendezvous: Rendezvous, zeros: Sequence[dict[Named, int]]
+) -> None:
     """Drop the gradients of `sources`, and zero those that all other ranks have zeroed since backward."""
+    # At first the others cannot tell a gradient that they have dropped from one that they never had.
+    if is_first and (held := rendezvous.updater.take_held({s: s.tensor(rendezvous) for s in sources})):
+        raise never_sent(next(iter(held)).name)
     for source in sources:
         source.tensor(rendezvous).grad = None
     for source, version in zeros[0].items():
@@ -93,6 +99,12 @@ class Updater:
         found = {named(contents_of(p), self._everyone): p for model in models for _, p in model.parameters()}
         return {source: parameter for source, parameter in found.items() if source is not None}
 
+    def take_held(self, parameters: Mapping[Named, Any]) -> dict[Named, torch.Tensor]:
+        """What this rank had accumulated for `parameters` under `no_sync` when its batches ran out."""
+        sources = {parameter: source for source, parameter in parameters.items()}
+        communicators = [model.rt for model in self._everyone.models.values()]
+        return {sources[p]: own for rt in communicators for p, own in take_held(rt, sources.keys()).items()}
+
     def after_scope(self) -> None:
         if self._known is not None and not self._has_joined:
             self._known = {s: (p.contents, contents_of(p.grad)) for s, p in self._parameters().items()}
@@ -121,7 +133,7 @@ class Updater:
             if not own_part(gradient).any()
         }
         if cleared or known is None:
-            have_repeated(self._everyone, partial(_clear, cleared), zeros)
+            have_repeated(self._everyone, partial(_clear, cleared, known is None), zeros)
 
     def before_step(self, optimizer: Optimizer, arguments: Sequence[object]) -> None:
         self._stepped.pop(id(optimizer), None)

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
+import torch
 from torch import Tensor
 
 from ..comm.communicator import Handle
 from ..comm.intents import Details, Intent, Request
 from ..comm.rendezvous import Scope
-from ..tensors.requests import RETURNED, Wanted, request_average, request_gather
+from ..tensors.requests import RETURNED, OwnGradient, Wanted, request_average, request_gather
 from ..tensors.sources import Named, ShardedModel, named
 
 # It says what becomes of each argument's gradient: it is "accumulated", "returned" or "dropped".
@@ -33,6 +34,7 @@ class Traffic(NamedTuple):
     """What a phase sends.
 
     `fetches` has, for each collective along a data axis, the parameters that it gathers.
+    `dtypes` has the type in which each parameter's gradient is first sent.
     `signature` is that of those collectives, and `graph` that of all that ranks with one batch must share.
     `obstacle` says why the phase cannot run unless all ranks run it.
     """
@@ -40,6 +42,7 @@ class Traffic(NamedTuple):
     signature: str
     graph: str
     fetches: Sequence[tuple[str, ...]]
+    dtypes: Mapping[str, torch.dtype]
     obstacle: str
     meets_everyone: bool
     meets_peers: bool
@@ -64,6 +67,11 @@ class PhaseMeeting:
     def source(self, name: str) -> Named | None:
         parameter = self._parameters.get(name)
         return named(getattr(parameter, "contents", None), self.model.rt.everyone)
+
+    def zero_gradient(self, name: str) -> Tensor:
+        """Zeros in place of this rank's own gradient of a parameter."""
+        resting = cast(Any, self._parameters[name]).contents.home.type
+        return OwnGradient(self.model.rt, resting, None, self.traffic.dtypes[name]).to_send()
 
     def _obstacle(self, fates: Fates | None) -> str:
         if self.traffic.obstacle:

@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from types import FrameType
 from typing import Any
@@ -14,6 +15,7 @@ from ...errors import CommunicationError
 from ..comm.communicator import Communicator, Handle
 from ..comm.host_channel import AbsenceError
 from ..comm.sections import SECTIONS
+from .draining import drain
 from .meetings import Fates, PhaseMeeting
 from .profiling import collective_at, first_collective, named_frame, with_ranges
 
@@ -93,7 +95,7 @@ class Phase:
                 rt.everyone.store.report_failure(
                     f"raised {type(error).__name__} in {function.__name__}: {error}"[:400]
                 )
-                self._finish_collectives(self._position(error)[0])
+                self._finish_collectives(rt, error)
             raise
 
     def _name_of(self, line: int) -> str:
@@ -105,11 +107,13 @@ class Phase:
         frames = traceback.walk_tb(error.__traceback__)
         return next(((frame, line) for frame, line in frames if frame.f_code.co_filename == name), (None, 0))
 
-    def _finish_collectives(self, frame: FrameType | None) -> None:
-        """Wait for the collectives in flight in `frame`, or they would swallow the next step's messages."""
-        for value in list(frame.f_locals.values()) if frame else ():
-            if isinstance(value, Handle):
-                try:
-                    value.wait()
-                except (CommunicationError, dist.DistError):
-                    return
+    def _finish_collectives(self, rt: Any, error: BaseException) -> None:
+        """Leave no message in flight, which the next step's would be taken for, and no rank waiting."""
+        (frame, line), meeting = self._position(error), self._meeting
+        if frame is None or meeting is None:
+            return
+        # On different paths each collective has a meeting, and a second Ctrl-C must not wait for more.
+        goes_on = type(rt) is Communicator and isinstance(error, Exception)
+        # Whatever fails now, `error` is the cause.
+        with suppress(Exception):
+            drain(self._source, frame, line, rt.local_axes if goes_on else (), meeting.zero_gradient)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from .forms import ShardForm, contents_of
+from .forms import ShardForm, contents_of, origin_of
 
 _COPY = torch.ops.aten.copy_.default
 
@@ -40,7 +40,9 @@ def on_shards(func: Any, args: Sequence[Any], kwargs: dict[str, Any], writes: bo
 
     result = func(*map(shard, args), **{name: shard(value) for name, value in kwargs.items()})
     if not writes:
-        return form.wrap(result)
+        return form.wrap(result, origin_of(x.contents for x in tensors) if form.split_axes else "")
+    if not target.contents.origin and form.split_axes:
+        target.contents.origin = origin_of(filter(None, map(contents_of, tensors)))
     if func is not _COPY or contents_of(args[1]) is not target.contents:
         target.contents.writes += 1
     return target
@@ -97,7 +99,7 @@ def on_lists_of_shards(func: Any, args: Sequence[Any], kwargs: dict[str, Any], w
     if writes:
         count_writes(args[0])
         return results
-    return [*map(ShardForm.wrap, forms or (), results)]
+    return [*map(ShardForm.wrap, forms or (), results, [tensor.contents.origin for tensor in args[0]])]
 
 
 def count_writes(tensors: list[Any]) -> None:

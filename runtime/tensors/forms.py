@@ -1,6 +1,6 @@
 """What stands behind a `WholeDTensor`: its shard, how that lies in the whole, and the way between the two."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -70,11 +70,11 @@ class ShardForm:
             self._specs[dtype] = internals.new_spec(self.device_mesh, placements, self.shape, dtype)
         return self._specs[dtype]
 
-    def wrap(self, local: Tensor) -> Any:
+    def wrap(self, local: Tensor, origin: str = "") -> Any:
         """The tensor of which this rank holds `local`."""
         spec = self._specs.get(local.dtype) or self.spec(local.dtype)
         tensor = internals.new_dtensor(self.tensor_class, local, spec)
-        tensor.contents = Contents(local, self)
+        tensor.contents = Contents(local, self, origin)
         return tensor
 
     @cached_property
@@ -82,7 +82,9 @@ class ShardForm:
         """Whether ranks with other batches hold a part of it."""
         return self.rt.has_other_batches and not set(self.split_axes).isdisjoint(self.local_axes)
 
-    def gather(self, local: Tensor, dtype: torch.dtype | None = None, source: Source | None = None) -> Tensor:
+    def gather(
+        self, local: Tensor, dtype: torch.dtype | None = None, source: Source | None = None, origin: str = ""
+    ) -> Tensor:
         """The whole tensor, which is `local` itself if nothing is split.
 
         With a `source`, ranks that have no use for it send their shards all the same.
@@ -96,7 +98,8 @@ class ShardForm:
         if source is not None and self.rests_split and not SECTIONS.depth:
             (whole,) = request_gather(self.rt, [Wanted(source, dtype or local.dtype)])
         else:
-            whole = gather(local.to(self.rt.device, dtype), self.type, self.rt, str(source or ""))
+            what = str(source or "") or (origin and f"a tensor that goes with {origin}")
+            whole = gather(local.to(self.rt.device, dtype), self.type, self.rt, what)
         return whole.to(local.device)
 
     def take(self, whole: Tensor) -> Tensor:
@@ -167,6 +170,7 @@ class Derivation(NamedTuple):
     source: Derived
     operands: tuple["Contents", ...]
     versions: list[int]
+    ops: int
 
     @staticmethod
     def versions_of(contents: Sequence["Contents"]) -> list[int]:
@@ -181,12 +185,15 @@ class Contents:
 
     `form` is None unless `local` is a shard of a value that all ranks agree on. That leaves views, and
     tensors into which the ranks have written values of their own. Those are whole, and `home` is their form.
+
+    `origin` names the parameters that it is, or comes from, or is the gradient of. Ranks compare it before
+    they combine their shards, since shapes alone do not tell one head from another.
     """
 
-    __slots__ = ("derivation", "form", "home", "is_parameter", "local", "writes")
+    __slots__ = ("derivation", "form", "home", "is_parameter", "local", "origin", "writes")
 
-    def __init__(self, local: Tensor, form: ShardForm) -> None:
-        self.local, self.home, self.is_parameter, self.writes = local, form, False, 0
+    def __init__(self, local: Tensor, form: ShardForm, origin: str = "") -> None:
+        self.local, self.home, self.origin, self.is_parameter, self.writes = local, form, origin, False, 0
         self.form: ShardForm | None = form
         # How other ranks can make their shards of it, if it was derived where paths may differ.
         self.derivation: Derivation | None = None
@@ -210,7 +217,9 @@ class Contents:
         return whole
 
     def whole(self, dtype: torch.dtype | None = None) -> Tensor:
-        return self.home.gather(self.local, dtype, self.source() if self.home.split_axes else None)
+        return self.home.gather(
+            self.local, dtype, self.source() if self.home.split_axes else None, self.origin
+        )
 
     def source(self) -> Source | None:
         """The name by which other ranks can find their shards of it, if it has one."""
@@ -253,3 +262,10 @@ class ViewContents(Contents):
 
 def contents_of(value: Any) -> Contents | None:
     return value.contents if isinstance(value, ShardForm.tensor_class) else None
+
+
+def origin_of(operands: Iterable[Contents]) -> str:
+    origins = {contents.origin for contents in operands} - {""}
+    if len(origins) <= 1:
+        return next(iter(origins), "")
+    return " and ".join(sorted({name for origin in origins for name in origin.split(" and ")}))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ... import torch_internals as internals
-from .forms import ShardForm
+from .forms import Contents, ShardForm
 
 aten: Any = torch.ops.aten
 
@@ -38,11 +38,13 @@ def _splits(forms: tuple[ShardForm, ...], device: torch.device) -> list[tuple[st
     return found
 
 
-def _over_ranks(own: Tensor, forms: Sequence[ShardForm], combine: Callable[[Tensor], Tensor]) -> Tensor:
-    """Combine each item of `own` along the axes that split its form."""
-    rt, device = forms[0].rt, own.device
-    splits = _splits(tuple(forms), device)
-    with rt.agreed([axis for axis, _ in splits], f"a reduction of {len(forms)} sharded tensors", own.dtype):
+def _over_ranks(own: Tensor, contents: Sequence[Contents], combine: Callable[[Tensor], Tensor]) -> Tensor:
+    """Combine each item of `own` along the axes that split the tensor that it comes from."""
+    rt, device, origins = contents[0].home.rt, own.device, [item.origin for item in contents]
+    splits = _splits(tuple([item.home for item in contents]), device)
+    first = next(filter(None, origins), "")
+    what = f"a reduction of {len(contents)} sharded tensors{first and f', one of which goes with {first}'}"
+    with rt.agreed([axis for axis, _ in splits], what, (own.dtype, "".join(origins))):
         for axis, is_split in splits:
             cut: Any = (0, 1, rt.mesh.size(axis), 1)
             (parts,) = rt.all_gather(axis, [own[None].to(rt.device)], [cut], 0).wait()
@@ -69,7 +71,7 @@ def norms_of(tensors: Sequence[Any], order: Any = 2, dtype: torch.dtype | None =
         shards = [shard if shard.numel() else shard.new_zeros(1) for shard in shards]
     kind = dtype or kind
     own = internals.foreach_norm(shards, order, dtype=torch.float32 if kind in _NARROW else dtype)
-    norms = _over_ranks(torch.stack(own), forms, lambda parts: torch.linalg.vector_norm(parts, order, 0))
+    norms = _over_ranks(torch.stack(own), contents, lambda parts: torch.linalg.vector_norm(parts, order, 0))
     return norms.to(kind)
 
 
@@ -99,12 +101,12 @@ def over_all_elements(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
         return NotImplemented
     if func in (aten.sum.default, aten.mean.default) and local.is_floating_point():
         own = local.sum(dtype=torch.promote_types(local.dtype, torch.float32))
-        total = _over_ranks(own[None], [form], _COMBINED[func])[0]
+        total = _over_ranks(own[None], [args[0].contents], _COMBINED[func])[0]
         total = total / math.prod(form.shape) if func is aten.mean.default else total
         return form.scalar.wrap(total.to(local.dtype))
     if is_extreme and not local.numel():
         local = local.new_full((1,), -math.inf if func is aten.max.default else math.inf)
-    return form.scalar.wrap(_over_ranks(func(local)[None], [form], _COMBINED[func])[0])
+    return form.scalar.wrap(_over_ranks(func(local)[None], [args[0].contents], _COMBINED[func])[0])
 
 
 def stack(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -78,6 +78,15 @@ class Gather(Request):
         return _run(shards, chains)
 
 
+@dataclass(frozen=True)
+class Reduce(Request):
+    """To combine what each rank makes of its shard of a tensor. The result says whether all ranks ask it."""
+
+    is_servable = True
+    source: Source
+    how: str
+
+
 def _averaging(resting: TensorType, rt: Communicator) -> list[_Step]:
     tensor, chain = resting.without(rt.local_axes), []
     for axis, placement in resting.layout:
@@ -96,15 +105,18 @@ class OwnGradient(NamedTuple):
     own: Tensor | None
     reduce_dtype: torch.dtype
 
+    def to_send(self) -> Tensor:
+        rt, resting, own, dtype = self
+        if own is not None:
+            return own.to(rt.device, dtype).contiguous()
+        shape = local_shape(resting.without(rt.local_axes), rt.mesh, rt.coordinate)
+        return torch.zeros(shape, dtype=dtype, device=rt.device)
+
 
 def averaged(terms: Mapping[_Key, OwnGradient]) -> dict[_Key, Tensor]:
     """The shards of the means over the data axes."""
-    tensors, chains = {}, {}
-    for key, (rt, resting, own, dtype) in terms.items():
-        if own is None:
-            shape = local_shape(resting.without(rt.local_axes), rt.mesh, rt.coordinate)
-            own = torch.zeros(shape, dtype=dtype, device=rt.device)
-        tensors[key], chains[key] = own.to(rt.device, dtype).contiguous(), _averaging(resting, rt)
+    tensors = {key: term.to_send() for key, term in terms.items()}
+    chains = {key: _averaging(term.resting, term.rt) for key, term in terms.items()}
     return {key: mean.contiguous() for key, mean in _run(tensors, chains).items()}
 
 
@@ -122,8 +134,10 @@ class AverageGradients(Request):
     @classmethod
     def serve(cls, notes: Sequence[Any], rendezvous: Rendezvous, is_unanimous: bool) -> Any:
         is_own = any(note.rank == rendezvous.rank for note in notes)
-        own = rendezvous.offered if is_own else {}
         parameters = {item: item.tensor(rendezvous) for note in notes for item in note.request.items}
+        own = rendezvous.offered if is_own else {}
+        if rendezvous.rank in rendezvous.joined:
+            own = rendezvous.updater.take_held(parameters)
         means = averaged(
             {item: p.contents.home.term(own.get(item), p.dtype) for item, p in parameters.items()}
         )
@@ -174,6 +188,10 @@ def request_gather(rt: Communicator, items: Sequence[Wanted]) -> list[Tensor]:
         lambda: f"the gather of {_listed(x.source for x in items)}",
     )
     return [wholes[item] for item in items]
+
+
+def all_ranks_reduce(rt: Communicator, source: Source, how: str) -> bool:
+    return _ask(rt, source.model, Reduce(source, how), lambda: f"a reduction of {source}")
 
 
 def request_average(

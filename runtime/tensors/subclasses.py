@@ -106,7 +106,7 @@ def with_shard(local: Tensor, model: Tensor) -> Tensor:
     if not isinstance(model, DTensor):
         return local
     if isinstance(model, WholeDTensor):
-        return model.contents.home.wrap(local)
+        return model.contents.home.wrap(local, model.contents.origin)
     spec = internals.new_spec(model.device_mesh, model.placements, tuple(model.shape), local.dtype)
     return internals.new_dtensor(DTensor, local, spec)
 

@@ -21,6 +21,7 @@ from ...sharding.tensor_type import Layout
 from ..comm.rendezvous import Rendezvous
 from ..comm.sections import SECTIONS
 from . import updates
+from .derivations import is_differentiating
 from .dispatch import plain
 from .dtensors import blocks_of, type_with, whole_of
 from .forms import Contents, ParameterRule, ShardForm, ViewContents, contents_of, form_of
@@ -61,7 +62,7 @@ class WholeDTensor(DTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if Rendezvous.apart and not SECTIONS.depth:
+        if (Rendezvous.apart or is_differentiating()) and not SECTIONS.depth:
             return route_apart(func, args, kwargs or {})
         return route_of(func)(func, args, kwargs or {})
 
@@ -86,7 +87,7 @@ class WholeDTensor(DTensor):
 
     @data.setter
     def data(self, value: Any) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        is_parameter, form = self.contents.is_parameter, self.contents.home
+        is_parameter, form, origin = self.contents.is_parameter, self.contents.home, self.contents.origin
         theirs = contents_of(value := current(value))
         if theirs is None or theirs.form is not form:
             whole = whole_of(value)
@@ -99,6 +100,7 @@ class WholeDTensor(DTensor):
         internals.set_data(self, value)
         internals.become(self, value)
         self.contents.is_parameter |= is_parameter
+        self.contents.origin = origin or self.contents.origin
 
     def requires_grad_(self, mode: bool = True) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         super().requires_grad_(mode)
@@ -285,9 +287,12 @@ class _GradientHook:
     def __call__(self, gradient: Any) -> Any:
         contents = self.attributes["contents"]
         is_laid_out = type(gradient) is WholeDTensor and gradient.contents.form is contents.home
-        if gradient is None or (is_laid_out and not has_joined_ranks()):
+        if gradient is None:
             return None
-        return _Average.apply(gradient, contents.home, contents, torch.is_grad_enabled())
+        if not is_laid_out or has_joined_ranks():
+            gradient = _Average.apply(gradient, contents.home, contents, torch.is_grad_enabled())
+        gradient.contents.origin = contents.origin
+        return gradient
 
 
 def as_parameter(tensor: Any) -> Any:

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from cases import Program
 from ranks import on_ranks
-from reference import assert_same_step, compiled_beside_eager, plan_for
+from reference import assert_close, assert_same_step, compiled_beside_eager, plan_for
+from small import place_among_batches
 from torch import nn
 from torch.distributed.tensor import Shard
 
@@ -316,6 +317,69 @@ def test_the_step_after_an_error_is_right(axes):
             assert_same_step(net, eager, IDS)
 
     on_ranks(axes, work)
+
+
+@torch.library.custom_op("faults::checked", mutates_args=())
+def checked(x: torch.Tensor, fails: torch.Tensor) -> torch.Tensor:
+    if fails:
+        raise MemoryError("no room")
+    return x.clone()
+
+
+checked.register_fake(lambda x, fails: torch.empty_like(x))
+
+
+class FailsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, fails):
+        ctx.save_for_backward(fails)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return checked(grad, *ctx.saved_tensors), None
+
+
+class Deep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = nn.Embedding(7, 6)
+        self.layers = nn.Sequential(*(nn.Linear(6, 6) for _ in range(5)))
+
+    def forward(self, ids, fails):
+        return self.layers[4](FailsInBackward.apply(self.layers[:4](self.table(ids)), fails)).square().mean()
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [{"dp": 2}, {"ddp": 2, "dp": 2}, pytest.param({"dp": 2, "tp": 2}, marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_an_error_inside_one_ranks_step_leaves_none_waiting(axes):
+    def work(mesh):
+        roles = {
+            "dp": sw.FSDP("dp", bucket_bytes=0, keep_gathered=False),
+            "ddp": sw.DataParallel("ddp"),
+            "tp": sw.TensorParallel("tp"),
+        }
+        eager, ids, no = Deep(), torch.arange(4), torch.tensor(False)
+        net = sw.compile(copy.deepcopy(eager), mesh, [roles[axis] for axis in axes])
+        is_faulty = place_among_batches(mesh)[0] == 0
+        for faulty, error in [((ids + 9, no), IndexError), ((ids, ~no), MemoryError)] * 2:
+            if is_faulty:
+                with pytest.raises(error):
+                    net(*faulty).backward()
+                with raises("out of step"):
+                    net(ids, no)
+            else:
+                assert_close(loss := net(ids, no), eager(ids, no))
+                with raises("out of step"):
+                    loss.backward()
+            net.zero_grad()
+            assert_same_step(net, eager, ids, no)
+
+    on_ranks(axes, work, timeout=20)
 
 
 def live_tensors():

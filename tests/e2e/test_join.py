@@ -1,5 +1,6 @@
 """`sw.join`: ranks with different numbers of batches train one model."""
 
+import contextlib
 import copy
 from functools import partial
 
@@ -120,6 +121,32 @@ def test_other_ways_to_update(axis):
             check_epochs(mesh, loop, [(1, 3), (2, 1)])
 
     on_ranks({axis: 2}, work)
+
+
+@pytest.mark.parametrize("axis", ["dp", "ddp"])
+def test_a_rank_runs_out_while_no_sync_holds_its_gradients(axis):
+    def train(loop, owners, batches):
+        model = loop.model
+        for step in range(max(batches[owner] for owner in owners)):
+            present = [rows(10 * step + owner) for owner in owners if step < batches[owner]]
+            loss = partial(mean_loss, model, present, len(owners))
+            if step % 3 == 2:
+                loop.step(loss)
+            else:
+                with sw.no_sync(model) if len(owners) == 1 else contextlib.nullcontext():
+                    loss().backward()
+
+    def work(mesh):
+        for batches in [(1, 6), (6, 5), (4, 6)]:
+            eager = Attention()
+            model = sw.compile(copy.deepcopy(eager), mesh, plan_for(mesh))
+            ours = Usual(model)
+            with sw.join(model):
+                train(ours, [dist.get_rank()], batches)
+            train(Usual(eager), [0, 1], batches)
+            assert_same_state(model, eager, 1e-4)
+
+    on_ranks({axis: 2}, work, timeout=30)
 
 
 def test_uneven_validation_and_what_a_joined_rank_cannot_repeat(tmp_path):

@@ -1,7 +1,9 @@
 """Ranks along a data axis take their own paths. The gradient is the mean, with zeros for what one skips."""
 
 import copy
+import itertools
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -150,6 +152,55 @@ def test_the_loop_takes_the_paths(axis):
             assert_same_gradients(model, eager)
 
     on_ranks({axis: 2}, work)
+
+
+PENALTIES = [
+    lambda w, x, index: w.norm(),
+    lambda w, x, index: w.pow(2).sum(),
+    lambda w, x, index: (x @ (w * 2).tanh()).sum(),
+    lambda w, x, index: F.linear(x, F.normalize(w)).sum(),
+    lambda w, x, index: (w * (1 + index)).abs().mean(),
+]
+
+
+@pytest.mark.parametrize(
+    "axes", [{"dp": 2}, {"ddp": 2}, pytest.param({"dp": 2, "tp": 2}, marks=slow)], ids=str
+)
+def test_the_loop_computes_on_other_parameters_of_one_shape(axes):
+    def loss(penalty, names, beside_forward, net, x, index):
+        value = penalty(getattr(net, names[index]), x, index)
+        return net(x, names[index]) + value if beside_forward else value
+
+    def work(mesh):
+        model, eager = twins(mesh)
+        for step, case in enumerate(itertools.product(PENALTIES, ["wv", "ww"], [True, False])):
+            assert_close(*backward(mesh, model, eager, partial(loss, *case), step))
+            assert_same_gradients(model, eager)
+
+    on_ranks(axes, work, timeout=30)
+
+
+def test_shards_of_other_gradients_and_optimizer_state_are_never_combined():
+    def work(mesh):
+        model, eager = twins(mesh)
+        optimizer = torch.optim.AdamW(model.parameters())
+        backward(mesh, model, eager, lambda net, x, index: net(x, "wv"), 0)
+        optimizer.step()
+        own = (model.w, model.v)[dist.get_rank()]
+        for mistake in [
+            lambda: own.grad.norm(),
+            lambda: (own.grad * 2).full_tensor(),
+            lambda: nn.utils.clip_grad_norm_([own], 1.0),
+            lambda: optimizer.state[own]["exp_avg"].sum(),
+            torch.no_grad()(lambda: own.abs().max()),
+        ]:
+            with pytest.raises(
+                sw.ShardwrightError, match=r"goes with 'w' in model 1.*goes with 'v' in model 1"
+            ):
+                mistake()
+        assert_same_gradients(model, eager)
+
+    on_ranks({"dp": 2}, work, timeout=30)
 
 
 @pytest.mark.parametrize("axis", ["dp", "ddp"])

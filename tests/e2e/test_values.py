@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from functools import partial
 
 import pytest
@@ -116,6 +117,50 @@ MASKED = {
 @pytest.mark.parametrize("name", MASKED)
 def test_one_program_serves_every_count(name, mask):
     assert compiles_for(lambda m, x: MASKED[name](m, x, mask(m, x)), [3, 4, 2, 1, 0, 6]) == 1
+
+
+FAIL_ON_NO_ROWS = {
+    "max": (lambda h, mask: h[mask].max(), RuntimeError),
+    "amin": (lambda h, mask: h[mask].amin(0), IndexError),
+    "argmax": (lambda h, mask: h * h[mask].argmax(), IndexError),
+    "reciprocal": (lambda h, mask: h * (1.0 / mask.sum().item()), ZeroDivisionError),
+    "remainder": (lambda h, mask: h * (7 % h[mask].size(0)), ZeroDivisionError),
+    "float": (lambda h, mask: h * (2 / h[mask].sum().item()), ZeroDivisionError),
+    "power": (lambda h, mask: h * mask.sum().item() ** -1.0, ZeroDivisionError),
+    "NaN": (lambda h, mask: h * math.floor(h[mask].mean().item()), ValueError),
+    "infinity": (lambda h, mask: h * round(mask.sum().log().item()), OverflowError),
+}
+
+
+@pytest.mark.parametrize("mask", [ahead, late])
+@pytest.mark.parametrize("name", FAIL_ON_NO_ROWS)
+def test_what_eager_raises_for_some_values_is_raised(name, mask):
+    body, error = FAIL_ON_NO_ROWS[name]
+    eager = Net(lambda m, x: body(m.lin(x), mask(m, x)))
+    model = sw.compile(copy.deepcopy(eager))
+    assert_steps_match(model, eager, [3, 4])
+    for net in (eager, model):
+        with pytest.raises(error):
+            net(rows(0, 0))
+    assert_steps_match(model, eager, [2])
+
+
+@pytest.mark.fallback
+@pytest.mark.parametrize("mask", [ahead, late])
+def test_a_division_by_zero_that_the_program_catches(mask):
+    def body(m, x):
+        try:
+            return m.a(x) * (1 / mask(m, x).sum().item())
+        except ZeroDivisionError:
+            return m.a(x)
+
+    compiles_for(body, [3, 4, 0, 2])
+
+
+@pytest.mark.fallback
+@pytest.mark.parametrize("mask", [ahead, late])
+def test_a_count_of_one_broadcasts_against_another(mask):
+    compiles_for(lambda m, x: m.a(x)[mask(m, x)] + m.b(x)[~mask(m, x)], [3, 3, 1, 5, 3])
 
 
 def rows_of_one(m, x, mask):
