@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -111,8 +111,15 @@ def redirected_symbols(names: Iterable[str], call: Callable[..., Any]) -> Iterat
     import torch
 
     def redirected(name: str, plain: Any) -> Any:
+        def called_by(frame: Any, symbol: Any, *args: Any) -> Any:
+            # A method that is redirected twice shows both handlers the real caller.
+            inner = partial(plain.called_by, frame) if hasattr(plain, "called_by") else plain
+            return call(frame, name, inner, symbol, *args)
+
         def method(symbol: Any, *args: Any) -> Any:
-            return call(sys._getframe(1), name, plain, symbol, *args)
+            return called_by(sys._getframe(1), symbol, *args)
+
+        vars(method)["called_by"] = called_by
 
         def get_attribute(symbol: Any, attribute: str) -> Any:
             # Torch reads `node` all the time.

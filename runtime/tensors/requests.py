@@ -79,7 +79,7 @@ class Gather(Request):
 
 
 @dataclass(frozen=True)
-class Reduce(Request):
+class ShardReduction(Request):
     """To combine what each rank makes of its shard of a tensor. The result says whether all ranks ask it."""
 
     is_servable = True
@@ -191,7 +191,7 @@ def request_gather(rt: Communicator, items: Sequence[Wanted]) -> list[Tensor]:
 
 
 def all_ranks_reduce(rt: Communicator, source: Source, how: str) -> bool:
-    return _ask(rt, source.model, Reduce(source, how), lambda: f"a reduction of {source}")
+    return _ask(rt, source.model, ShardReduction(source, how), lambda: f"a reduction of {source}")
 
 
 def request_average(
