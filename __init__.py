@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .api.state.checkpoint import load_checkpoint, save_checkpoint
     from .api.state.export import export
     from .api.state.materialize import materialize
+    from .api.trainers.adapt import adapt
     from .errors import ShardwrightError
     from .frontend.aten.user_rules import register_rule
 
@@ -26,6 +27,7 @@ _HOMES = {
     "FSDP": "api.plans",
     "ShardwrightError": "errors",
     "TensorParallel": "api.plans",
+    "adapt": "api.trainers.adapt",
     "check": "api.check",
     "compile": "api.entry",
     "explain": "api.explain",
@@ -45,6 +47,7 @@ __all__ = [
     "DataParallel",
     "ShardwrightError",
     "TensorParallel",
+    "adapt",
     "check",
     "compile",
     "explain",

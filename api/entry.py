@@ -31,9 +31,13 @@ _SAME_SETUP = "Build the same module on all ranks, and pass the same mesh, plan 
 
 def owner_of(subject: object) -> Owner | None:
     """The owner, if `compile` or `shard` was called on this very module or function."""
-    compiled = vars(subject).get("forward") if isinstance(subject, nn.Module) else subject
-    is_root = isinstance(compiled, Compiled) and (compiled.module is None or compiled.owner.root is subject)
-    return compiled.owner if isinstance(compiled, Compiled) and is_root else None
+    if not isinstance(subject, nn.Module):
+        return subject.owner if isinstance(subject, Compiled) and subject.module is None else None
+    # A library may have wrapped the module's own `forward` since. Its submodules still know.
+    for module in subject.modules():
+        if isinstance(compiled := vars(module).get("forward"), Compiled):
+            return compiled.owner if compiled.owner.root is subject else None
+    return None
 
 
 def require_callable(subject: object) -> None:
@@ -106,6 +110,8 @@ def _attach(
     owner.distribute(choices)
     if owner.root is None:
         return cast(_Subject, Compiled(owner, None, target_of(subject, settings).function, ""))
+    if (previous := owner_of(subject)) and not isinstance(vars(subject).get("forward"), Compiled):
+        previous.is_replaced = True
     fallback = EagerRunner(owner)
     for path, module in owner.root.named_modules():
         own = vars(module).get("forward")

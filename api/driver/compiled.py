@@ -39,6 +39,7 @@ from ..ranks.facts import (
     mode_facts,
 )
 from ..settings import Settings, split_inputs
+from . import loss_terms
 from .compilation import compiling
 from .fallback import EagerRunner, Refusals, mode_refusal
 from .first_call import comparing_ranks, require_same_call, require_same_modes
@@ -160,8 +161,11 @@ class Compiled(Transparent):
         if is_dynamo_compiling():
             # An outer `torch.compile` must not trace the compiler.
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
-        if is_capturing():
+        if is_capturing() or self.owner.is_replaced:
             return self.__wrapped__(*args, **kwargs)
+        if self.owner.notes_terms and (terms := loss_terms.current()) and not terms.is_paused:
+            with loss_terms.paused():
+                return self(*args, **kwargs)
         if self.owner.device_mesh is not None and not self._fallback.is_running:
             self.owner.model.note_call(self.path, self.module is None or self.module.training)
         found = self._find_together(args, kwargs) if self._compares else self._find(args, kwargs)
@@ -171,7 +175,8 @@ class Compiled(Transparent):
         if self._history.draws:
             take_draws(program.guard, match[0])
         try:
-            return program(match, args, kwargs)
+            result = program(match, args, kwargs)
+            return loss_terms.WithTerms.unpack(result) if self.owner.notes_terms else result
         except Exception as error:
             if (failure := failed_check(error)) is None:
                 raise
@@ -219,10 +224,11 @@ class Compiled(Transparent):
         if (suspect := self._suspect) is not None:
             self._suspect = None
             self._give_children_eager_caller()
-        if self._may_run_alone() and not self._fallback.is_running:
-            result = self._fallback.run_alone(self.__wrapped__, args, kwargs)
-        else:
-            result = self._fallback.run(self.__wrapped__, self.module, self.path, args, kwargs)
+        with loss_terms.resumed():
+            if self._may_run_alone() and not self._fallback.is_running:
+                result = self._fallback.run_alone(self.__wrapped__, args, kwargs)
+            else:
+                result = self._fallback.run(self.__wrapped__, self.module, self.path, args, kwargs)
         if suspect is not None:
             cause = f"compiling it raises {type(suspect).__name__}, and eager does not: {suspect}"
             self._fall_back(UntraceableError(cause, origin_of_error(suspect, {}, self.path), ""))
@@ -344,6 +350,8 @@ class Compiled(Transparent):
             self.module if self.module is not None else self.wrapped, self.owner.settings, self.path
         )
         target = replace(target, outputs="whole") if self._has_eager_caller else target
+        if self.owner.notes_terms:
+            target = replace(target, function=loss_terms.WithTerms(target.function, _tensors_in))
 
         def attempt(reach: str) -> Capture:
             drew = self._history.draws

@@ -35,6 +35,11 @@ _copies: Counter[str] = Counter()
 
 
 class Owner:
+    # Whether programs say what their losses are means over, for a trainer that weighs the ranks' losses.
+    notes_terms = False
+    # Whether the module was compiled again after another `forward` had been wrapped around this owner's.
+    is_replaced = False
+
     def __init__(self, root: nn.Module | None, device_mesh: DeviceMesh | None, settings: Settings) -> None:
         self.root, self.device_mesh, self.settings = root, device_mesh, settings
         # By id, each parameter with its choice. Holding the parameter keeps the id its own.

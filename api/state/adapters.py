@@ -40,6 +40,13 @@ def initialize(module: Any) -> None:
                 layer.reset_lora_parameters(name, how)
 
 
+def saved_parameters(module: Any) -> list[torch.nn.Parameter]:
+    """Those that `peft` may write: the adapters', and the embeddings."""
+    ends = [getattr(module, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")]
+    own = [p for name, p in module.named_parameters() if p.requires_grad or not name_in_base(module, name)]
+    return own + [parameter for end in ends if end is not None for parameter in end.parameters()]
+
+
 def export(module: Any, folder: Path, group: RankGroup, dtype: torch.dtype | None) -> None:
     """Write the adapters through `peft`, which knows their format and picks them from a state by name."""
     state = {

@@ -1,14 +1,12 @@
 """`save_checkpoint` and `load_checkpoint`, in the format of `torch.distributed.checkpoint`."""
 
 import os
-import random
-import sys
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ...runtime.comm.random_state import generators
 from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors import checkpoint_files as files
 from ...runtime.tensors.parameters import rebind
@@ -20,17 +18,6 @@ from .rank_state import StoredRank, packed
 from .rollback import undone_on_failure
 
 _REMEDY = "Pass a checkpoint of this model and optimizer."
-
-
-def _generators(device: torch.device) -> dict[str, tuple[Any, Any]]:
-    """The functions that get and set the state of each global generator, by its name."""
-    found = {"python": (random.getstate, random.setstate), "cpu": (torch.get_rng_state, torch.set_rng_state)}
-    if device.type != "cpu":
-        accelerator = torch.get_device_module(device)
-        found[device.type] = accelerator.get_rng_state, accelerator.set_rng_state
-    if numpy := sys.modules.get("numpy"):
-        found["numpy"] = numpy.random.get_state, numpy.random.set_state
-    return found
 
 
 def save_checkpoint(
@@ -49,7 +36,7 @@ def save_checkpoint(
         state: dict[str, Any] = {"model": module.state_dict()}
         own = {
             "extra state": extra_state(state["model"]),
-            "random": {name: get() for name, (get, _) in _generators(group.device).items()},
+            "random": {name: get() for name, (get, _) in generators(group.device).items()},
             "objects": {name: x.state_dict() for name, x in extras.items() if hasattr(x, "state_dict")},
             "values": {name: x for name, x in extras.items() if not hasattr(x, "state_dict")},
         }
@@ -104,7 +91,7 @@ def load_checkpoint(
                 if isinstance(target, Optimizer):
                     rebind(target)
         with group.sharing_io_errors(what):
-            for name, (_, restore) in _generators(group.device).items():
+            for name, (_, restore) in generators(group.device).items():
                 if name in own["random"]:
                     restore(own["random"][name])
     return own["values"]

@@ -16,9 +16,15 @@ from ...runtime.tensors.aliases import refresh
 from ...runtime.tensors.dtensors import whole_of
 from ...sharding.paths import local_path
 from ..ranks.attendance import require_all_ranks
+from . import adapters
 from .foreign_shards import is_split
 
 _METHOD = "save_pretrained"
+
+
+def _require_values(tensors: Iterable[Tensor]) -> None:
+    if any(isinstance(tensor, DTensor) and tensor.is_meta for tensor in tensors):
+        raise ShardwrightError("cannot save a module on the meta device.\n  Fill it with sw.materialize.")
 
 
 def _gathered(tensors: Iterable[Tensor], keep: bool) -> dict[int, Tensor]:
@@ -50,6 +56,9 @@ def _standing_in(module: nn.Module, wholes: Mapping[int, Tensor]) -> Iterator[No
 class WholeSaver:
     """Stands in for a module's `save_pretrained`, and calls it with plain tensors in place of DTensors."""
 
+    # Inside `whole_for_writers`, whether this rank is one.
+    writes: bool | None = None
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 
@@ -67,12 +76,13 @@ class WholeSaver:
             return self.__wrapped__(*map(whole, args), **{name: whole(x) for name, x in kwargs.items()})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.writes is not None:
+            return self.__wrapped__(*args, **kwargs) if self.writes else None
         given = inspect.signature(self.__wrapped__).bind(*args, **kwargs).arguments | kwargs
         folder, state = next(iter(given.values()), None), given.get("state_dict")
         folder = local_path(folder) if isinstance(folder, str | os.PathLike) else None
         tensors = [*self.module.parameters(), *self.module.buffers()] if state is None else [*state.values()]
-        if any(isinstance(tensor, DTensor) and tensor.is_meta for tensor in tensors):
-            raise ShardwrightError("cannot save a module on the meta device.\n  Fill it with sw.materialize.")
+        _require_values(tensors)
         for tensor in tensors:
             if isinstance(tensor, Tensor):
                 # All ranks take part in updating an alias, and only one may go on to read it.
@@ -93,3 +103,24 @@ def gather_for_save_pretrained(root: nn.Module) -> None:
     for module in root.modules():
         if inspect.isfunction(getattr(type(module), _METHOD, None)):
             vars(module).setdefault(_METHOD, WholeSaver(module))
+
+
+@contextlib.contextmanager
+def whole_for_writers(module: nn.Module, writes: bool, call: str) -> Iterator[None]:
+    """A context for all ranks, in which those that `writes` see whole weights and may save them alone."""
+    savers = [saver for part in module.modules() if isinstance(saver := vars(part).get(_METHOD), WholeSaver)]
+    tensors = adapters.saved_parameters(module) if adapters.is_wrapper(module) else [*module.parameters()]
+    group = RankGroup.of(module) if any(map(is_split, module.parameters())) else RankGroup.on(None)
+    require_all_ranks(group, call, "Call it on all ranks, since each holds a part of the weights.")
+    _require_values(tensors)
+    for tensor in tensors:
+        refresh(tensor)
+    wholes = _gathered(tensors, keep=writes)
+    with group.sharing_errors("save the model"), _standing_in(module, wholes):
+        for saver in savers:
+            saver.writes = writes
+        try:
+            yield
+        finally:
+            for saver in savers:
+                del saver.writes
