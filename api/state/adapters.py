@@ -16,6 +16,10 @@ def is_wrapper(module: object) -> bool:
     return hasattr(module, "peft_config") and hasattr(module, "get_base_model")
 
 
+def base_of(module: Any) -> Any:
+    return module.get_base_model() if is_wrapper(module) else module
+
+
 def name_in_base(module: Any, name: str) -> str | None:
     """What a tensor was called before the model was wrapped, or None if an adapter added it."""
     parts = name.removeprefix("base_model.model.").split(".")

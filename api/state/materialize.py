@@ -11,16 +11,19 @@ from torch import Tensor, nn
 
 from ...errors import ShardingError, ShardwrightError
 from ...runtime.comm.rank_group import RankGroup
+from ...runtime.progress import progress
 from ...runtime.tensors.initializers import initial_values
+from ...runtime.tensors.lazy import LazyTensor
 from ...runtime.tensors.parameters import install
 from ...runtime.tensors.subclasses import empty_on
-from ...runtime.tensors.weights import StoredTensor, stored_tensors
-from ...sharding.paths import local_path
+from ...runtime.tensors.weights import read_into, stored_tensors
 from ..driver.compiled import uncompiled
 from ..entry import owner_of
-from . import adapters
+from . import adapters, conversions, quantized
+from .hub import weights_path
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_Load = tuple[str, Tensor, LazyTensor]
 _LISTED = 8
 
 
@@ -111,23 +114,30 @@ def computed_values(
     return values
 
 
-def _sources(module: nn.Module, path: Path, strict: bool) -> list[tuple[str, Tensor, StoredTensor]]:
-    stored = stored_tensors(path)
+def _sources(module: nn.Module, path: Path, strict: bool) -> tuple[list[_Load], list[Any] | None]:
+    """What to read into each tensor, and the mappings of transformers that this takes."""
+    is_wrapped, tensors = adapters.is_wrapper(module), persistent_tensors(module)
+    base, own_names = adapters.base_of(module), [name for _, names in tensors for name in names]
+    in_base = {name: adapters.name_in_base(module, name) if is_wrapped else name for name in own_names}
+    base_names = set(filter(None, in_base.values()))
+    in_files = quantized.dequantized(stored_tensors(path), path, base_names)
+    stored, mappings = conversions.from_files(base, in_files, base_names)
     shapes = {key: entry.shape for key, entry in stored.items()}
     # Hugging Face saves a model with or without the head that wraps it.
     prefix = f"{getattr(module, 'base_model_prefix', '')}."
-    found, problems, is_wrapped = [], [], adapters.is_wrapper(module)
-    for tensor, names in persistent_tensors(module):
-        known = [adapters.name_in_base(module, name) for name in names] if is_wrapped else names
-        known = [name for name in known if name is not None]
+    optional = getattr(base, "_keys_to_ignore_on_save", None) or ()
+    found, problems = [], []
+    for tensor, names in tensors:
+        known = [name for name in map(in_base.get, names) if name is not None]
         spellings = [*names, *known, *(n.removeprefix(prefix) for n in known), *(prefix + n for n in known)]
         key = next((name for name in spellings if name in stored), None)
-        if key is not None or (strict and known):
+        if key is not None or (strict and known and known[0] not in optional):
             problems += mismatch(names[0], tensor.shape, key, shapes)
         if key is not None:
             found.append((names[0], tensor, stored[key]))
+    quantized.require_unquantized(in_files, found, path)
     refuse(path, problems, "Pass this model's weights, or strict=False to initialize what they lack.")
-    return found
+    return found, mappings
 
 
 def materialize(
@@ -139,24 +149,33 @@ def materialize(
     """Fill a module in place, and return it. Call it on all ranks, after `compile` or `shard`.
 
     Args:
-        source: A safetensors file or a Hugging Face folder, of which each rank reads its own slices.
+        source: A safetensors file, a Hugging Face folder or a hub name. Each rank reads its own slices.
             With None, the module's own initializers fill what is on the meta device, with the same
             values under any plan. A function is called with the module after them, as one more.
         strict: If false, tensors that the files lack are initialized, or keep the values they have.
     """
-    group, sources = RankGroup.of(module), []
+    group, sources, mappings = RankGroup.of(module), [], None
     require_settled_layouts(module)
     if source is not None and not callable(source):
         with group.sharing_io_errors(f"read {source}"):
-            sources = _sources(module, local_path(source), strict)
+            sources, mappings = _sources(module, weights_path(source), strict)
     given, own = {id(tensor) for _, tensor, _ in sources}, own_tensors(module)
     values = computed_values(module, given, group, source if callable(source) else None)
-    with group.sharing_io_errors(f"read {source}"), torch.no_grad():
+    total = sum(stored.nbytes for _, _, stored in sources)
+    with (
+        group.sharing_io_errors(f"read {source}"),
+        torch.no_grad(),
+        progress("Loading", total, not group.rank) as bar,
+    ):
         for _, tensor, stored in sources:
             if tensor.is_meta or id(tensor) not in own:
                 values[id(tensor)] = empty_on(tensor, group.device if tensor.is_meta else tensor.device)
-            stored.read_into(values.get(id(tensor), tensor))
+            read_into(values.get(id(tensor), tensor), stored)
+            bar.update(stored.nbytes)
     install(module, values)
+    if mappings is not None:
+        # As `from_pretrained` notes them, so that saving writes the names that were read.
+        vars(adapters.base_of(module))["_weight_conversions"] = mappings
     if derived := {name: values[id(tensor)] for name, tensor, _ in sources if id(tensor) not in own}:
         with group.sharing_io_errors(f"read {source}"):
             module.load_state_dict(derived, strict=False)

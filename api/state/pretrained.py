@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from ... import torch_internals as internals
 from ...errors import ShardwrightError
 from ...runtime.comm.rank_group import RankGroup
+from ...runtime.progress import progress
 from ...runtime.tensors.aliases import refresh
 from ...runtime.tensors.dtensors import whole_of
 from ...sharding.paths import local_path
@@ -29,14 +30,15 @@ def _require_values(tensors: Iterable[Tensor]) -> None:
 
 def _gathered(tensors: Iterable[Tensor], keep: bool) -> dict[int, Tensor]:
     """By id, the whole value of each DTensor in host memory. All ranks send, and some `keep` the result."""
-    found = {}
-    for key, tensor in {id(tensor): tensor for tensor in tensors if isinstance(tensor, DTensor)}.items():
-        whole = whole_of(tensor)
-        if keep:
-            whole = whole.cpu().contiguous()
-            found[key] = (
-                nn.Parameter(whole, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else whole
-            )
+    found, unique = {}, {id(tensor): tensor for tensor in tensors if isinstance(tensor, DTensor)}
+    total = sum(tensor.numel() * tensor.element_size() for tensor in unique.values())
+    with progress("Gathering", total, is_shown=keep) as bar:
+        for key, tensor in unique.items():
+            whole = whole_of(tensor)
+            if keep:
+                whole, is_parameter = whole.cpu().contiguous(), isinstance(tensor, nn.Parameter)
+                found[key] = nn.Parameter(whole, tensor.requires_grad) if is_parameter else whole
+            bar.update(whole.nbytes)
     return found
 
 

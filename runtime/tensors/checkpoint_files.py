@@ -15,11 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
+from torch import Tensor
 
 from ... import patches
 from ...errors import CommunicationError, RankError, ShardwrightError
 from ..comm.rank_group import RankGroup
+from ..progress import progress
 from . import checksums
+from .dtensors import own_part
 
 _METADATA = ".metadata"
 DAMAGE_REMEDY = "Copy the checkpoint again, or resume from an earlier one."
@@ -49,6 +52,25 @@ def _sync(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    bar: Any
+
+    def finish_plan(self, new_plan: Any) -> Any:
+        self.bar.total = sum(item.tensor_storage_size() or 0 for item in new_plan.items)
+        return super().finish_plan(new_plan)
+
+    def resolve_data(self, write_item: Any) -> Any:
+        self.bar.update(write_item.tensor_storage_size() or 0)
+        return super().resolve_data(write_item)
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    bar: Any
+
+    def commit_tensor(self, read_item: Any, tensor: Tensor) -> None:
+        self.bar.update(tensor.nbytes)
 
 
 class _ChecksumWriter(dcp.FileSystemWriter):
@@ -104,8 +126,9 @@ def write(folder: Path, state: dict[str, Any], group: RankGroup, from_first: boo
     try:
         with group.sharing_io_errors(what):
             (folder / shards).mkdir(parents=True, exist_ok=True)
-        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=from_first)
-        _run(dcp.save, what, group, state, storage_writer=_ChecksumWriter(folder / shards), planner=planner)
+        planner, writer = _SavePlanner(dedup_save_to_lowest_rank=from_first), _ChecksumWriter(folder / shards)
+        with progress("Saving", 0, not group.rank) as planner.bar:
+            _run(dcp.save, what, group, state, storage_writer=writer, planner=planner)
         with group.sharing_io_errors(what):
             if not group.rank:
                 _write_metadata(folder, shards)
@@ -172,7 +195,8 @@ def verify(folder: Path, metadata: Any, keys: Iterable[str], group: RankGroup) -
 
 def read(folder: Path, state: dict[str, Any], group: RankGroup) -> None:
     """Load into `state`, keyed as the metadata is. Tensors are filled in place, other values replaced."""
-    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    _run(
-        dcp.load, f"read {folder}", group, state, storage_reader=dcp.FileSystemReader(folder), planner=planner
-    )
+    planner = _LoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    reader = dcp.FileSystemReader(folder)
+    total = sum(own_part(value).nbytes for value in state.values() if isinstance(value, Tensor))
+    with progress("Loading", total, not group.rank) as planner.bar:
+        _run(dcp.load, f"read {folder}", group, state, storage_reader=reader, planner=planner)

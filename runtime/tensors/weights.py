@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -12,6 +12,7 @@ from torch import Tensor
 from ...errors import ShardwrightError
 from .dtensors import blocks_of, own_part
 from .forms import contents_of
+from .lazy import Box, LazyTensor
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # A file is mapped into memory, and what is read of it stays resident until it is closed.
@@ -31,31 +32,30 @@ _FORMATS = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+_DTYPES = {name: dtype for dtype, name in _FORMATS.items()}
 
 
-class StoredTensor(NamedTuple):
-    """A tensor in a safetensors file."""
+def _read(path: Path, name: str, box: Box) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_slice(name)[box] if box else file.get_tensor(name)
 
-    file: Path
-    name: str
-    shape: tuple[int, ...]
 
-    def read_into(self, tensor: Tensor) -> None:
-        """Read what this rank holds of `tensor`, and nothing else."""
-        local = own_part(tensor)
-        if whole := contents_of(tensor):
-            # Also on a rank whose shard is empty.
-            whole.writes += 1
-        if not self.shape:
-            with safe_open(self.file, "pt") as file:
-                local.copy_(file.get_tensor(self.name))
-            return
-        rows = max(1, _MAPPED_BYTES * self.shape[0] // max(1, tensor.numel() * tensor.element_size()))
+def read_into(tensor: Tensor, stored: LazyTensor) -> None:
+    """Read what this rank holds of `tensor`, and nothing else if `stored` can be read in blocks."""
+    local = own_part(tensor)
+    if whole := contents_of(tensor):
+        # Also on a rank whose shard is empty.
+        whole.writes += 1
+    if not stored.dim():
+        local.copy_(stored.whole())
+    elif local.numel():
+        read = stored.read if stored.is_blockwise else stored.whole().__getitem__
+        rows = max(1, _MAPPED_BYTES * len(stored) // (tensor.numel() * tensor.element_size()))
         for place, local_place in blocks_of(tensor):
-            for index, part in enumerate(local[local_place].split(rows) if local.numel() else ()):
+            for index, part in enumerate(local[local_place].split(rows)):
                 start = place[0].start + index * rows
-                with safe_open(self.file, "pt") as file:
-                    part.copy_(file.get_slice(self.name)[(slice(start, start + len(part)), *place[1:])])
+                if part.numel():
+                    part.copy_(read((slice(start, start + len(part)), *place[1:])))
 
 
 def _files(path: Path) -> list[Path]:
@@ -71,15 +71,17 @@ def _files(path: Path) -> list[Path]:
     return [path.parent / name for name in sorted(set(json.loads(path.read_text())["weight_map"].values()))]
 
 
-def stored_tensors(path: Path) -> dict[str, StoredTensor]:
+def stored_tensors(path: Path) -> dict[str, LazyTensor]:
     """What a file, an index or a Hugging Face folder holds. Only the headers are read."""
     found = {}
     for source in _files(path):
         with safe_open(source, "pt") as file:
             names = file.keys()
-            found |= {
-                name: StoredTensor(source, name, tuple(file.get_slice(name).get_shape())) for name in names
-            }
+            for name, entry in ((name, file.get_slice(name)) for name in names):
+                # Any other type is one of packed or quantized numbers.
+                dtype = _DTYPES.get(entry.get_dtype(), torch.uint8)
+                like = torch.empty(entry.get_shape(), dtype=dtype, device="meta")
+                found[name] = LazyTensor.of(like, partial(_read, source, name), [name])
     return found
 
 

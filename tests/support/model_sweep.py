@@ -13,6 +13,7 @@ import os
 import resource
 import signal
 import sys
+import tempfile
 import time
 import traceback
 import warnings
@@ -22,6 +23,7 @@ from pathlib import Path
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import torch
+import torch.distributed as dist
 import transformers as hf
 from catalogue import (
     ARCHITECTURES,
@@ -35,13 +37,15 @@ from catalogue import (
     seed_all,
 )
 from ranks import on_ranks
-from reference import assert_same_gradients, assert_same_outputs, plan_for
+from reference import assert_same_gradients, assert_same_outputs, plan_for, whole
+from safetensors.torch import load_file
 
 import shardwright as sw
 from shardwright.frontend.errors import UntraceableError
 
-# "single" compiles on one process, and "eager" only shrinks.
+# "single" compiles on one process, "eager" only shrinks, and "files" loads and exports the weights.
 MESHES = {"fsdp": {"dp": 2}, "data": {"ddp": 2}, "tensor": {"tp": 2}, "single": None, "eager": None}
+MESHES["files"] = {"dp": 2}
 # From the best to the worst. An architecture counts as its worst plan.
 OUTCOMES = ("shrunk", "whole", "fallback", "refused", "wrong", "not shrunk")
 WHOLE_TARGETS = {CAUSAL: 0.97, VISION_LANGUAGE: 0.5, OTHER: 0.95}
@@ -97,6 +101,31 @@ def train_beside_eager(mesh, model, make_batch, **options):
             torch.optim.SGD(trained.parameters(), lr=0.01 / max(largest, 1.0)).step()
 
 
+def assert_round_trip(mesh, model, folder, plan):
+    """The files of `save_pretrained` fill a sharded model, and `export` gives them back."""
+    if not mesh.get_rank():
+        model.save_pretrained(folder / "saved")
+    dist.barrier()
+    with torch.device("meta"):
+        sharded = type(model)(copy.deepcopy(model.config))
+    sw.materialize(sw.compile(sharded, mesh, plan), folder / "saved")
+    saved, left_out = load_file(folder / "saved/model.safetensors"), model._keys_to_ignore_on_save or ()
+    for name, tensor in sharded.state_dict().items():
+        assert name in left_out or torch.equal(whole(tensor), model.state_dict()[name]), name
+    sw.export(sharded, folder / "exported")
+    torch.testing.assert_close(load_file(folder / "exported/model.safetensors"), saved, rtol=0, atol=0)
+
+
+def files_verdict(mesh, model, folder):
+    try:
+        assert_round_trip(mesh, model, Path(folder), plan_for(mesh))
+    except sw.ShardwrightError as error:
+        return "refused", [f"{type(error).__name__}: {error}"]
+    except Exception:
+        return "wrong", [traceback.format_exc(limit=-4)]
+    return "shrunk", []
+
+
 def verdict(mesh, model, make_batch):
     """The outcome of training on this rank, and what explains it."""
     logger, log = logging.getLogger("shardwright"), FallbackLog()
@@ -124,6 +153,9 @@ def examine(name, plan, on_built=lambda: None):
     on_built()
     if plan == "eager":
         return "shrunk", []
+    if plan == "files":
+        with tempfile.TemporaryDirectory() as folder:
+            return worst(on_ranks(MESHES[plan], files_verdict, model, folder))
     if plan == "single":
         return verdict(None, model, make_batch)
     return worst(on_ranks(MESHES[plan], verdict, model, make_batch))
@@ -222,7 +254,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(ARCHITECTURES), help="model types")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
-    parser.add_argument("--plans", nargs="+", choices=MESHES, default=["fsdp", "data", "tensor"])
+    parser.add_argument("--plans", nargs="+", choices=MESHES, default=["fsdp", "data", "tensor", "files"])
     parser.add_argument("--results", type=Path, help="a file to keep the verdicts in, and to resume from")
     parser.add_argument("--again", nargs="+", choices=OUTCOMES, default=(), help="kept outcomes to repeat")
     parser.add_argument("--seconds", type=int, default=600, help="for one model under one plan")
