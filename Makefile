@@ -76,6 +76,7 @@ bench: .venv/installed
 	$(BIN)/python bench/traffic.py
 
 bench-training: .venv/installed
+	$(BIN)/python bench/trainer.py
 	$(BIN)/python bench/startup.py
 	$(BIN)/python bench/generate.py
 	$(BIN)/python bench/float8.py

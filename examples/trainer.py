@@ -1,91 +1,65 @@
-"""Hugging Face's `Trainer` for a model that Shardwright has sharded. Copy the class into your project.
+"""Fine-tunes a pretrained language model with TRL's `SFTTrainer`, from the meta device.
 
-torchrun --nproc-per-node 2 examples/trainer.py --folder run
+    torchrun --nproc-per-node 2 examples/trainer.py --folder run
+
+Started by `python`, it trains the same model on one process without Shardwright, and logs the same losses.
 """
 
+import argparse
 import os
-from functools import partial
-from pathlib import Path
-from typing import Any
+from pydoc_data.topics import topics
 
 import torch
-import torch.distributed as dist
-from accelerate.data_loader import prepare_data_loader
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from datasets import Dataset
+from torch.distributed.device_mesh import init_device_mesh
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from trl import SFTConfig, SFTTrainer
 
 import shardwright as sw
 
+ROWS = 4
 
-class ShardedTrainer(Trainer):
-    """A `Trainer` for a model that is sharded over `mesh`.
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+parser.add_argument("--folder", required=True, help="for the checkpoints and the trained model")
+parser.add_argument("--tp", type=int, default=1, help="the other ranks share the batch, by FSDP")
+parser.add_argument("--steps", type=int, default=8)
+options = parser.parse_args()
+ranks, on_gpu = int(os.environ.get("WORLD_SIZE", 1)), torch.cuda.is_available()
 
-    Ranks pass their own batches along the axis "dp", and the same one along "tp".
-    """
-
-    def __init__(self, *args: Any, mesh: DeviceMesh, **kwargs: Any) -> None:
-        self.mesh = mesh
-        super().__init__(*args, **kwargs)
-        accelerator = self.accelerator
-        # The model averages its own gradients, so it must not be wrapped in DDP.
-        accelerator.prepare_model = partial(accelerator.prepare_model, evaluation_mode=True)
-        accelerator.prepare_data_loader = lambda loader, **_: prepare_data_loader(
-            loader,
-            accelerator.device,
-            num_processes=mesh["dp"].size(),
-            process_index=mesh.get_local_rank("dp"),
-            put_on_device=True,
-            dispatch_batches=False,
-            use_seedable_sampler=True,
-            data_seed=self.args.data_seed,
-        )
-
-    def get_tp_size(self) -> int:
-        return self.mesh["tp"].size()
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        sw.export(self.model, output_dir or self.args.output_dir)
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        sw.save_checkpoint(
-            Path(output_dir, "sharded"), self.model, self.optimizer.optimizer, scheduler=self.lr_scheduler
-        )
-
-    def _load_from_checkpoint(self, checkpoint: str, model: Any = None) -> None:
-        sw.load_checkpoint(Path(checkpoint, "sharded"), self.model)
-
-    def _load_best_model(self) -> None:
-        self._load_from_checkpoint(self.state.best_model_checkpoint)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None:
-            sw.load_checkpoint(
-                Path(checkpoint, "sharded"), self.model, self.optimizer.optimizer, scheduler=self.lr_scheduler
-            )
-
-
-def main() -> None:
-    import finetune
-
-    options, on_gpu = finetune.parse_arguments(), torch.cuda.is_available()
-    shape = int(os.environ["WORLD_SIZE"]) // options.tp, options.tp
-    mesh = init_device_mesh("cuda" if on_gpu else "cpu", shape, mesh_dim_names=("dp", "tp"))
+# Python's own reference manual, which every installation has.
+paragraphs = [" ".join(text.split()) for name in sorted(topics) for text in topics[name].split("\n\n")]
+data = Dataset.from_dict({"text": [text for text in paragraphs if 100 < len(text) < 400][:256]})
+arguments = SFTConfig(
+    options.folder,
+    per_device_train_batch_size=ROWS * options.tp // ranks,
+    max_steps=options.steps,
+    logging_steps=1,
+    bf16=on_gpu,
+    use_cpu=not on_gpu,
+    # A model on the meta device has nothing to move.
+    place_model_on_device=ranks == 1,
+)
+if ranks == 1:
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    sw.compile(model, mesh, [sw.FSDP("dp"), sw.TensorParallel("tp")], outputs="loss")
-    rows = finetune.batches(AutoTokenizer.from_pretrained(options.model), options.steps).flatten(0, 1)
-    arguments = TrainingArguments(
-        str(options.folder),
-        per_device_train_batch_size=finetune.ROWS // shape[0],
-        max_steps=options.steps,
-        save_steps=options.save_every,
-        logging_steps=1,
-        use_cpu=not on_gpu,
+else:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(options.model), dtype=torch.float32
+        )
+tokenizer = AutoTokenizer.from_pretrained(options.model)
+trainer = SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer)
+
+if ranks > 1:
+    mesh = init_device_mesh(
+        arguments.device.type, (ranks // options.tp, options.tp), mesh_dim_names=("dp", "tp")
     )
-    dataset = [{"input_ids": ids, "labels": ids} for ids in rows]
-    trainer = ShardedTrainer(model, arguments, train_dataset=dataset, mesh=mesh)
-    trainer.train(resume_from_checkpoint=any(options.folder.glob("checkpoint-*")))
-    dist.destroy_process_group()
+    # Tensor parallelism infers its layouts from an example, which a model without values needs in advance.
+    example = {"input_ids": torch.zeros(ROWS, 64, dtype=torch.long)} if options.tp > 1 else None
+    sw.adapt(trainer, mesh, [sw.FSDP("dp"), sw.TensorParallel("tp")], example_inputs=example)
+    sw.materialize(model, options.model)
 
-
-if __name__ == "__main__":
-    main()
+trainer.train()
+trainer.save_model()
+trainer.save_state()
+trainer.accelerator.end_training()

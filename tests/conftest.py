@@ -11,6 +11,7 @@ import torch._dynamo
 import shardwright as sw
 
 os.environ["SHARDWRIGHT_CACHE"] = "off"
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
 # Neither CUDA nor the threads that autograd starts for it survive a fork.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Autograd counts the devices once, and tracing makes a CUDA build of torch pretend to have one.

@@ -4,13 +4,11 @@ These are `math`'s functions, `float`, `torch.tensor`, and arithmetic that makes
 """
 
 import contextlib
-import dis
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise
-from types import BuiltinFunctionType, CodeType, FrameType
+from types import BuiltinFunctionType, FrameType
 from typing import Any
 
 import torch
@@ -76,30 +74,5 @@ class _Float(Shadow):
         return isinstance(value, float)
 
 
-class FloatShadow:
-    """Hides `float` in a Python module for as long as the code that has started there only calls it."""
-
-    def __init__(self, floats: Floats, shadow: Callable[[dict[str, Any], str, Any], None]) -> None:
-        self._float, self._shadow = _Float(floats) if floats.are_expected else None, shadow
-        self._needing_the_class: set[int] = set()
-
-    def enter(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        if self._float is None or "float" not in code.co_names or id(namespace) in self._needing_the_class:
-            return
-        if not _only_calls_float(code):
-            self._needing_the_class.add(id(namespace))
-            if namespace.get("float") is self._float:
-                del namespace["float"]
-        elif "float" not in namespace:
-            self._shadow(namespace, "float", self._float)
-
-
-def _only_calls_float(code: CodeType) -> bool:
-    # The lowest bit says that a call follows, which may be that of an attribute.
-    return all(
-        this.opname == "LOAD_GLOBAL"
-        and (this.arg or 0) & 1
-        and following.opname not in ("LOAD_ATTR", "LOAD_METHOD")
-        for this, following in pairwise(dis.get_instructions(code))
-        if this.opname in ("LOAD_GLOBAL", "LOAD_NAME") and this.argval == "float"
-    )
+def float_shadow(floats: Floats) -> dict[str, Shadow]:
+    return {"float": _Float(floats)} if floats.are_expected else {}

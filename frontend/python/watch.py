@@ -22,7 +22,8 @@ from ..origins import acts_for_program, is_library, is_library_frame, is_own_fra
 from .ambient import GeneratorState
 from .bytecode import CodeInfo, code_info
 from .caches import call_cached
-from .float_calls import FloatShadow, redirecting_floats
+from .called_builtins import CalledBuiltins, range_shadow
+from .float_calls import float_shadow, redirecting_floats
 from .higher_order import run_plainly, traced_plainly
 from .numbers import NUMBER_METHODS, call_as_number
 from .outside import OutsideCalls, is_trusted
@@ -49,7 +50,7 @@ class _Watcher:
     def __init__(self, state: PythonState, shadow: Callable[[dict[str, Any], str, Any], None]) -> None:
         self.state, self._shadow = state, shadow
         self.tensors, self._outside = TensorState(state), OutsideCalls(state)
-        self._float_shadow = FloatShadow(state.floats, shadow)
+        self._called = CalledBuiltins(float_shadow(state.floats) | range_shadow(state.symbols), shadow)
         self._shadows = Reflection(state, self.tensors).shadows
         # Code by its id, which is quicker than its hash. `_codes` keeps the ids from being used again.
         self._entered: dict[int, dict[str, Any]] = {}
@@ -119,7 +120,7 @@ class _Watcher:
             self.state.enter(frame.f_code, frozenset())
         else:
             info = code_info(frame.f_code)
-            self._float_shadow.enter(frame.f_code, frame.f_globals)
+            self._called.enter(frame.f_code, frame.f_globals)
             self._read_globals(frame.f_globals, info)
             self._read_imports(frame, info)
             self.state.enter(frame.f_code, info.only_appended)

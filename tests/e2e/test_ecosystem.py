@@ -3,6 +3,7 @@
 import ast
 import copy
 import importlib.util
+import json
 import logging
 import os
 import socket
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from copied_trainer import ShardedTrainer
 from models import build, llama, text_batch
 from ranks import on_ranks
 from reference import assert_close, assert_same_state, assert_same_step, plan_for
@@ -92,8 +94,9 @@ def fit_on_ranks(mesh, recipe, model, folder, resume=None):
     return fit(lambda *a, **k: recipe(*a, **k, mesh=mesh), model, folder, 4 // mesh["dp"].size(), resume)
 
 
-def test_hugging_faces_trainer(tmp_path):
-    recipe, model = example("trainer").ShardedTrainer, llama(num_hidden_layers=1)
+@pytest.mark.slow
+def test_a_copy_of_the_released_trainer_class(tmp_path):
+    recipe, model = ShardedTrainer, llama(num_hidden_layers=1)
     # In a process of its own, since accelerate keeps its state in globals.
     (expected,) = on_ranks({"one": 1}, lambda mesh: fit(hf.Trainer, model, tmp_path / "eager", 4))
     first = on_ranks({"dp": 2, "tp": 1}, fit_on_ranks, recipe, model, tmp_path / "first")[0]
@@ -104,6 +107,42 @@ def test_hugging_faces_trainer(tmp_path):
         hf.LlamaForCausalLM.from_pretrained(tmp_path / f"{x}/checkpoint-4") for x in ("second", "eager")
     )
     assert_same_state(ours, theirs, 1e-4)
+
+
+def losses_of_the_example(launcher, model, folder, *more):
+    script = [EXAMPLES / "trainer.py", "--model", model, "--folder", folder, "--steps", "3", *more]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, *launcher.split(), *script], check=True, timeout=900, env=environment)
+    history = json.loads((folder / "trainer_state.json").read_text())["log_history"]
+    return [entry[name] for entry in history[:3] for name in ("loss", "grad_norm", "num_tokens")]
+
+
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+
+
+@pytest.mark.slow
+def test_the_trainer_example_by_torchrun_and_accelerate_launch(tmp_path):
+    model = tmp_path / "model"
+    (
+        llama(vocab_size=384, num_hidden_layers=1).save_pretrained(model),
+        hf.ByT5Tokenizer().save_pretrained(model),
+    )
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    # With --cpu it would need MPI. The script asks for CPUs itself.
+    accelerate = f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}"
+    expected = losses_of_the_example("", model, tmp_path / "plain")
+    assert losses_of_the_example(TORCHRUN, model, tmp_path / "tp", "--tp", "2") == pytest.approx(
+        expected, rel=1e-4
+    )
+    assert losses_of_the_example(accelerate, model, tmp_path / "dp") == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.download
+def test_the_trainer_example_on_a_pretrained_model(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    expected = losses_of_the_example("", name, tmp_path / "plain")
+    assert losses_of_the_example(TORCHRUN, name, tmp_path / "ranks") == pytest.approx(expected, rel=1e-3)
 
 
 def test_as_a_backend_of_torch_compile(caplog):

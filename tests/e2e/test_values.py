@@ -14,6 +14,7 @@ from reference import (
     assert_same_outputs,
     assert_same_state,
     assert_same_step,
+    compiled_beside_eager,
     loss_of,
     plan_for,
 )
@@ -161,6 +162,22 @@ def test_a_division_by_zero_that_the_program_catches(mask):
 @pytest.mark.parametrize("mask", [ahead, late])
 def test_a_count_of_one_broadcasts_against_another(mask):
     compiles_for(lambda m, x: m.a(x)[mask(m, x)] + m.b(x)[~mask(m, x)], [3, 3, 1, 5, 3])
+
+
+def test_a_loop_over_chunks_compiles_for_each_number_of_them():
+    def body(m, x):
+        sizes = range(0, x.shape[0], 8)
+        assert isinstance(sizes, range) and sizes.stop == x.shape[0]
+        return m.a(x)
+
+    def chunked(m, x):
+        return torch.cat([m.a(x[start : min(start + 8, x.shape[0])]) for start in range(0, x.shape[0], 8)])
+
+    for function, compiles in [(chunked, 2), (body, 6)]:
+        model, eager = compiled_beside_eager(Net(function), dynamic=True)
+        for count in (3, 5, 7, 11, 13, 10):
+            assert_same_step(model, eager, torch.randn(count, model.a.in_features))
+        assert model.forward.compiles == compiles
 
 
 def rows_of_one(m, x, mask):

@@ -14,8 +14,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import shardwright as sw
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-
 WORDS = ["<pad>", "<unk>", "<eos>", *(f"w{index}" for index in range(61))]
 GLOBAL_ROWS = 4
 TIMINGS = ("runtime", "_per_second", "_time", "total_flos")
