@@ -33,7 +33,7 @@ test-browser: .venv/installed
 	$(BIN)/pytest -q -m browser
 
 test-download: .venv/installed
-	$(BIN)/pytest -q -m download
+	$(BIN)/pytest -q -m "download and not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -110,8 +110,9 @@ def _attach(
     owner.distribute(choices)
     if owner.root is None:
         return cast(_Subject, Compiled(owner, None, target_of(subject, settings).function, ""))
-    if (previous := owner_of(subject)) and not isinstance(vars(subject).get("forward"), Compiled):
-        previous.is_replaced = True
+    for module in owner.root.modules():
+        if not isinstance(vars(module).get("forward"), Compiled) and (previous := owner_of(module)):
+            previous.is_replaced = True
     fallback = EagerRunner(owner)
     for path, module in owner.root.named_modules():
         own = vars(module).get("forward")

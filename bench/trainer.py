@@ -109,8 +109,8 @@ def compare(name: str, options: argparse.Namespace, folder: str) -> None:
     mine, peer = ([min(rounds) for rounds in times[key].seconds.values()] for key in trainers)
     if dist.get_rank() == 0:
         print(
-            f"{name}: Shardwright {statistics.median(mine) * 1e3:.0f} ms and {peaks[0] / 2**20:.0f} MiB, FSDP2 "
-            f"{statistics.median(peer) * 1e3:.0f} ms and {peaks[1] / 2**20:.0f} MiB, speed-up "
+            f"{name}: Shardwright {statistics.median(mine) * 1e3:.0f} ms and {peaks[0] / 2**20:.0f} MiB, "
+            f"FSDP2 {statistics.median(peer) * 1e3:.0f} ms and {peaks[1] / 2**20:.0f} MiB, speed-up "
             f"{statistics.median(b / a for a, b in zip(mine, peer)):.2f} (target 1.2), {compiles} compiles",
             flush=True,
         )

@@ -37,8 +37,6 @@ arguments = SFTConfig(
     logging_steps=1,
     bf16=on_gpu,
     use_cpu=not on_gpu,
-    # A model on the meta device has nothing to move.
-    place_model_on_device=ranks == 1,
 )
 if ranks == 1:
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
@@ -47,18 +45,17 @@ else:
         model = AutoModelForCausalLM.from_config(
             AutoConfig.from_pretrained(options.model), dtype=torch.float32
         )
-tokenizer = AutoTokenizer.from_pretrained(options.model)
-trainer = SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer)
-
-if ranks > 1:
-    mesh = init_device_mesh(
-        arguments.device.type, (ranks // options.tp, options.tp), mesh_dim_names=("dp", "tp")
-    )
+    shape = ranks // options.tp, options.tp
+    mesh = init_device_mesh(arguments.device.type, shape, mesh_dim_names=("dp", "tp"))
+    plan = [sw.FSDP("dp"), sw.TensorParallel("tp")]
     # Tensor parallelism infers its layouts from an example, which a model without values needs in advance.
     example = {"input_ids": torch.zeros(ROWS, 64, dtype=torch.long)} if options.tp > 1 else None
-    sw.adapt(trainer, mesh, [sw.FSDP("dp"), sw.TensorParallel("tp")], example_inputs=example)
-    sw.materialize(model, options.model)
+    sw.materialize(sw.compile(model, mesh, plan, example_inputs=example), options.model)
 
+tokenizer = AutoTokenizer.from_pretrained(options.model)
+trainer = SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer)
+if ranks > 1:
+    sw.adapt(trainer, mesh, plan)
 trainer.train()
 trainer.save_model()
 trainer.save_state()

@@ -30,7 +30,7 @@ class Term(NamedTuple):
     factor: Any = 1
 
 
-def _is_scalar(value: object) -> bool:
+def _is_scalar(value: Any) -> bool:
     is_plain = isinstance(value, Tensor) and not isinstance(value, DTensor)
     return is_plain and value.dim() == 0 and value.is_floating_point()
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ def dequantized(
             continue
         block = [*[1] * (weight.dim() - len(size)), *size] if size else []
         if scales.numel() == 1:
-            block, scales = weight.shape, scales.reshape([1] * weight.dim())
+            block, scales = weight.shape, cast(LazyTensor, scales.reshape([1] * weight.dim()))
         if block and [-(-length // step) for length, step in zip(weight.shape, block)] == list(scales.shape):
             like = torch.empty(weight.shape, dtype=torch.float32, device="meta")
             found[key] = LazyTensor.of(like, partial(_read_scaled, weight, scales, block), [key])

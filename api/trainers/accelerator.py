@@ -128,7 +128,7 @@ class ShardedAccelerator(Accelerator):
                 if hasattr(sampler := loader.batch_sampler, "even_batches"):
                     stack.callback(setattr, sampler, "even_batches", sampler.even_batches)
                     sampler.even_batches = even_batches
-            for model in filter(owner_of, joinables):
+            for model in [model for model in joinables if owner_of(model)]:
                 stack.enter_context(join(model))
             yield
 

@@ -16,6 +16,7 @@ from ..plan_file import checked_plan
 from ..plans import Pinned, PlanItem, Solved, TensorParallel
 from ..settings import OPTIONS, Settings, live_mesh
 from .batch_ranks import BatchRanks
+from .input_hooks import add_input_hooks_once
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FSDPModule, FullyShardedDataParallel)
 # The options that name a model's parameters or inputs, or cut its outputs.
@@ -61,7 +62,8 @@ class ModelCompiler:
         return owner_of(model) in self._owners
 
     def compile(self, model: nn.Module, is_trained: bool) -> None:
-        plan, options = self.plan, self.options
+        plan = self.plan
+        options: dict[str, Any] = self.options
         if previous := owner_of(model):
             options = {name: getattr(previous.settings, name) for name in OPTIONS} | options
         if self._first is not None and _shapes(model) != self._first:
@@ -69,8 +71,9 @@ class ModelCompiler:
             plan = [replace(e, layouts=None) if isinstance(e, TensorParallel) else e for e in plan]
             options = {name: value for name, value in options.items() if name not in _OF_ONE_MODEL}
         elif not is_trained:
-            options = options | {"outputs": "whole"}
+            options = {**options, "outputs": "whole"}
         compile(model, self.mesh, plan, **options)
+        add_input_hooks_once(model)
         owner: Any = owner_of(model)
         owner.notes_terms = self.weighs_losses and self.ranks.count > 1
         self._owners.add(owner)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ class ShardedSteps:
     args: Any
     model: Any
     compute_metrics: Any
+    _total_train_tokens: int
     _train_batch_size: int
     # By id, the rows of each batch of the current optimizer step.
     _rows_of_batches: dict[int, Rows | None] | None = None
@@ -136,11 +137,16 @@ class ShardedSteps:
         return (weigh(result[0]), *result[1:]) if isinstance(result, tuple) else weigh(result)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        ranks, step = self._ranks, partial(self._unadapted.training_step, model, inputs)
-        self._rows_of_step = self._rows_of(inputs)
+        ranks, self._rows_of_step = self._ranks, self._rows_of(inputs)
+        step = partial(self._unadapted.training_step, model, inputs)
         with ranks.working_on(self._rows_of_step), self._gathering_by_batch():
             if ranks.count == 1:
                 return step(num_items_in_batch)
+            if self._has_packed_rows(inputs):
+                # TRL counts their padding among the tokens, since they have no mask.
+                shapes = ranks.gather_items(tuple(inputs["position_ids"].shape), "count their tokens")
+                longest = max(length for _, length in shapes)
+                self._total_train_tokens += sum(rows * (longest - length) for rows, length in shapes)
             count = None if num_items_in_batch is None else self._share_of(num_items_in_batch)
             with loss_terms.following() as terms:
 
@@ -160,14 +166,14 @@ class ShardedSteps:
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         ranks, step = self._ranks, partial(self._unadapted.prediction_step, *args, **kwargs)
-        with self._gathering_by_batch():
-            if ranks.count == 1:
-                return step()
-            with loss_terms.following() as terms:
-                loss, *others = step()
-        if loss is not None:
-            loss = global_loss(loss, terms, ranks).as_subclass(gathering.GlobalLoss)
-        return loss, *others
+        with (
+            self._gathering_by_batch(),
+            loss_terms.following() if ranks.count > 1 else nullcontext() as terms,
+        ):
+            loss, *others = step()
+        if loss is None or loss.dim():
+            return loss, *others
+        return (global_loss(loss, terms, ranks) if terms else loss).as_subclass(gathering.GlobalLoss), *others
 
     # Counts
 
@@ -180,9 +186,14 @@ class ShardedSteps:
                 else self._unadapted.floating_point_ops(inputs) / self._ranks.peer_count
             )
 
+    def _has_packed_rows(self, inputs: Any) -> bool:
+        is_padded = hasattr(self, "_total_train_tokens") and not getattr(self, "padding_free", True)
+        return is_padded and "position_ids" in inputs and "attention_mask" not in inputs
+
     def _track_num_input_tokens(self, inputs: Any) -> None:
         name = getattr(self.model, "main_input_name", "input_ids")
-        if self.args.include_num_input_tokens_seen == "all" and {name, "attention_mask"} <= inputs.keys():
+        counts_padding = self.args.include_num_input_tokens_seen == "all" and name in inputs
+        if counts_padding and ("attention_mask" in inputs or self._has_packed_rows(inputs)):
             # One process would pad all rows alike, and count that.
             inputs = {**inputs, name: self.accelerator.pad_across_processes(inputs[name], dim=1)}
         with self._ranks.working_on(self._rows_of_step):

@@ -18,6 +18,8 @@ from .accelerator import SHARDED
 class TrainerFiles(Trainer):
     """Comes last before `Trainer` among an adapted trainer's classes, so overrides reach it by `super()`."""
 
+    lr_scheduler: Any
+
     def _trained(self) -> tuple[nn.Module, Any]:
         """A module of the optimizer's parameters alone, which leaves a frozen base out, and the optimizer."""
         optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)

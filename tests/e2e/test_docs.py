@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from ranks import on_ranks
+from trainers import as_launched
 
 import shardwright as sw
 
@@ -31,6 +32,7 @@ def run(page, folder):
 def test_the_code_runs_on_two_ranks(page, tmp_path):
     def work(mesh):
         os.chdir(tmp_path)
+        as_launched(mesh)
         run(page, tmp_path)
 
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))

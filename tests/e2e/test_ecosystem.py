@@ -138,6 +138,7 @@ def test_the_trainer_example_by_torchrun_and_accelerate_launch(tmp_path):
     assert losses_of_the_example(accelerate, model, tmp_path / "dp") == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_the_trainer_example_on_a_pretrained_model(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,5 +1,7 @@
 """An adapted `Trainer` logs, learns and predicts what one process does with the same global batch."""
 
+import math
+
 import peft
 import pytest
 import torch
@@ -89,7 +91,9 @@ def test_a_stream_and_workers(tmp_path):
 def test_seq2seq_with_generation(tmp_path):
     def script(run):
         sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "dropout_rate": 0}
-        model = hf.T5ForConditionalGeneration(hf.T5Config(len(WORDS), **sizes, decoder_start_token_id=0))
+        model = hf.T5ForConditionalGeneration(
+            hf.T5Config(vocab_size=len(WORDS), **sizes, decoder_start_token_id=0)
+        )
         pairs = [{"input_ids": a, "labels": b} for a, b in zip(token_rows(11), token_rows(11, 1))]
         arguments = run.arguments(
             hf.Seq2SeqTrainingArguments, predict_with_generate=True, generation_max_length=4
@@ -236,7 +240,7 @@ def test_the_losses_of_berts_heads(head, tmp_path):
 def with_scaler(trainer):
     """Accelerate makes none on a CPU."""
     trainer.accelerator.native_amp = True
-    trainer.accelerator.scaler = torch.GradScaler("cpu", init_scale=2.0**19, growth_interval=100)
+    trainer.accelerator.scaler = torch.GradScaler("cpu", init_scale=2.0**24, backoff_factor=2**-12)
     return trainer
 
 
@@ -252,8 +256,8 @@ def test_mixed_precision_with_gradient_checkpointing(precision, tmp_path):
         assert set(seen) == {torch.float16 if precision == "fp16" else torch.bfloat16}
         found = outcome(trainer)
         if precision == "fp16":
-            # Which steps overflow depends on a rank's share, but some do, and then on all ranks.
-            assert trainer.accelerator.scaler.get_scale() < 2.0**19
+            assert trainer.accelerator.scaler.get_scale() == 2.0**12
+            assert not math.isfinite(found["logs"][0].pop("grad_norm"))
         return found
 
     assert_as_one_process(BOTH, script, tmp_path, tolerance=3e-2)
@@ -300,8 +304,8 @@ def test_resuming_from_a_trainer_that_was_not_adapted(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("order", ["compiled first", "adapted first"])
-def test_from_the_meta_device(order, tmp_path):
+@pytest.mark.parametrize("bf16", [False, True])
+def test_from_the_meta_device(bf16, tmp_path):
     small_llama().save_pretrained(tmp_path / "weights")
 
     def script(run):
@@ -310,17 +314,12 @@ def test_from_the_meta_device(order, tmp_path):
         else:
             with torch.device("meta"):
                 model = small_llama()
-        if not run.is_plain and order == "compiled first":
             sw.materialize(sw.compile(model, run.mesh, plan_for(run.mesh)), tmp_path / "weights")
-        trainer = language_trainer(
-            run, model, texts(8), place_model_on_device=False, bf16=order == "compiled first"
-        )
-        if not run.is_plain and order == "adapted first":
-            sw.materialize(model, tmp_path / "weights")
+        trainer = language_trainer(run, model, texts(8), bf16=bf16)
         trainer.train()
         return outcome(trainer)
 
-    assert_as_one_process(DP, script, tmp_path, tolerance=3e-2 if order == "compiled first" else 2e-4)
+    assert_as_one_process(DP, script, tmp_path, tolerance=3e-2 if bf16 else 2e-4)
 
 
 @slow

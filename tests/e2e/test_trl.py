@@ -73,6 +73,8 @@ def test_dpo(variant, tmp_path):
         )
         found = trained(run, trainer)
         assert run.is_plain or variant == "lora" or isinstance(trainer.ref_model.lm_head.weight, DTensor)
+        # Training and evaluation, with the adapters and without.
+        assert run.is_plain or trainer.model.forward.compiles <= (4 if variant == "lora" else 2)
         for entry in found["logs"] if variant == "lora" else ():
             # Until the adapters have moved, this compares two zeros.
             entry.pop("rewards/accuracies", None)
@@ -111,9 +113,9 @@ class FixedCompletions(GRPOTrainer):
 def grpo(run, kind, **changes):
     model, rows = small_llama(eos_token_id=2), changes.pop("rows", 4)
     if changes.get("beta"):
-        model.save_pretrained(run.folder / str(run.mesh.get_rank()))
-        model = hf.AutoModelForCausalLM.from_pretrained(run.folder / str(run.mesh.get_rank()))
-    arguments = run.arguments(GRPOConfig, rows, num_generations=4, max_steps=2, **changes)
+        # The trainer loads its reference from where the model came from.
+        model = hf.AutoModelForCausalLM.from_pretrained(run.folder.parent / "weights")
+    arguments = run.arguments(GRPOConfig, rows, num_generations=4, **{"max_steps": 2} | changes)
     data = {"train_dataset": table(8, "prompt"), "processing_class": tokenizer()}
     return kind(model, reward_for_length, arguments, **data)
 
@@ -124,16 +126,18 @@ def test_grpo_on_fixed_completions(changes, tmp_path):
     def script(run):
         return trained(run, grpo(run, FixedCompletions, **changes))
 
+    small_llama(eos_token_id=2).save_pretrained(tmp_path / "weights")
     assert_as_one_process(BOTH, script, tmp_path)
 
 
 @slow
 def test_grpo_samples_alike_among_peers_and_ends_at_any_step(tmp_path):
     def script(run):
-        trainer = grpo(run, GRPOTrainer, max_completion_length=12)
+        trainer = grpo(run, GRPOTrainer, max_completion_length=12, max_steps=4)
         before = trainer.model.lm_head.weight.detach().clone()
         found = trained(run, trainer)
         assert not torch.equal(torch.tensor(found["weights"]["lm_head.weight"]), before)
+        assert trainer.model.forward.compiles <= 4
         return found["logs"], list(trainer._logs["completion"])
 
     first, *others = run_on(BOTH, script, tmp_path)

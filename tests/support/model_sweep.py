@@ -18,6 +18,7 @@ import time
 import traceback
 import warnings
 from collections import Counter, defaultdict
+from functools import partial
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -39,6 +40,7 @@ from catalogue import (
 from ranks import on_ranks
 from reference import assert_same_gradients, assert_same_outputs, plan_for, whole
 from safetensors.torch import load_file
+from torch.utils._pytree import tree_map_only
 
 import shardwright as sw
 from shardwright.frontend.errors import UntraceableError
@@ -143,6 +145,10 @@ def worst(verdicts):
     return max(verdicts, key=lambda item: OUTCOMES.index(item[0]))
 
 
+def in_float64(make_batch, seed):
+    return tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, make_batch(seed))
+
+
 def examine(name, plan, on_built=lambda: None):
     try:
         model, make_batch = build(name)
@@ -158,7 +164,15 @@ def examine(name, plan, on_built=lambda: None):
             return worst(on_ranks(MESHES[plan], files_verdict, model, folder))
     if plan == "single":
         return verdict(None, model, make_batch)
-    return worst(on_ranks(MESHES[plan], verdict, model, make_batch))
+    found = worst(on_ranks(MESHES[plan], verdict, model, make_batch))
+    if found[0] == "wrong" and "AssertionError: gradient of" in found[1][0]:
+        # Rounding may move a maximum or a ReLU to the other side of its kink. In float64 that is very rare.
+        outcome, details = worst(
+            on_ranks(MESHES[plan], verdict, model.double(), partial(in_float64, make_batch))
+        )
+        print(f"{name} ({plan}): a gradient differs in float32, and in float64 the verdict is {outcome}")
+        return found if outcome == "wrong" else (outcome, details)
+    return found
 
 
 def _examine_in_child(pipe, name, plan, gigabytes):

@@ -96,7 +96,7 @@ def run_on(axes, script, folder, *arguments):
 def assert_same_outcome(actual, expected, tolerance=2e-4):
     assert actual.keys() == expected.keys() and len(actual["logs"]) == len(expected["logs"]) > 0
     for ours, theirs in zip(actual["logs"], expected["logs"]):
-        assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance / 10)
+        assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance / 10), f"{ours} beside {theirs}"
     for name, theirs in expected["weights"].items():
         assert_close(torch.tensor(actual["weights"][name]), torch.tensor(theirs), name, tolerance, 0.1)
     for name in expected.keys() - {"logs", "weights"}:
