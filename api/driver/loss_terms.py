@@ -21,8 +21,8 @@ _SAME_VALUE = ("float", "double", "to", "detach", "clone", "contiguous", "squeez
 _thread = threading.local()
 
 
-class Term(NamedTuple):
-    """A summand of a loss. A `MEAN` is the mean over `count` items, multiplied by `factor`."""
+class Summand(NamedTuple):
+    """A term of a loss. A `MEAN` is the mean over `count` items, multiplied by `factor`."""
 
     value: Any
     kind: int = UNKNOWN
@@ -39,14 +39,16 @@ def _is_constant(value: Any) -> bool:
     return not isinstance(value, Tensor) or (not value.requires_grad and value.dim() == 0)
 
 
-def _loss_term(name: str, result: Tensor, args: Sequence[Any], options: dict[str, Any]) -> Term:
+def _loss_term(name: str, result: Tensor, args: Sequence[Any], options: dict[str, Any]) -> Summand:
     reduction = options.get("reduction", "mean")
     if reduction != "mean":
-        return Term(result, TOTAL if reduction == "sum" else UNKNOWN)
+        return Summand(result, TOTAL if reduction == "sum" else UNKNOWN)
     if name in _BY_TARGET and not (target := args[1]).is_floating_point():
         counted, weight = target != options.get("ignore_index", -100), options.get("weight")
-        return Term(result, MEAN, (counted if weight is None else weight[target * counted] * counted).sum())
-    return Term(result, MEAN, args[0].numel()) if name in _BY_ELEMENT else Term(result)
+        return Summand(
+            result, MEAN, (counted if weight is None else weight[target * counted] * counted).sum()
+        )
+    return Summand(result, MEAN, args[0].numel()) if name in _BY_ELEMENT else Summand(result)
 
 
 class LossTerms(TorchFunctionMode):
@@ -55,32 +57,32 @@ class LossTerms(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         # By id, each tensor with its terms. A stack of scalars has those of all its elements.
-        self._known: dict[int, tuple[Tensor, list[Term]]] = {}
+        self._known: dict[int, tuple[Tensor, list[Summand]]] = {}
         self.is_paused = False
 
-    def of(self, value: Any) -> list[Term]:
+    def of(self, value: Any) -> list[Summand]:
         known = self._known.get(id(value))
-        return known[1] if known else [Term(value.clone() if isinstance(value, Tensor) else value)]
+        return known[1] if known else [Summand(value.clone() if isinstance(value, Tensor) else value)]
 
-    def note(self, tensor: Tensor, terms: list[Term]) -> None:
+    def note(self, tensor: Tensor, terms: list[Summand]) -> None:
         self._known[id(tensor)] = tensor, terms
 
-    def _scaled(self, name: str, left: Any, right: Any) -> list[Term] | None:
+    def _scaled(self, name: str, left: Any, right: Any) -> list[Summand] | None:
         if name == "mul" and id(left) not in self._known:
             left, right = right, left
         if id(left) not in self._known or not _is_constant(right):
             return None
         if name == "mul":
             return [
-                Term(value * right, UNKNOWN if kind == SUM else kind, count, factor * right)
+                Summand(value * right, UNKNOWN if kind == SUM else kind, count, factor * right)
                 for value, kind, count, factor in self.of(left)
             ]
         return [
-            Term(value / right, kind and MEAN, count * right if kind == MEAN else right, factor)
+            Summand(value / right, kind and MEAN, count * right if kind == MEAN else right, factor)
             for value, kind, count, factor in self.of(left)
         ]
 
-    def _arithmetic(self, name: str, func: Any, args: Sequence[Any], options: Any) -> list[Term] | None:
+    def _arithmetic(self, name: str, func: Any, args: Sequence[Any], options: Any) -> list[Summand] | None:
         """The terms of the result, from operands that the call has not yet overwritten."""
         if not any(id(operand) in self._known for operand in args[:2]):
             return None
@@ -98,12 +100,14 @@ class LossTerms(TorchFunctionMode):
             return self.of(args[0]) + right
         return self._scaled(name, *args) if name in ("mul", "div") else None
 
-    def _reduction(self, name: str, result: Tensor, args: Sequence[Any], options: Any) -> list[Term] | None:
+    def _reduction(
+        self, name: str, result: Tensor, args: Sequence[Any], options: Any
+    ) -> list[Summand] | None:
         if name in ("sum", "mean") and id(args[0]) in self._known:
             size = args[0].numel() if name == "mean" else 1
             return [term._replace(value=term.value / size) for term in self.of(args[0])]
         if name in ("sum", "mean"):
-            return [Term(result.clone(), SUM if name == "sum" else MEAN, args[0].numel())]
+            return [Summand(result.clone(), SUM if name == "sum" else MEAN, args[0].numel())]
         if "reduction" in options or name in (*_BY_TARGET, *_BY_ELEMENT):
             return [_loss_term(name, result.clone(), args, options)]
         return None
@@ -193,5 +197,5 @@ class WithTerms:
         result, found = returned
         if (terms := current()) is not None:
             for tensor, *rest in found:
-                terms.note(tensor, [Term(tensor.clone(), *rest)])
+                terms.note(tensor, [Summand(tensor.clone(), *rest)])
         return result

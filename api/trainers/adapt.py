@@ -49,7 +49,7 @@ def adapt(
         if trainer_class:
             conflicts.require_supported(trainer_class, conflicts.TRAINER_METHODS, conflicts.TRAINER_NAMES)
             conflicts.require_plain_arguments(subject.args)
-        elif accelerator._models or accelerator._dataloaders or accelerator._schedulers:
+        elif any(vars(accelerator)[name] for name in conflicts.PREPARED):
             raise ShardingError("the Accelerator has prepared objects already.\n  Call adapt before prepare.")
         conflicts.require_plain_accelerator(accelerator, mesh)
         compiler = ModelCompiler(mesh, plan, options, subject.model if trainer_class else None)

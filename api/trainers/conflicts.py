@@ -63,7 +63,8 @@ ACCELERATOR_METHODS = {
     "no_sync": ("model",),
     "get_state_dict": ("model",),
 }
-ACCELERATOR_NAMES = ("_models", "_optimizers", "_dataloaders", "_is_accelerate_prepared", "_original_forward")
+PREPARED = ("_models", "_schedulers", "_dataloaders")
+ACCELERATOR_NAMES = (*PREPARED, "_optimizers", "_is_accelerate_prepared", "_original_forward")
 ACCELERATOR_NAMES += ("_save_model_state_pre_hook", "_load_model_state_pre_hook", "flag_tensor")
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..driver.loss_terms import MEAN, TOTAL, LossTerms, Term
+from ..driver.loss_terms import MEAN, TOTAL, LossTerms, Summand
 from .batch_ranks import BatchRanks
 
 
-def _weights(terms: Sequence[Term], shares: Sequence[float]) -> Sequence[float]:
+def _weights(terms: Sequence[Summand], shares: Sequence[float]) -> Sequence[float]:
     """What each batch's value of one term counts for in the global batch's. The default goes by rows."""
     values, kinds, counts, factors = zip(*terms)
     # A factor that differs is a weight of the program's own. A total that does not is no sum over the batch.
@@ -20,8 +20,8 @@ def _weights(terms: Sequence[Term], shares: Sequence[float]) -> Sequence[float]:
 
 
 def _exchanged(
-    terms: Sequence[Term], ranks: BatchRanks
-) -> list[tuple[Sequence[Term], Sequence[float]]] | None:
+    terms: Sequence[Summand], ranks: BatchRanks
+) -> list[tuple[Sequence[Summand], Sequence[float]]] | None:
     """For each term, all batches' numbers and weights. None if their losses are not made alike."""
     with torch.no_grad():
         numbers = [tuple(map(float, term)) for term in terms]
@@ -29,7 +29,7 @@ def _exchanged(
     if len(set(map(len, batches))) > 1:
         return None
     shares = [share for share in ranks.shares if share]
-    columns = [[Term(*numbers) for numbers in column] for column in zip(*batches)]  # pyright: ignore
+    columns = [[Summand(*numbers) for numbers in column] for column in zip(*batches)]  # pyright: ignore
     return [(column, _weights(column, shares)) for column in columns]
 
 

@@ -181,6 +181,9 @@ class EffectWriter(FunctionWriter):
             items = tuple_text([self.expression(item, use) for item in value])
             rebuild = f"{self.constant(internals.rebuilt_tuple)}({self.constant(type(value))}, {items})"
             return self.variable(items if type(value) is tuple else rebuild)
+        if type(value) is weakref.ref and value.__callback__ is None and id(value()) in self.state.known:
+            # As a recurrent layer keeps of its weights.
+            return self.variable(f"{self.constant(weakref.ref)}({self.expression(value(), use)})")
         has_state = hasattr(value, "__dict__") or slot_names(value)
         is_code = isinstance(
             value, type | types.ModuleType | types.FunctionType | types.MethodType | nn.Module

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from ... import torch_internals as internals
 from ...errors import UnsupportedError
 
 Box = tuple[slice, ...]
@@ -95,13 +95,14 @@ class LazyTensor(Tensor):
             raise UnsupportedError(f"cannot convert weights with {name}, which writes in place.")
         returned = Tensor.__torch_function__(func, (), args, kwargs)
         results = list(returned) if isinstance(returned, tuple | list) else [returned]
-        operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, LazyTensor)]
+        operands = [x for x in internals.leaves_of((args, kwargs)) if isinstance(x, LazyTensor)]
         if not results or not isinstance(results[0], Tensor) or isinstance(returned, LazyTensor):
             return returned
-        inputs = pytree.tree_map(lambda x: x, (args, kwargs))
+        # A copy, since the caller may empty its lists.
+        inputs = internals.tree_map_only(LazyTensor, lambda x: x, (args, kwargs))
 
         def computed(index: int, box: Box) -> Tensor:
-            args, kwargs = pytree.tree_map_only(LazyTensor, LazyTensor.whole, inputs)
+            args, kwargs = internals.tree_map_only(LazyTensor, LazyTensor.whole, inputs)
             values = func(*args, **kwargs)
             return (values[index] if isinstance(values, tuple | list) else values)[box]
 

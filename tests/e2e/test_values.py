@@ -180,6 +180,17 @@ def test_a_loop_over_chunks_compiles_for_each_number_of_them():
         assert model.forward.compiles == compiles
 
 
+def test_a_recurrent_layer_compiles_whole_once_its_weights_are_sharded():
+    def work(mesh):
+        eager = nn.LSTM(4, 6)
+        model = sw.compile(copy.deepcopy(eager), mesh, plan_for(mesh))
+        for _ in range(4):
+            assert_same_step(model, eager, torch.rand(3, 2, 4))
+        assert model.forward.compiles <= 2
+
+    on_ranks({"dp": 2}, work)
+
+
 def rows_of_one(m, x, mask):
     return m.a(m.lin(x)[mask.nonzero().squeeze()])
 

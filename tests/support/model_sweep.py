@@ -98,7 +98,8 @@ def train_beside_eager(mesh, model, make_batch, **options):
         average_gradients(replicas)
         assert_same_outputs(forward_and_backward(model, batches[rank], step), expected[rank], TOLERANCE)
         assert_same_gradients(model, replicas[rank], TOLERANCE)
-        largest = max(float(p.grad.abs().max()) for p in replicas[0].parameters() if p.grad is not None)
+        gradients = [p.grad for p in replicas[0].parameters() if p.grad is not None and p.numel()]
+        largest = max(float(gradient.abs().max()) for gradient in gradients)
         for trained in (model, *replicas):
             torch.optim.SGD(trained.parameters(), lr=0.01 / max(largest, 1.0)).step()
 

@@ -68,7 +68,8 @@ def assert_same_outputs(actual, expected, tolerance=None):
 def assert_same_gradients(module, eager, tolerance=None):
     # A gradient that is zero in exact arithmetic, such as a key's bias's, is rounding noise of the others.
     scale = 0.1 * max(
-        (float(p.grad.abs().max()) for p in eager.parameters() if p.grad is not None), default=0.0
+        (float(p.grad.abs().max()) for p in eager.parameters() if p.grad is not None and p.numel()),
+        default=0.0,
     )
     for (name, ours), theirs in zip(module.named_parameters(), eager.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad, f"gradient of {name}", tolerance, scale)

@@ -72,7 +72,11 @@ def test_every_import_is_declared():
     owners = importlib.metadata.packages_distributions()
     everything = [*needed, *(requirement for extra in extras.values() for requirement in extra)]
     tools = [path for path in SOURCE if path.parent.name == "tools"]
-    groups = [(set(SOURCE) - set(tools), needed), (tools, needed + extras["demo"])]
+    optional = [
+        path for path in SOURCE if path.parent.name == "trainers" or path.stem in ("conversions", "hub")
+    ]
+    groups = [(set(SOURCE) - {*tools, *optional}, needed), (tools, needed + extras["demo"])]
+    groups.append((optional, needed + extras["huggingface"]))
     groups.append(([path for paths in BESIDE.values() for path in paths], everything))
     known = {"shardwright", *sys.stdlib_module_names, *(p.stem for paths in BESIDE.values() for p in paths)}
     # The tests of guards make these modules as they run.
@@ -105,7 +109,7 @@ def test_releases_outside_the_range_get_a_message():
 
 WITHOUT_TRITON = """
 import copy, sys
-sys.modules["triton"] = None
+sys.modules.update(dict.fromkeys(["triton", "transformers", "accelerate", "huggingface_hub"]))
 import pytest, torch, shardwright as sw
 
 version, torch.__version__ = torch.__version__, "2.10.0"
@@ -121,9 +125,13 @@ torch.testing.assert_close(model[0].weight.grad, eager[0].weight.grad)
 assert not sw.explain(eager, {"dp": 2}, sw.FSDP("dp"), example_inputs=x).kernels
 with pytest.raises(sw.ShardwrightError, match="Triton is not installed"):
     sw.compile(eager, kernels="triton")
+with pytest.raises(sw.ShardwrightError, match="Pass a Trainer or an Accelerator"):
+    sw.adapt(eager, None, [])
+with pytest.raises(sw.ShardwrightError, match="needs huggingface_hub"):
+    sw.materialize(eager, "someone/model")
 """
 
 
-def test_the_aten_path_needs_no_triton():
+def test_the_aten_path_needs_no_triton_and_nothing_of_hugging_faces():
     run = subprocess.run([sys.executable, "-P", "-c", WITHOUT_TRITON], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
