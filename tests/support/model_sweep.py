@@ -110,7 +110,7 @@ def assert_round_trip(mesh, model, folder, plan):
         model.save_pretrained(folder / "saved")
     dist.barrier()
     with torch.device("meta"):
-        sharded = type(model)(copy.deepcopy(model.config))
+        sharded = type(model)(copy.deepcopy(model.config)).to(model.dtype)
     sw.materialize(sw.compile(sharded, mesh, plan), folder / "saved")
     saved, left_out = load_file(folder / "saved/model.safetensors"), model._keys_to_ignore_on_save or ()
     for name, tensor in sharded.state_dict().items():
