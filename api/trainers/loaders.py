@@ -97,7 +97,7 @@ class RankLoader(DataLoaderShard):
 
     def __iter__(self) -> Iterator[Any]:  # pyright: ignore[reportIncompatibleMethodOverride]
         ranks, device = self.ranks, self.device
-        batches = super().__iter__()
+        batches, rows = super().__iter__(), None
         try:
             while True:
                 # Peers exchange the batch while it is on the host.
@@ -108,10 +108,13 @@ class RankLoader(DataLoaderShard):
                     return
                 finally:
                     self.device = device
-                batch, ranks.rows = batch if isinstance(batch, RankBatch) else (batch, None)
+                batch, rows = batch if isinstance(batch, RankBatch) else (batch, None)
+                ranks.rows = rows
                 yield batch if device is None else send_to_device(batch, device, self._non_blocking)
         finally:
-            ranks.rows = None
+            # The garbage collector may close this while another loader's batch is the current one.
+            if ranks.rows is rows:
+                ranks.rows = None
 
 
 def can_split_rows(loader: Any) -> bool:

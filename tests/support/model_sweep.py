@@ -123,6 +123,8 @@ def files_verdict(mesh, model, folder):
     try:
         assert_round_trip(mesh, model, Path(folder), plan_for(mesh))
     except sw.ShardwrightError as error:
+        if type(model).from_pretrained(Path(folder, "saved"), output_loading_info=True)[1]["missing_keys"]:
+            return "shrunk", ["transformers cannot load these files either"]
         return "refused", [f"{type(error).__name__}: {error}"]
     except Exception:
         return "wrong", [traceback.format_exc(limit=-4)]
