@@ -13,11 +13,14 @@ from torch.overrides import TorchFunctionMode
 from ... import torch_internals as internals
 
 # The kinds of terms. Of a `SUM` it is not known whether its operand was a mean, unless it is divided later.
-UNKNOWN, MEAN, SUM, TOTAL = range(4)
+# A `TOTAL` is a loss function's sum over the batch, and one that is `WEIGHED` has had its weight.
+UNKNOWN, MEAN, SUM, TOTAL, WEIGHED = range(5)
 _BY_TARGET = ("cross_entropy", "nll_loss")
 _BY_ELEMENT = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "binary_cross_entropy")
 _BY_ELEMENT += ("binary_cross_entropy_with_logits",)
 _SAME_VALUE = ("float", "double", "to", "detach", "clone", "contiguous", "squeeze", "neg")
+_SAME_VALUE += ("type_as", "nan_to_num")
+_SIZE_READS = ("__get__", "size", "__len__", "numel", "item", "__int__", "__float__")
 _thread = threading.local()
 
 
@@ -26,7 +29,7 @@ class Summand(NamedTuple):
 
     value: Any
     kind: int = UNKNOWN
-    count: Any = 0
+    count: Any = 1
     factor: Any = 1
 
 
@@ -39,8 +42,14 @@ def _is_constant(value: Any) -> bool:
     return not isinstance(value, Tensor) or (not value.requires_grad and value.dim() == 0)
 
 
+def _nonzero(divisor: Any) -> Any:
+    return divisor + (divisor == 0) if isinstance(divisor, Tensor) else divisor
+
+
 def _loss_term(name: str, result: Tensor, args: Sequence[Any], options: dict[str, Any]) -> Summand:
     reduction = options.get("reduction", "mean")
+    if reduction == "batchmean":
+        return Summand(result, MEAN, args[0].size(0))
     if reduction != "mean":
         return Summand(result, TOTAL if reduction == "sum" else UNKNOWN)
     if name in _BY_TARGET and not (target := args[1]).is_floating_point():
@@ -58,6 +67,11 @@ class LossTerms(TorchFunctionMode):
         super().__init__()
         # By id, each tensor with its terms. A stack of scalars has those of all its elements.
         self._known: dict[int, tuple[Tensor, list[Summand]]] = {}
+        # By id, each clamped scalar with what it was. A count is clamped so that it can be divided by.
+        self._unclamped: dict[int, tuple[Tensor, Tensor]] = {}
+        # Python numbers that depend on the batch: those that the program has read from tensors.
+        self.sizes: set[float] = set()
+        self.before_backward: Callable[[Tensor], Tensor] | None = None
         self.is_paused = False
 
     def of(self, value: Any) -> list[Summand]:
@@ -67,34 +81,55 @@ class LossTerms(TorchFunctionMode):
     def note(self, tensor: Tensor, terms: list[Summand]) -> None:
         self._known[id(tensor)] = tensor, terms
 
+    def _is_size(self, number: Any) -> bool:
+        if type(number) not in (int, float):
+            return True
+        near = round(number, 6)
+        return near != 1 and any(near == size or near / size in self.sizes for size in self.sizes if size)
+
+    def _multiplied(self, term: Summand, by: Any) -> Summand:
+        is_lost = term.kind == SUM or (
+            term.kind == TOTAL and self._is_size(by and 1 / by if type(by) in (int, float) else by)
+        )
+        return Summand(term.value * by, UNKNOWN if is_lost else term.kind, term.count, term.factor * by)
+
+    def _divided(self, term: Summand, by: Any) -> Summand:
+        count = by * (self._unclamped[id(by)][1] != 0) if id(by) in self._unclamped else by
+        is_mean = term.kind == SUM or (term.kind == TOTAL and self._is_size(by))
+        return Summand(
+            term.value / _nonzero(by), MEAN if is_mean else term.kind, term.count * count, term.factor
+        )
+
     def _scaled(self, name: str, left: Any, right: Any) -> list[Summand] | None:
-        if name == "mul" and id(left) not in self._known:
+        if name == "mul" and (id(left) not in self._known or not _is_constant(right)):
             left, right = right, left
         if id(left) not in self._known or not _is_constant(right):
             return None
-        if name == "mul":
-            return [
-                Summand(value * right, UNKNOWN if kind == SUM else kind, count, factor * right)
-                for value, kind, count, factor in self.of(left)
-            ]
-        return [
-            Summand(value / right, kind and MEAN, count * right if kind == MEAN else right, factor)
-            for value, kind, count, factor in self.of(left)
-        ]
+        return [(self._multiplied if name == "mul" else self._divided)(term, right) for term in self.of(left)]
 
     def _arithmetic(self, name: str, func: Any, args: Sequence[Any], options: Any) -> list[Summand] | None:
         """The terms of the result, from operands that the call has not yet overwritten."""
         if not any(id(operand) in self._known for operand in args[:2]):
             return None
-        if any(isinstance(operand, Tensor) and operand.dim() for operand in args[:2]) and name != "to":
+        if (
+            any(isinstance(operand, Tensor) and operand.dim() for operand in args[:2])
+            and name not in _SAME_VALUE
+        ):
             return None
-        if name in _SAME_VALUE and id(args[0]) in self._known and not func.__name__.endswith("_"):
+        if (
+            name in _SAME_VALUE
+            and id(args[0]) in self._known
+            and not args[0].dim()
+            and not func.__name__.endswith("_")
+        ):
             return [
                 term._replace(value=func(torch.as_tensor(term.value), *args[1:], **options))
                 for term in self.of(args[0])
             ]
-        if len(args) != 2 or options:
+        if len(args) != 2 or options or name in _SAME_VALUE:
             return None
+        if name == "__rsub_":
+            name, args = "sub", args[::-1]
         if name in ("add", "sub"):
             right = [t._replace(value=-t.value) if name == "sub" else t for t in self.of(args[1])]
             return self.of(args[0]) + right
@@ -107,7 +142,11 @@ class LossTerms(TorchFunctionMode):
             size = args[0].numel() if name == "mean" else 1
             return [term._replace(value=term.value / size) for term in self.of(args[0])]
         if name in ("sum", "mean"):
-            return [Summand(result.clone(), SUM if name == "sum" else MEAN, args[0].numel())]
+            return [
+                Summand(result.clone(), SUM)
+                if name == "sum"
+                else Summand(result.clone(), MEAN, args[0].numel())
+            ]
         if "reduction" in options or name in (*_BY_TARGET, *_BY_ELEMENT):
             return [_loss_term(name, result.clone(), args, options)]
         return None
@@ -119,8 +158,27 @@ class LossTerms(TorchFunctionMode):
         spelling = getattr(func, "__name__", "")
         name = spelling.removesuffix("_")
         terms = self._arithmetic(name, func, args, options)
+        if (
+            name == "div"
+            and terms
+            and args[0].requires_grad
+            and all(t.kind in (SUM, TOTAL) for t in self.of(args[0]))
+        ):
+            # A rank may have no items where the global batch has some, and 0 / 0 gives NaN gradients.
+            args = args[0], _nonzero(args[1])
+        elif name == "backward" and self.before_backward and _is_scalar(args[0]):
+            self.is_paused = True
+            try:
+                args = self.before_backward(args[0]), *args[1:]
+            finally:
+                self.is_paused = False
         result = func(*args, **options)
-        if spelling == "stack" and all(map(_is_scalar, args[0])):
+        if spelling in _SIZE_READS:
+            numbers = result if type(result) is torch.Size else [result]
+            self.sizes.update(number for number in numbers if type(number) in (int, float))
+        elif spelling in ("clamp", "clamp_min", "clip") and _is_constant(result):
+            self._unclamped[id(result)] = result, args[0]
+        elif spelling == "stack" and all(map(_is_scalar, args[0])):
             self.note(result, [term for item in args[0] for term in self.of(item)])
         elif _is_scalar(result) and (terms := terms or self._reduction(name, result, args, options)):
             self.note(result, terms)

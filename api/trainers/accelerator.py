@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 
 from ...runtime.tensors.dtensors import whole_of
 from ...runtime.tensors.parameters import rebind
+from ..driver import loss_terms
 from ..entry import no_sync, owner_of
 from ..join import join
 from ..state.checkpoint import load_checkpoint, save_checkpoint
@@ -44,7 +45,6 @@ class ShardedAccelerator(Accelerator):
     compiler: ModelCompiler
     # A trainer sets these: whether no row may be seen twice, and rows keep the global batch's padding.
     splits_rows = pads_alike = False
-    weigh_loss: Callable[[Tensor], Tensor] | None = None
 
     @property
     def ranks(self) -> BatchRanks:
@@ -133,7 +133,10 @@ class ShardedAccelerator(Accelerator):
             yield
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        super().backward(self.weigh_loss(loss) if self.weigh_loss else loss, **kwargs)
+        terms = loss_terms.current()
+        loss = terms.before_backward(loss) if terms and terms.before_backward else loss
+        with loss_terms.paused():
+            super().backward(loss, **kwargs)
 
     # Values from all batches
 

@@ -41,6 +41,8 @@ TRAINER_METHODS = {
     "floating_point_ops": ("inputs",),
     "get_tp_size": (),
     "get_total_train_batch_size": ("args",),
+    "_get_train_sampler": (),
+    "_get_eval_sampler": (),
     "get_eval_dataloader": (),
     "get_test_dataloader": (),
     "get_resumed_dataloader": ("dataloader",),

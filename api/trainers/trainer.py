@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 import accelerate.utils
-from torch import Tensor, nn
+from torch import nn
 from transformers import Trainer, default_data_collator
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ..driver import loss_terms
 from ..state.pretrained import whole_for_writers
@@ -18,7 +19,7 @@ from .batch_ranks import BatchRanks, Rows
 from .conflicts import generation_batch_size
 from .models import ModelCompiler, require_shardable
 from .trainer_files import TrainerFiles
-from .weighting import global_loss, weighted
+from .weighting import LossWeigher
 
 
 class ShardedSteps:
@@ -33,9 +34,9 @@ class ShardedSteps:
     # By id, the rows of each batch of the current optimizer step.
     _rows_of_batches: dict[int, Rows | None] | None = None
     _rows_of_step: Rows | None = None
-    # What weighs the losses of the running training step, and whether `compute_loss` has used it.
-    _weigh: Callable[[Tensor], Tensor] | None = None
-    _has_weighed = _is_saving = False
+    # That of the running training step.
+    _weigher: LossWeigher | None = None
+    _is_saving = False
 
     @property
     def _ranks(self) -> BatchRanks:
@@ -75,6 +76,17 @@ class ShardedSteps:
     def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         with self._padding_alike(True):
             return self._unadapted.get_test_dataloader(*args, **kwargs)
+
+    def _grouping_global_batches(self, sampler: Any) -> Any:
+        if type(sampler) is LengthGroupedSampler and not self.accelerator.split_batches:
+            sampler.batch_size *= self._ranks.count
+        return sampler
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        return self._grouping_global_batches(self._unadapted._get_train_sampler(*args, **kwargs))
+
+    def _get_eval_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        return self._grouping_global_batches(self._unadapted._get_eval_sampler(*args, **kwargs))
 
     def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         resumed = self._unadapted.get_resumed_dataloader(dataloader, *args, **kwargs)
@@ -129,12 +141,18 @@ class ShardedSteps:
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         # An override may call it again, on other inputs.
-        weigh, self._weigh = self._weigh, None
-        result = self._unadapted.compute_loss(*args, **kwargs)
-        if weigh is None:
+        weigher, self._weigher = self._weigher, None
+        try:
+            result = self._unadapted.compute_loss(*args, **kwargs)
+        finally:
+            self._weigher = weigher
+        if weigher is None:
             return result
-        self._has_weighed, self._weigh = True, weigh
-        return (weigh(result[0]), *result[1:]) if isinstance(result, tuple) else weigh(result)
+        return (
+            (weigher.computed(result[0]), *result[1:])
+            if isinstance(result, tuple)
+            else weigher.computed(result)
+        )
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         ranks, self._rows_of_step = self._ranks, self._rows_of(inputs)
@@ -149,20 +167,13 @@ class ShardedSteps:
                 self._total_train_tokens += sum(rows * (longest - length) for rows, length in shapes)
             count = None if num_items_in_batch is None else self._share_of(num_items_in_batch)
             with loss_terms.following() as terms:
-
-                def weigh(loss: Tensor) -> Tensor:
-                    with loss_terms.paused():
-                        return weighted(loss, terms, ranks)
-
-                def unless_weighed(loss: Tensor) -> Tensor:
-                    """For an override that makes its loss without `compute_loss`."""
-                    return loss if self._has_weighed else weigh(loss)
-
-                self._has_weighed, self._weigh, self.accelerator.weigh_loss = False, weigh, unless_weighed
+                self._weigher = weigher = LossWeigher(terms, ranks)
+                terms.before_backward = weigher.final
+                terms.sizes.add(self.args.per_device_train_batch_size)
                 try:
-                    return unless_weighed(step(count))
+                    return weigher.final(step(count))
                 finally:
-                    self._weigh = self.accelerator.weigh_loss = None
+                    self._weigher = None
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         ranks, step = self._ranks, partial(self._unadapted.prediction_step, *args, **kwargs)
@@ -170,10 +181,13 @@ class ShardedSteps:
             self._gathering_by_batch(),
             loss_terms.following() if ranks.count > 1 else nullcontext() as terms,
         ):
+            if terms:
+                terms.sizes.add(self.args.per_device_eval_batch_size)
             loss, *others = step()
         if loss is None or loss.dim():
             return loss, *others
-        return (global_loss(loss, terms, ranks) if terms else loss).as_subclass(gathering.GlobalLoss), *others
+        loss = LossWeigher(terms, ranks).of_global_batch(loss) if terms else loss
+        return loss.as_subclass(gathering.GlobalLoss), *others
 
     # Counts
 

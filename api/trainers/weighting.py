@@ -6,31 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..driver.loss_terms import MEAN, TOTAL, LossTerms, Summand
+from ..driver import loss_terms
+from ..driver.loss_terms import MEAN, TOTAL, WEIGHED, LossTerms, Summand
 from .batch_ranks import BatchRanks
 
 
-def _weights(terms: Sequence[Summand], shares: Sequence[float]) -> Sequence[float]:
+def _weights(terms: Sequence[Summand], ranks: BatchRanks) -> Sequence[float]:
     """What each batch's value of one term counts for in the global batch's. The default goes by rows."""
-    values, kinds, counts, factors = zip(*terms)
-    # A factor that differs is a weight of the program's own. A total that does not is no sum over the batch.
-    if set(kinds) == {MEAN} and len(set(factors)) == 1 and sum(counts):
-        return [count / sum(counts) for count in counts]
-    return [1.0] * len(terms) if set(kinds) == {TOTAL} and len(set(values)) > 1 else shares
+    if any(term.kind == WEIGHED for term in terms):
+        return [1 / ranks.count] * len(terms)
+    # A program may put a zero in place of the mean over no items.
+    counts = [term.count if term.value or term.kind == MEAN else 0 for term in terms]
+    counted = [term for term, count in zip(terms, counts) if count]
+    kinds = {term.kind for term in counted}
+    # A factor that differs is a weight of the program's own.
+    if counted and kinds <= {MEAN, TOTAL} and len({term.factor for term in counted}) == 1:
+        if TOTAL not in kinds or len({term.count for term in counted}) > 1:
+            return [count / sum(counts) for count in counts]
+        # A total that is equal on all ranks is no sum over the batch.
+        if len({term.value for term in terms}) > 1:
+            return [1.0] * len(terms)
+    return [share for share in ranks.shares if share]
 
 
-def _exchanged(
-    terms: Sequence[Summand], ranks: BatchRanks
-) -> list[tuple[Sequence[Summand], Sequence[float]]] | None:
-    """For each term, all batches' numbers and weights. None if their losses are not made alike."""
+def _own_weights(terms: Sequence[Summand], ranks: BatchRanks) -> list[float]:
     with torch.no_grad():
-        numbers = [tuple(map(float, term)) for term in terms]
-    batches = ranks.gather_items(numbers, "weigh their losses")
-    if len(set(map(len, batches))) > 1:
-        return None
-    shares = [share for share in ranks.shares if share]
-    columns = [[Summand(*numbers) for numbers in column] for column in zip(*batches)]  # pyright: ignore
-    return [(column, _weights(column, shares)) for column in columns]
+        batches = ranks.gather_items([tuple(map(float, term)) for term in terms], "weigh their losses")
+    if ranks.is_filler or len(set(map(len, batches))) > 1:
+        by_rows = ranks.shares[ranks.index] * ranks.count
+        return [1.0 if term.kind == WEIGHED else by_rows for term in terms]
+    columns: Any = zip(*batches)
+    return [_weights([Summand(*x) for x in column], ranks)[ranks.index] * ranks.count for column in columns]
 
 
 def _times(value: Any, weight: float) -> Any:
@@ -38,20 +44,31 @@ def _times(value: Any, weight: float) -> Any:
     return value * weight if weight or not isinstance(value, Tensor) else value.nan_to_num(0, 0, 0) * 0
 
 
-def weighted(loss: Tensor, known: LossTerms, ranks: BatchRanks) -> Tensor:
-    """The loss to run backward from."""
-    terms = known.of(loss) if loss.dim() == 0 else []
-    found = _exchanged(terms, ranks)
-    if ranks.is_filler or not found:
-        return _times(loss, ranks.shares[ranks.index] * ranks.count)
-    own = [weights[ranks.index] * ranks.count for _, weights in found]
-    if len(set(own)) == 1:
-        return loss if own[0] == 1 else _times(loss, own[0])
-    return torch.as_tensor(sum(_times(term.value, weight) for term, weight in zip(terms, own))).to(loss)
+class LossWeigher:
+    """Weighs the losses of one step, whose `terms` are being followed."""
 
+    def __init__(self, terms: LossTerms, ranks: BatchRanks) -> None:
+        self._terms, self._ranks, self._has_weighed = terms, ranks, False
 
-def global_loss(loss: Tensor, known: LossTerms, ranks: BatchRanks) -> Tensor:
-    """The global batch's loss, on all ranks."""
-    return loss.new_tensor(
-        sum(ranks.gather_items(float(weighted(loss, known, ranks).mean()), "add their losses")) / ranks.count
-    )
+    def _weighed(self, loss: Tensor) -> Tensor:
+        with loss_terms.paused():
+            terms = [Summand(0.0)] if loss.dim() else self._terms.of(loss)
+            weights = _own_weights(terms, self._ranks)
+            if len(set(weights)) == 1:
+                return _times(loss, weights[0])
+            return torch.as_tensor(sum(_times(term.value, w) for term, w in zip(terms, weights))).to(loss)
+
+    def computed(self, loss: Tensor) -> Tensor:
+        """The result of `compute_loss`, weighed."""
+        loss, self._has_weighed = self._weighed(loss), True
+        self._terms.note(loss, [Summand(loss.clone(), WEIGHED)])
+        return loss
+
+    def final(self, loss: Tensor) -> Tensor:
+        """A loss for backward or the log, of which any terms may have come from `computed`."""
+        is_weighed = {term.kind == WEIGHED for term in self._terms.of(loss)}
+        return loss if self._has_weighed and len(is_weighed) == 1 else self._weighed(loss)
+
+    def of_global_batch(self, loss: Tensor) -> Tensor:
+        losses = self._ranks.gather_items(float(self._weighed(loss)), "add their losses")
+        return loss.new_tensor(sum(losses) / self._ranks.count)

@@ -147,14 +147,32 @@ LOSSES = {
     "mean of rows": lambda m, x, y: (token_losses(x, y).sum(1) / (y != -100).sum(1)).mean(),
     "sum of means": lambda m, x, y: x[:, 0].square().mean(0).sum(),
     "stacked": lambda m, x, y: torch.stack([F.cross_entropy(x.mT, y), x[:, 1].abs().mean()]).mean(),
-    "several terms": mixed,
+    "total by a constant": lambda m, x, y: F.cross_entropy(x.mT, y, reduction="sum") / 10,
+    "total by the rows": lambda m, x, y: F.cross_entropy(x.mT, y, reduction="sum") / len(y),
+    "total times their inverse": lambda m, x, y: F.cross_entropy(x.mT, y, reduction="sum") * (1 / y.shape[0]),
+    "one minus": lambda m, x, y: 1 - x.softmax(-1)[y != -100][:, 0].mean().nan_to_num(),
+    "batch mean": lambda m, x, y: F.kl_div(z := x[y != -100], torch.ones_like(z), reduction="batchmean"),
+}
+# Where one rank's rows have no labels.
+BLANK_LOSSES = {
+    "blank mean": lambda m, x, y: F.cross_entropy(x.mT, y),
+    "blank mask": lambda m, x, y: (x[..., 0] * (y != -100)).sum() / (y != -100).sum(),
+    "blank clamped": LOSSES["masked mean"],
+    "blank branch": lambda m, x, y: F.cross_entropy(x.mT, y) if (y != -100).any() else x.sum() * 0,
 }
 
 
-def tagging(run, kind, reduction="mean", **options):
+def tagging(run, kind, reduction="mean", blank=(), order="sequential", **options):
     rows = [{"input_ids": row, "labels": [index % 3 for index in row]} for row in token_rows(13)]
+    for index in blank:
+        rows[index]["labels"] = [-100] * len(rows[index]["labels"])
     collator = hf.DataCollatorForTokenClassification(tokenizer())
-    arguments = run.arguments(num_train_epochs=1, eval_strategy="epoch", gradient_accumulation_steps=3)
+    arguments = run.arguments(
+        num_train_epochs=1,
+        eval_strategy="epoch",
+        gradient_accumulation_steps=3,
+        train_sampling_strategy=order,
+    )
     torch.manual_seed(0)
     trainer = run.adapt(kind(Tagger(reduction), arguments, collator, rows, rows[:7], **options))
     trainer.train()
@@ -178,6 +196,14 @@ class OwnStep(hf.Trainer):
         return loss.detach()
 
 
+class OwnBackward(hf.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
+        loss = loss + outputs["logits"][inputs["labels"] == 1].square().mean()
+        loss.backward()
+        return loss.detach()
+
+
 class Distilling(hf.Trainer):
     def __init__(self, *args):
         super().__init__(*args)
@@ -198,14 +224,19 @@ class CountingItself(hf.Trainer):
 
 
 @pytest.mark.fallback
-def test_the_loss_is_that_of_the_global_batch_however_it_is_made(tmp_path):
+@pytest.mark.parametrize("ways", ["a few", pytest.param("the rest", marks=slow)])
+def test_the_loss_is_that_of_the_global_batch_however_it_is_made(ways, tmp_path):
     def by_count(outputs, labels, num_items_in_batch):
         return token_losses(outputs["logits"], labels).sum() / num_items_in_batch
 
     def script(run):
+        if ways == "a few":
+            found = {name: tagging(run, hf.Trainer, name) for name in ("sum", "read")}
+            return found | {"mixed": tagging(run, with_loss(mixed)), "step": tagging(run, OwnBackward)}
         found = {name: tagging(run, with_loss(function)) for name, function in LOSSES.items()}
-        found |= {name: tagging(run, hf.Trainer, name) for name in ("mean", "sum", "read")}
+        found |= {name: tagging(run, with_loss(loss), blank=(2, 3)) for name, loss in BLANK_LOSSES.items()}
         found |= {kind.__name__: tagging(run, kind) for kind in (OwnStep, Distilling, CountingItself)}
+        found["by length"] = tagging(run, hf.Trainer, order="group_by_length")
         return found | {"compute_loss_func": tagging(run, hf.Trainer, compute_loss_func=by_count)}
 
     (expected,), (actual, _) = (run_on(axes, script, tmp_path) for axes in ({"one": 1}, DP))

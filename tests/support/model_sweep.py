@@ -106,11 +106,11 @@ def train_beside_eager(mesh, model, make_batch, **options):
 
 def assert_round_trip(mesh, model, folder, plan):
     """The files of `save_pretrained` fill a sharded model, and `export` gives them back."""
+    with torch.device("meta"):
+        sharded = type(model)(copy.deepcopy(model.config)).to(model.dtype)
     if not mesh.get_rank():
         model.save_pretrained(folder / "saved")
     dist.barrier()
-    with torch.device("meta"):
-        sharded = type(model)(copy.deepcopy(model.config)).to(model.dtype)
     sw.materialize(sw.compile(sharded, mesh, plan), folder / "saved")
     saved, left_out = load_file(folder / "saved/model.safetensors"), model._keys_to_ignore_on_save or ()
     for name, tensor in sharded.state_dict().items():
