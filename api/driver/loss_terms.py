@@ -1,6 +1,7 @@
 """Notes what each term of a scalar loss is a mean over, so that ranks' losses can add up to one process's."""
 
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,13 +12,15 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from ... import torch_internals as internals
+from ...frontend.origins import is_library
 
 # The kinds of terms. Of a `SUM` it is not known whether its operand was a mean, unless it is divided later.
 # A `TOTAL` is a loss function's sum over the batch, and one that is `WEIGHED` has had its weight.
 UNKNOWN, MEAN, SUM, TOTAL, WEIGHED = range(5)
 _BY_TARGET = ("cross_entropy", "nll_loss")
-_BY_ELEMENT = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "binary_cross_entropy")
-_BY_ELEMENT += ("binary_cross_entropy_with_logits",)
+_DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+_BY_ELEMENT = (*_DISTANCES, "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits")
+_COPIES = ("expand", "expand_as", "repeat", "unsqueeze", "view", "reshape")
 _SAME_VALUE = ("float", "double", "to", "detach", "clone", "contiguous", "squeeze", "neg")
 _SAME_VALUE += ("type_as", "nan_to_num")
 _SIZE_READS = ("__get__", "size", "__len__", "numel", "item", "__int__", "__float__")
@@ -31,6 +34,8 @@ class Summand(NamedTuple):
     kind: int = UNKNOWN
     count: Any = 1
     factor: Any = 1
+    # Whether it may be a distance between parameters, and not depend on the batch.
+    may_be_penalty: bool = False
 
 
 def _is_scalar(value: Any) -> bool:
@@ -51,7 +56,7 @@ def _loss_term(name: str, result: Tensor, args: Sequence[Any], options: dict[str
     if reduction == "batchmean":
         return Summand(result, MEAN, args[0].size(0))
     if reduction != "mean":
-        return Summand(result, TOTAL if reduction == "sum" else UNKNOWN)
+        return Summand(result, TOTAL if reduction == "sum" else UNKNOWN, may_be_penalty=name in _DISTANCES)
     if name in _BY_TARGET and not (target := args[1]).is_floating_point():
         counted, weight = target != options.get("ignore_index", -100), options.get("weight")
         return Summand(
@@ -72,6 +77,7 @@ class LossTerms(TorchFunctionMode):
         # Python numbers that depend on the batch: those that the program has read from tensors.
         self.sizes: set[float] = set()
         self.before_backward: Callable[[Tensor], Tensor] | None = None
+        self.before_all_gather: Callable[[Tensor], None] | None = None
         self.is_paused = False
 
     def of(self, value: Any) -> list[Summand]:
@@ -91,14 +97,14 @@ class LossTerms(TorchFunctionMode):
         is_lost = term.kind == SUM or (
             term.kind == TOTAL and self._is_size(by and 1 / by if type(by) in (int, float) else by)
         )
-        return Summand(term.value * by, UNKNOWN if is_lost else term.kind, term.count, term.factor * by)
+        kind = UNKNOWN if is_lost else term.kind
+        return term._replace(value=term.value * by, kind=kind, factor=term.factor * by)
 
     def _divided(self, term: Summand, by: Any) -> Summand:
         count = by * (self._unclamped[id(by)][1] != 0) if id(by) in self._unclamped else by
         is_mean = term.kind == SUM or (term.kind == TOTAL and self._is_size(by))
-        return Summand(
-            term.value / _nonzero(by), MEAN if is_mean else term.kind, term.count * count, term.factor
-        )
+        kind = MEAN if is_mean else term.kind
+        return term._replace(value=term.value / _nonzero(by), kind=kind, count=term.count * count)
 
     def _scaled(self, name: str, left: Any, right: Any) -> list[Summand] | None:
         if name == "mul" and (id(left) not in self._known or not _is_constant(right)):
@@ -151,28 +157,24 @@ class LossTerms(TorchFunctionMode):
             return [_loss_term(name, result.clone(), args, options)]
         return None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        options = kwargs or {}
-        if self.is_paused or not args:
-            return func(*args, **options)
-        spelling = getattr(func, "__name__", "")
-        name = spelling.removesuffix("_")
-        terms = self._arithmetic(name, func, args, options)
-        if (
-            name == "div"
-            and terms
-            and args[0].requires_grad
-            and all(t.kind in (SUM, TOTAL) for t in self.of(args[0]))
-        ):
+    def _prepared(self, name: str, args: Sequence[Any], is_followed: bool) -> Sequence[Any]:
+        """The arguments to make a call with."""
+        if name == "div" and is_followed and args[0].requires_grad:
             # A rank may have no items where the global batch has some, and 0 / 0 gives NaN gradients.
-            args = args[0], _nonzero(args[1])
-        elif name == "backward" and self.before_backward and _is_scalar(args[0]):
-            self.is_paused = True
-            try:
-                args = self.before_backward(args[0]), *args[1:]
-            finally:
-                self.is_paused = False
-        result = func(*args, **options)
+            is_sum = all(term.kind in (SUM, TOTAL) for term in self.of(args[0]))
+            return (args[0], _nonzero(args[1])) if is_sum else args
+        self.is_paused = True
+        try:
+            if name == "backward" and self.before_backward and _is_scalar(args[0]):
+                return self.before_backward(args[0]), *args[1:]
+            if name.startswith("all_gather") and self.before_all_gather and _is_called_by_program():
+                self.before_all_gather(args[1])
+            return args
+        finally:
+            self.is_paused = False
+
+    def _note_result(self, spelling: str, args: Sequence[Any], result: Any) -> None:
+        """Follow a call that makes no scalar of a loss."""
         if spelling in _SIZE_READS:
             numbers = result if type(result) is torch.Size else [result]
             self.sizes.update(number for number in numbers if type(number) in (int, float))
@@ -180,11 +182,31 @@ class LossTerms(TorchFunctionMode):
             self._unclamped[id(result)] = result, args[0]
         elif spelling == "stack" and all(map(_is_scalar, args[0])):
             self.note(result, [term for item in args[0] for term in self.of(item)])
-        elif _is_scalar(result) and (terms := terms or self._reduction(name, result, args, options)):
-            self.note(result, terms)
-        elif spelling == "__setitem__" or (result is args[0] and name != spelling):
+        elif spelling in _COPIES and id(args[0]) in self._known and not args[0].dim():
+            self.note(result, [t._replace(value=t.value * result.numel()) for t in self.of(args[0])])
+        elif spelling == "__setitem__" or (result is args[0] and spelling.endswith("_")):
             self._known.pop(id(args[0]), None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        if self.is_paused or not args:
+            return func(*args, **options)
+        spelling = getattr(func, "__name__", "")
+        name = spelling.removesuffix("_")
+        terms = self._arithmetic(name, func, args, options)
+        result = func(*self._prepared(name, args, bool(terms)), **options)
+        if _is_scalar(result) and (terms := terms or self._reduction(name, result, args, options)):
+            self.note(result, terms)
+        else:
+            self._note_result(spelling, args, result)
         return result
+
+
+def _is_called_by_program() -> bool:
+    """Whether the program's own code has called into torch, and not ours."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals is not globals())
+    modules = (frame.f_globals.get("__name__", "") for frame in frames)
+    return not is_library(next(name for name in modules if name.partition(".")[0] != "torch"))
 
 
 def current() -> LossTerms | None:
@@ -235,7 +257,7 @@ def resumed() -> Iterator[None]:
 
 
 class WithTerms:
-    """A forward to capture that also returns, for each scalar in its result, the first term that is known."""
+    """A forward to capture that also returns, for each scalar in its result, that scalar's terms."""
 
     def __init__(self, forward: Callable[..., Any], tensors_in: Callable[[Any], list[Tensor]]) -> None:
         self._forward, self._tensors_in = forward, tensors_in
@@ -247,13 +269,14 @@ class WithTerms:
         with LossTerms() as terms:
             result = self._forward(*args, **kwargs)
         scalars = [tensor for tensor in self._tensors_in(result) if _is_scalar(tensor)]
-        firsts = {id(x): next((term for term in terms.of(x) if term.kind), None) for x in scalars}
-        return result, [(x, *first[1:]) for x in scalars if (first := firsts[id(x)])]
+        found = [(x, terms.of(x)) for x in scalars if any(term.kind for term in terms.of(x))]
+        # A single term is the scalar itself, and a second output would only change the backward.
+        return result, [(x, [(None if len(of) == 1 else t.value, *t[1:]) for t in of]) for x, of in found]
 
     @staticmethod
     def unpack(returned: Any) -> Any:
         result, found = returned
         if (terms := current()) is not None:
-            for tensor, *rest in found:
-                terms.note(tensor, [Summand(tensor.clone(), *rest)])
+            for tensor, of in found:
+                terms.note(tensor, [Summand(tensor.clone() if x is None else x, *rest) for x, *rest in of])
         return result

@@ -52,6 +52,13 @@ def from_files(model: Any, stored: Tensors, names: Collection[str]) -> tuple[Ten
     return found, [mapping for mapping in mappings if mapping.was_used()]
 
 
+def note_loaded(model: Any, mappings: list[Any]) -> None:
+    """Make saving write the names that were read, and no quantization that has been undone."""
+    vars(model)["_weight_conversions"] = mappings
+    if not getattr(model, "is_quantized", False):
+        vars(model.config).pop("quantization_config", None)
+
+
 def for_files(model: Any, tensors: Mapping[str, LazyTensor]) -> Tensors:
     """The tensors that `save_pretrained` would write."""
     if not _converts(model):

@@ -174,8 +174,7 @@ def materialize(
             bar.update(stored.nbytes)
     install(module, values)
     if mappings is not None:
-        # As `from_pretrained` notes them, so that saving writes the names that were read.
-        vars(adapters.base_of(module))["_weight_conversions"] = mappings
+        conversions.note_loaded(adapters.base_of(module), mappings)
     if derived := {name: values[id(tensor)] for name, tensor, _ in sources if id(tensor) not in own}:
         with group.sharing_io_errors(f"read {source}"):
             module.load_state_dict(derived, strict=False)

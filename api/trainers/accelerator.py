@@ -20,6 +20,7 @@ from ..state.checkpoint import load_checkpoint, save_checkpoint
 from ..state.pretrained import whole_for_writers
 from . import gathering
 from .batch_ranks import BatchRanks
+from .conflicts import require_plain_optimizer
 from .loaders import RankLoader, can_split_rows, prepared_loader
 from .models import ModelCompiler, require_shardable
 
@@ -76,7 +77,8 @@ class ShardedAccelerator(Accelerator):
         return model
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
-        rebind(getattr(optimizer, "optimizer", optimizer))
+        require_plain_optimizer(inner := getattr(optimizer, "optimizer", optimizer))
+        rebind(inner)
         return super().prepare_optimizer(optimizer, device_placement=False)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:

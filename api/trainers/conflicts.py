@@ -39,6 +39,8 @@ TRAINER_METHODS = {
     "_get_num_items_in_batch": ("batch_samples", "device"),
     "_track_num_input_tokens": ("inputs",),
     "floating_point_ops": ("inputs",),
+    "_maybe_log_save_evaluate": (),
+    "store_flos": (),
     "get_tp_size": (),
     "get_total_train_batch_size": ("args",),
     "_get_train_sampler": (),
@@ -108,6 +110,12 @@ def require_plain_arguments(args: Any) -> None:
         _refuse('train_sampling_strategy="batch_rebalance"', "it deals the batches out itself")
     if args.n_gpu > 1:
         _refuse("several GPUs in one process", "each rank has one", "Start the script with torchrun")
+
+
+def require_plain_optimizer(optimizer: object) -> None:
+    kind = type(optimizer)
+    if kind.__module__.partition(".")[0] in ("bitsandbytes", "apex", "deepspeed", "lomo_optim", "torchao"):
+        _refuse(kind.__name__, "it cannot step sharded weights", "Use one of torch.optim")
 
 
 def require_plain_accelerator(accelerator: Any, mesh: DeviceMesh) -> None:

@@ -27,6 +27,7 @@ class ShardedSteps:
 
     accelerator: Any
     args: Any
+    control: Any
     model: Any
     compute_metrics: Any
     _total_train_tokens: int
@@ -167,9 +168,7 @@ class ShardedSteps:
                 self._total_train_tokens += sum(rows * (longest - length) for rows, length in shapes)
             count = None if num_items_in_batch is None else self._share_of(num_items_in_batch)
             with loss_terms.following() as terms:
-                self._weigher = weigher = LossWeigher(terms, ranks)
-                terms.before_backward = weigher.final
-                terms.sizes.add(self.args.per_device_train_batch_size)
+                self._weigher = weigher = LossWeigher(terms, ranks, self.args.per_device_train_batch_size)
                 try:
                     return weigher.final(step(count))
                 finally:
@@ -181,15 +180,23 @@ class ShardedSteps:
             self._gathering_by_batch(),
             loss_terms.following() if ranks.count > 1 else nullcontext() as terms,
         ):
-            if terms:
-                terms.sizes.add(self.args.per_device_eval_batch_size)
+            weigher = terms and LossWeigher(terms, ranks, self.args.per_device_eval_batch_size)
             loss, *others = step()
         if loss is None or loss.dim():
             return loss, *others
-        loss = LossWeigher(terms, ranks).of_global_batch(loss) if terms else loss
+        loss = weigher.of_global_batch(loss) if weigher else loss
         return loss.as_subclass(gathering.GlobalLoss), *others
 
-    # Counts
+    # Counts. The trainer gathers them by collectives of its own, in which a rank cannot answer another.
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if self.control.should_log:
+            self._ranks.everyone.gather(None, "log the loss")
+        return self._unadapted._maybe_log_save_evaluate(*args, **kwargs)
+
+    def store_flos(self) -> None:
+        self._ranks.everyone.gather(None, "count their operations")
+        self._unadapted.store_flos()
 
     def floating_point_ops(self, inputs: Any) -> Any:
         """The trainer adds up all ranks' counts."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import Trainer
-from transformers.trainer import SCHEDULER_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from ...runtime.tensors.weights import INDEX, WEIGHTS
 from ..state import adapters
@@ -35,6 +35,9 @@ class TrainerFiles(Trainer):
         save_checkpoint(Path(output_dir, SHARDED), *self._trained())
         if self.args.should_save and self.lr_scheduler is not None:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+            # A trainer that is not adapted fails on this. Without the file it would start a new optimizer.
+            elsewhere = {"state": {}, "param_groups": [], "note": f"See the folder {SHARDED}. Use sw.adapt."}
+            torch.save(elsewhere, Path(output_dir, OPTIMIZER_NAME))
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
         if checkpoint is None or not Path(checkpoint, SHARDED).exists():

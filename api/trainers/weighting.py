@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...errors import RankError
+from ...runtime.comm.intents import users_line
 from ..driver import loss_terms
 from ..driver.loss_terms import MEAN, TOTAL, WEIGHED, LossTerms, Summand
 from .batch_ranks import BatchRanks
@@ -23,8 +25,7 @@ def _weights(terms: Sequence[Summand], ranks: BatchRanks) -> Sequence[float]:
     if counted and kinds <= {MEAN, TOTAL} and len({term.factor for term in counted}) == 1:
         if TOTAL not in kinds or len({term.count for term in counted}) > 1:
             return [count / sum(counts) for count in counts]
-        # A total that is equal on all ranks is no sum over the batch.
-        if len({term.value for term in terms}) > 1:
+        if not counted[0].may_be_penalty or len({term.value for term in terms}) > 1:
             return [1.0] * len(terms)
     return [share for share in ranks.shares if share]
 
@@ -47,14 +48,28 @@ def _times(value: Any, weight: float) -> Any:
 class LossWeigher:
     """Weighs the losses of one step, whose `terms` are being followed."""
 
-    def __init__(self, terms: LossTerms, ranks: BatchRanks) -> None:
+    def __init__(self, terms: LossTerms, ranks: BatchRanks, batch_size: int) -> None:
         self._terms, self._ranks, self._has_weighed = terms, ranks, False
+        terms.sizes.add(batch_size)
+        terms.before_backward = self.final
+        if len(set(ranks.shares)) > 1:
+            terms.before_all_gather = self._require_equal_shapes
+
+    def _require_equal_shapes(self, tensor: Tensor) -> None:
+        """Gloo would abort the process, and NCCL would hang."""
+        shapes = self._ranks.everyone.gather(tuple(getattr(tensor, "shape", ())), "run an all-gather")
+        if len(set(shapes)) > 1:
+            raise RankError(
+                f"the all-gather at {users_line()} has the shapes {shapes}, since the batch is short.\n"
+                "  Use accelerator.gather, or pass dataloader_drop_last=True."
+            )
 
     def _weighed(self, loss: Tensor) -> Tensor:
         with loss_terms.paused():
             terms = [Summand(0.0)] if loss.dim() else self._terms.of(loss)
             weights = _own_weights(terms, self._ranks)
-            if len(set(weights)) == 1:
+            # Always from the terms, so that the same outputs of a compiled module get gradients.
+            if len(weights) == 1:
                 return _times(loss, weights[0])
             return torch.as_tensor(sum(_times(term.value, w) for term, w in zip(terms, weights))).to(loss)
 

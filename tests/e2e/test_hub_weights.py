@@ -84,7 +84,10 @@ def test_blockwise_float8_is_dequantized(tmp_path):
 
     def work(mesh):
         sharded = sw.compile(blank(model), mesh, plan_for(mesh, random_layouts(model, 2)))
+        sharded.config.quantization_config = config["quantization_config"]
         assert_same_state(sw.materialize(sharded, tmp_path / "float8"), expected, 0)
+        sw.export(sharded, tmp_path / "export")
+        assert "quantization" not in (tmp_path / "export/config.json").read_text()
 
     on_ranks({"tp": 2}, work)
 

@@ -5,6 +5,7 @@ import math
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import transformers as hf
 from reference import plan_for
@@ -126,6 +127,9 @@ class Tagger(nn.Module):
             logits = logits / 2
         if labels is None:
             return {"logits": logits}
+        if self.reduction == "both":
+            total = F.mse_loss(logits[:, 0], torch.ones_like(logits[:, 0]), reduction="sum")
+            return {"loss": total / 100 + F.cross_entropy(logits.mT, labels), "logits": logits}
         reduction = "sum" if self.reduction == "sum" else "mean"
         return {"loss": F.cross_entropy(logits.mT, labels, reduction=reduction), "logits": logits}
 
@@ -150,6 +154,8 @@ LOSSES = {
     "total by a constant": lambda m, x, y: F.cross_entropy(x.mT, y, reduction="sum") / 10,
     "total by the rows": lambda m, x, y: F.cross_entropy(x.mT, y, reduction="sum") / len(y),
     "total times their inverse": lambda m, x, y: F.cross_entropy(x.mT, y, reduction="sum") * (1 / y.shape[0]),
+    "equal totals": lambda m, x, y: F.cross_entropy(x[:, 0] - x[:, 0].detach(), y[:, 0], reduction="sum"),
+    "expanded": lambda m, x, y: F.cross_entropy(x.mT, y).expand(len(y)).mean(),
     "one minus": lambda m, x, y: 1 - x.softmax(-1)[y != -100][:, 0].mean().nan_to_num(),
     "batch mean": lambda m, x, y: F.kl_div(z := x[y != -100], torch.ones_like(z), reduction="batchmean"),
 }
@@ -231,11 +237,12 @@ def test_the_loss_is_that_of_the_global_batch_however_it_is_made(ways, tmp_path)
 
     def script(run):
         if ways == "a few":
-            found = {name: tagging(run, hf.Trainer, name) for name in ("sum", "read")}
+            found = {name: tagging(run, hf.Trainer, name) for name in ("both", "read")}
             return found | {"mixed": tagging(run, with_loss(mixed)), "step": tagging(run, OwnBackward)}
         found = {name: tagging(run, with_loss(function)) for name, function in LOSSES.items()}
         found |= {name: tagging(run, with_loss(loss), blank=(2, 3)) for name, loss in BLANK_LOSSES.items()}
         found |= {kind.__name__: tagging(run, kind) for kind in (OwnStep, Distilling, CountingItself)}
+        found["sum"] = tagging(run, hf.Trainer, "sum")
         found["by length"] = tagging(run, hf.Trainer, order="group_by_length")
         return found | {"compute_loss_func": tagging(run, hf.Trainer, compute_loss_func=by_count)}
 
@@ -332,6 +339,8 @@ def test_resuming_from_a_trainer_that_was_not_adapted(tmp_path):
     (expected,) = run_on({"one": 1}, saving_run, tmp_path / "plain", small_llama)
     resumed = run_on(DP, saving_run, tmp_path / "ours", small_llama, str(tmp_path / "plain/checkpoint-2"))
     assert_same_outcome(resumed[0], expected)
+    with pytest.raises(AssertionError, match="different number of parameter groups"):
+        run_on({"one": 1}, saving_run, tmp_path / "back", small_llama, str(tmp_path / "ours/checkpoint-3"))
 
 
 @slow
@@ -366,6 +375,25 @@ def test_peers_get_one_batch_from_a_random_collator(tmp_path):
         return outcome(trainer)
 
     assert_as_one_process(TP, script, tmp_path)
+
+
+def test_what_only_some_ranks_can_do_is_an_error_on_all(tmp_path):
+    def gathering(model, logits, labels):
+        dist.all_gather([torch.empty_like(logits[:, 0]) for _ in range(2)], logits[:, 0].contiguous())
+        return logits.mean()
+
+    class Sampling(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            if state.is_world_process_zero:
+                model(torch.ones(1, 2, dtype=torch.long), None)
+
+    def script(run):
+        with pytest.raises(sw.ShardwrightError, match=r"(?s)test_trainer.py.*\(2, 3\), \(1, 3\).*drop_last"):
+            tagging(run, with_loss(gathering))
+        with pytest.raises(sw.ShardwrightError, match="rank 1 is to log the loss"):
+            tagging(run, hf.Trainer, callbacks=[Sampling()])
+
+    run_on(DP, script, tmp_path)
 
 
 def test_what_conflicts_is_refused_and_the_trainer_stays_usable(tmp_path, monkeypatch):
