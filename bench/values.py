@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import CLIPVisionConfig, LlavaConfig, LlavaForConditionalGeneration
 
 import shardwright as sw
+from shardwright.runtime.comm.host_channel import HostChannel
 from shardwright.tools.measure import device_type, launch
 
 VOCABULARY, ROWS, LENGTH, ROUNDS = SIZES["small"][5:]
@@ -134,15 +136,30 @@ def compare(name: str, mesh: DeviceMesh, rounds: int) -> None:
         )
 
 
+def comparisons(mesh: DeviceMesh, rounds: int) -> None:
+    """Prints what the ranks' comparisons cost: steps with them and without take turns."""
+    batch = {key: value.to(mesh.device_type) for key, value in text_batch(0, dist.get_rank()).items()}
+    model = sw.compile(llama("small").to(mesh.device_type), mesh, [sw.FSDP("ranks")])
+    usual, trusting = (Contender(model, partial(train, model, batch)) for _ in range(2))
+    for _ in range(1 + 4 * rounds):
+        usual.take_turn()
+        with mock.patch.object(HostChannel, "all_equal", lambda *arguments: True):
+            trusting.take_turn()
+    if dist.get_rank() == 0:
+        ratio = statistics.median(a / b for a, b in zip(usual.times[1:], trusting.times[1:]))
+        print(f"the ranks' comparisons: {ratio - 1:.1%} of a small FSDP step (target 2%)", flush=True)
+
+
 def run(options: argparse.Namespace) -> None:
     mesh = init_device_mesh(device_type(RANKS), (RANKS,), mesh_dim_names=("ranks",))
     for name in options.cases:
         compare(name, mesh, options.rounds)
+    comparisons(mesh, options.rounds)
 
 
 if __name__ == "__main__":
     os.environ["SHARDWRIGHT_CACHE"] = "off"
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     raise SystemExit(launch(RANKS, run, parser.parse_args()))

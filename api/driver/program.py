@@ -263,7 +263,7 @@ class Program:
             return self.capture.effects(outputs, sizes, objects)
 
     def _arguments(self, given: list[Tensor]) -> list[Tensor]:
-        arguments = [given[index] for index in self._inputs]
+        arguments = [*map(given.__getitem__, self._inputs)]
         for index in self._derived:
             arguments[index] = cast(DTensor, arguments[index]).full_tensor()
         for index in self._aliases:

@@ -69,7 +69,7 @@ class Executable:
         else:
             outputs, saved = self.forward(self.rt, sizes, tensors)
         # Detached, they are no views in autograd's eyes, and so the caller may write to them.
-        outputs = [output.detach() for output in outputs]
+        outputs = [*map(Tensor.detach, outputs)]
         for slot, wrap in self.wrap_output.items():
             outputs[slot] = wrap(outputs[slot], sizes)
         return outputs, saved
@@ -110,8 +110,9 @@ class _StepFunction(torch.autograd.Function):
             ctx.mark_non_differentiable(*[outputs[slot] for slot in step.constant_slots])
         ctx.step, ctx.sizes, ctx.step_call, ctx.arguments = step, sizes, call, tensors
         ctx.versions, ctx.spent, ctx.observers = internals.versions(tensors), (), None
-        ctx.shown = [outputs[slot].detach() for slot in step.saved_slots]
-        ctx.shown_versions = internals.versions(ctx.shown)
+        ctx.shown = step.saved_slots and [outputs[slot].detach() for slot in step.saved_slots]
+        if ctx.shown:
+            ctx.shown_versions = internals.versions(ctx.shown)
         return tuple(outputs)
 
     @staticmethod
@@ -129,7 +130,10 @@ class _StepFunction(torch.autograd.Function):
 
 
 def _backward(ctx: Any, incoming: Sequence[Any], is_repeated: bool) -> tuple[Any, ...]:
-    slots = tuple([slot for slot, gradient in enumerate(incoming) if gradient is not None])
+    if len(incoming) == 1:
+        slots = () if incoming[0] is None else (0,)
+    else:
+        slots = tuple([slot for slot, gradient in enumerate(incoming) if gradient is not None])
     if ctx.arguments is None or (ctx.spent and not ctx.spent.isdisjoint(slots)):
         raise BackwardError(
             "cannot backward through the graph a second time: its saved tensors are freed.\n"
@@ -163,7 +167,7 @@ def _backward(ctx: Any, incoming: Sequence[Any], is_repeated: bool) -> tuple[Any
         prepare_backward(step.rt, step.names, arguments, [node for node, _ in ctx.next_functions])
     grads, sizes = step.unwrapped(slots, incoming, ctx.sizes), ctx.sizes
     assert step.backward is not None
-    fates = partial(_fates, step, ctx)
+    fates = step.rt.everyone and partial(_fates, step, ctx)
     try:
         if internals.any_autocast_enabled():
             with internals.without_autocast():
@@ -174,8 +178,10 @@ def _backward(ctx: Any, incoming: Sequence[Any], is_repeated: bool) -> tuple[Any
         if arguments is not None:
             watch_held(step.rt, step.names, arguments)
     for index, gradient in zip(step.gradients, made):
-        wrap = step.wrap_gradient.get(index)
-        gradients[3 + index] = gradient if wrap is None or gradient is None else wrap(gradient, sizes)
+        gradients[3 + index] = gradient
+    for index, wrap in step.wrap_gradient.items():
+        if (gradient := gradients[3 + index]) is not None:
+            gradients[3 + index] = wrap(gradient, sizes)
     spare_hooks(given, gradients[3:])
     if call.after_backward is not None:
         call.after_backward(dict(zip(step.backward_slots, outputs)))

@@ -226,6 +226,11 @@ def _run_hooks(observers: OutputObservers, total: Tensor | None) -> Tensor | Non
 def _run_backward(run: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Stands in for torch's entry to its engine."""
     if not BACKWARD_CONTEXTS:
+        # The usual `loss.backward()` needs nothing of what follows.
+        is_usual = len(arguments) == 5 and not arguments[4] and len(arguments[0]) == 1
+        node = getattr(arguments[0][0], "grad_fn", None) if is_usual else None
+        if node is not None and not hasattr(node, "has_counting_hooks") and not second_order.has_bypasses():
+            return run(*arguments, **options)
         return _run_with_inputs(run, arguments, options)
     with ExitStack() as stack:
         for context in BACKWARD_CONTEXTS:
