@@ -99,6 +99,7 @@ def test_the_rank_with_the_largest_batch_solves_once_for_all():
     assert Replicate() not in results[0][2][0], "the embedding rests split along both axes"
 
 
+@pytest.mark.slow
 def test_fsdp_keeps_the_same_bytes_on_ranks_whose_batches_differ():
     model = models.llama(num_hidden_layers=1)
 

@@ -258,7 +258,13 @@ def check_own_batches(mesh, sizes_by_step):
 
 
 @pytest.mark.parametrize(
-    "axes", [pytest.param({"dp": 2}, marks=pytest.mark.slow), {"ddp": 2}, {"dp": 2, "tp": 2}], ids=str
+    "axes",
+    [
+        pytest.param({"dp": 2}, marks=pytest.mark.slow),
+        {"ddp": 2},
+        pytest.param({"dp": 2, "tp": 2}, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_ranks_with_batches_of_their_own(axes):
     steps = [[(4, 8), (3, 6)], [(4, 8), (2, 9)], [(4, 8), (1, 7)], [(4, 8), (5, 5)], [(4, 8), (1, 11)]]
