@@ -110,9 +110,10 @@ class _StepFunction(torch.autograd.Function):
             ctx.mark_non_differentiable(*[outputs[slot] for slot in step.constant_slots])
         ctx.step, ctx.sizes, ctx.step_call, ctx.arguments = step, sizes, call, tensors
         ctx.versions, ctx.spent, ctx.observers = internals.versions(tensors), (), None
-        ctx.shown = step.saved_slots and [outputs[slot].detach() for slot in step.saved_slots]
-        if ctx.shown:
-            ctx.shown_versions = internals.versions(ctx.shown)
+        ctx.shown = None
+        if step.saved_slots:
+            ctx.shown = shown = [outputs[slot].detach() for slot in step.saved_slots]
+            ctx.shown_versions = internals.versions(shown)
         return tuple(outputs)
 
     @staticmethod
