@@ -106,14 +106,16 @@ def disguised_fakes(answer: Callable[[Any, str, Any, FrameType], Any]) -> Iterat
 
 
 @contextmanager
-def redirected_symbols(names: Iterable[str], call: Callable[..., Any]) -> Iterator[None]:
-    """Turn these methods of symbolic numbers into `call(caller's frame, name, plain method, *arguments)`."""
+def redirected_symbols(names: Iterable[str], call: Callable[..., Any], adds: bool = False) -> Iterator[None]:
+    """Turn these methods of symbolic numbers into `call(caller's frame, name, plain method, *arguments)`.
+
+    If it only `adds` to an earlier redirection, that one still sees the same caller.
+    """
     import torch
 
     def redirected(name: str, plain: Any) -> Any:
         def called_by(frame: Any, symbol: Any, *args: Any) -> Any:
-            # A method that is redirected twice shows both handlers the real caller.
-            inner = partial(plain.called_by, frame) if hasattr(plain, "called_by") else plain
+            inner = partial(plain.called_by, frame) if adds and hasattr(plain, "called_by") else plain
             return call(frame, name, inner, symbol, *args)
 
         def method(symbol: Any, *args: Any) -> Any:
