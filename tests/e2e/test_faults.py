@@ -14,13 +14,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from cases import Program
-from ranks import on_ranks
+from ranks import IS_STRICT, on_ranks
 from reference import assert_close, assert_same_step, compiled_beside_eager, plan_for
 from small import place_among_batches
 from torch import nn
 from torch.distributed.tensor import Shard
 
 import shardwright as sw
+from shardwright.runtime.comm.communicator import Communicator
 from shardwright.runtime.comm.host_channel import HostChannel
 from shardwright.runtime.comm.torch_transport import GlooTransport
 
@@ -417,10 +418,13 @@ def test_the_step_after_a_real_ctrl_c_is_right_wherever_it_finds_the_ranks(axis)
     def interrupt():
         signal.raise_signal(signal.SIGINT)
 
+    # The strict transport has no messages of gloo's.
+    starts_a_collective = (Communicator, "_start") if IS_STRICT else (GlooTransport, "transfer")
+
     def interrupting(owner, name, skipped):
         usual, calls = getattr(owner, name), itertools.count()
         return mock.patch.object(
-            owner, name, lambda *a: (next(calls) == skipped and interrupt(), usual(*a))[1]
+            owner, name, lambda *a, **k: (next(calls) == skipped and interrupt(), usual(*a, **k))[1]
         )
 
     def work(mesh):
@@ -435,7 +439,7 @@ def test_the_step_after_a_real_ctrl_c_is_right_wherever_it_finds_the_ranks(axis)
             assert_same_step(net, eager, IDS)
         with (
             pytest.raises(KeyboardInterrupt),
-            interrupting(GlooTransport, "transfer", is_last() and axis == "dp"),
+            interrupting(*starts_a_collective, is_last() and axis == "dp"),
         ):
             net(IDS).backward()
         assert_same_step(net, eager, IDS)
