@@ -5,6 +5,7 @@ in different orders wait for each other until the timeout, as NCCL's would.
 """
 
 import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwright.errors import CommunicationError
 from shardwright.runtime.comm import communicator, native_collectives
@@ -15,7 +16,9 @@ from shardwright.runtime.comm.torch_transport import BatchedTransport
 def _of_all_ranks(own, group):
     calls = [None] * dist.get_world_size(group)
     try:
-        dist.all_gather_object(calls, own, group=group)
+        # Tests that count a step's traffic must not see this.
+        with _disable_current_modes():
+            dist.all_gather_object(calls, own, group=group)
     except RuntimeError as error:
         raise CommunicationError.of("a collective", error) from error
     return calls
