@@ -1,12 +1,12 @@
 """Lets a module's `generate` end at another step on each rank."""
 
-import inspect
 from typing import Any
 
 from torch import nn
 
 from ...runtime.comm.intents import Activity
 from ...runtime.comm.rendezvous import Scope
+from ..methods import stand_in_for_method
 
 _METHOD = "generate"
 
@@ -31,6 +31,4 @@ class JointGeneration:
 
 
 def generate_jointly(root: nn.Module) -> None:
-    for module in root.modules():
-        if inspect.isfunction(getattr(type(module), _METHOD, None)):
-            vars(module).setdefault(_METHOD, JointGeneration(module))
+    stand_in_for_method(root, _METHOD, JointGeneration)

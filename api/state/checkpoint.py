@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ...runtime.comm.random_state import generators
+from ...runtime.comm.random_state import random_states, restore_random_states
 from ...runtime.comm.rank_group import RankGroup
 from ...runtime.tensors import checkpoint_files as files
 from ...runtime.tensors.parameters import rebind
@@ -36,7 +36,7 @@ def save_checkpoint(
         state: dict[str, Any] = {"model": module.state_dict()}
         own = {
             "extra state": extra_state(state["model"]),
-            "random": {name: get() for name, (get, _) in generators(group.device).items()},
+            "random": random_states(group.device),
             "objects": {name: x.state_dict() for name, x in extras.items() if hasattr(x, "state_dict")},
             "values": {name: x for name, x in extras.items() if not hasattr(x, "state_dict")},
         }
@@ -91,7 +91,5 @@ def load_checkpoint(
                 if isinstance(target, Optimizer):
                     rebind(target)
         with group.sharing_io_errors(what):
-            for name, (_, restore) in generators(group.device).items():
-                if name in own["random"]:
-                    restore(own["random"][name])
+            restore_random_states(group.device, own["random"])
     return own["values"]

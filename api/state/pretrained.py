@@ -16,6 +16,7 @@ from ...runtime.progress import progress
 from ...runtime.tensors.aliases import refresh
 from ...runtime.tensors.dtensors import whole_of
 from ...sharding.paths import local_path
+from ..methods import stand_in_for_method
 from ..ranks.attendance import require_all_ranks
 from . import adapters
 from .foreign_shards import is_split
@@ -102,9 +103,7 @@ class WholeSaver:
 
 
 def gather_for_save_pretrained(root: nn.Module) -> None:
-    for module in root.modules():
-        if inspect.isfunction(getattr(type(module), _METHOD, None)):
-            vars(module).setdefault(_METHOD, WholeSaver(module))
+    stand_in_for_method(root, _METHOD, WholeSaver)
 
 
 @contextlib.contextmanager

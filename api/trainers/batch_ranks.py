@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ...errors import RankError
 from ...runtime.comm.process_groups import rendezvous_on
-from ...runtime.comm.random_state import generators
+from ...runtime.comm.random_state import random_states, restore_random_states
 from ...runtime.comm.rank_group import RankGroup
 
 _Item = TypeVar("_Item")
@@ -87,11 +87,9 @@ class BatchRanks:
         """The first peer's `item`. The others take its random state too, so that they sample alike."""
         if self.peer_count == 1:
             return item
-        found = generators(self._peers.device)
-        sent = None if self._peers.rank else (item, {name: get() for name, (get, _) in found.items()})
+        sent = None if self._peers.rank else (item, random_states(self._peers.device))
         theirs, states = self._peers.gather(sent, "take the next batch")[0]
         if not self._peers.rank:
             return item
-        for name, state in states.items():
-            found[name][1](state)
+        restore_random_states(self._peers.device, states)
         return theirs

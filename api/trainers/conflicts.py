@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ...errors import ShardingError, UnsupportedError
 from .batch_ranks import BatchRanks
 
-TESTED = {"transformers": "5.27", "accelerate": "1.16", "trl": "1.20"}
+TESTED = {"transformers": "5.27", "accelerate": "1.16"}
 
 _THE_PLAN = "the plan says how to shard"
 _SETTINGS = {

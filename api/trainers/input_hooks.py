@@ -3,10 +3,11 @@
 TRL turns it off and on in every step, and a new hook compiles anew.
 """
 
-import inspect
 from typing import Any
 
 from torch import nn
+
+from ..methods import stand_in_for_method
 
 _METHOD, _HANDLES = "enable_input_require_grads", "_require_grads_hooks"
 
@@ -29,6 +30,4 @@ class InputHooksOnce:
 
 
 def add_input_hooks_once(root: nn.Module) -> None:
-    for module in root.modules():
-        if inspect.isfunction(getattr(type(module), _METHOD, None)):
-            vars(module).setdefault(_METHOD, InputHooksOnce(module))
+    stand_in_for_method(root, _METHOD, InputHooksOnce)

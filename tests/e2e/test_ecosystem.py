@@ -19,6 +19,7 @@ from models import build, llama, text_batch
 from ranks import on_ranks
 from reference import assert_close, assert_same_state, assert_same_step, plan_for
 from torch import nn
+from trainers import as_launched
 from training import batch_at, own_loss
 
 import shardwright as sw
@@ -86,10 +87,7 @@ def fit(make_trainer, model, folder, rows, resume=None):
 
 
 def fit_on_ranks(mesh, recipe, model, folder, resume=None):
-    rank, ranks = str(mesh.get_rank()), str(mesh.size())
-    os.environ.update(
-        RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks, MASTER_ADDR="127.0.0.1"
-    )
+    as_launched(mesh)
     sw.compile(model, mesh, plan_for(mesh), outputs="loss")
     return fit(lambda *a, **k: recipe(*a, **k, mesh=mesh), model, folder, 4 // mesh["dp"].size(), resume)
 

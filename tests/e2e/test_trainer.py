@@ -11,6 +11,9 @@ import transformers as hf
 from reference import plan_for
 from torch import nn
 from trainers import (
+    BOTH,
+    DP,
+    TP,
     WORDS,
     assert_as_one_process,
     assert_same_outcome,
@@ -24,7 +27,6 @@ from trainers import (
 import shardwright as sw
 
 slow = pytest.mark.slow
-DP, TP, BOTH = {"dp": 2}, {"tp": 2}, {"dp": 2, "tp": 2}
 BERT = {"vocab_size": len(WORDS), "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 BERT |= {"intermediate_size": 16, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 

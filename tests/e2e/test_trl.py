@@ -6,7 +6,18 @@ import torch
 import transformers as hf
 from datasets import Dataset
 from torch.distributed.tensor import DTensor
-from trainers import assert_as_one_process, outcome, run_on, sentences, small_llama, token_rows, tokenizer
+from trainers import (
+    BOTH,
+    DP,
+    TP,
+    assert_as_one_process,
+    outcome,
+    run_on,
+    sentences,
+    small_llama,
+    token_rows,
+    tokenizer,
+)
 from trl import (
     DPOConfig,
     DPOTrainer,
@@ -21,7 +32,6 @@ from trl import (
 import shardwright as sw
 
 slow = pytest.mark.slow
-DP, TP, BOTH = {"dp": 2}, {"tp": 2}, {"dp": 2, "tp": 2}
 LORA = {"peft_config": peft.LoraConfig(r=2, init_lora_weights="gaussian")}
 
 

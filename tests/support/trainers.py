@@ -16,6 +16,7 @@ import shardwright as sw
 
 WORDS = ["<pad>", "<unk>", "<eos>", *(f"w{index}" for index in range(61))]
 GLOBAL_ROWS = 4
+DP, TP, BOTH = {"dp": 2}, {"tp": 2}, {"dp": 2, "tp": 2}
 TIMINGS = ("runtime", "_per_second", "_time", "total_flos")
 
 
