@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..errors import ShardingError
 from ..frontend.estimate import GuessedCapture
 from ..passes import progress
+from ..passes.tuning import Machine
 from ..runtime.tensors.dtensors import type_with
 from ..sharding.hardware import Hardware, find_hardware
 from ..sharding.tensor_type import TensorType
@@ -53,15 +54,19 @@ def dry_run(
     entries = checked_plan(plan, described, module)
     root = module if isinstance(module, nn.Module) else None
     choices = initial_choices(root, described, entries)
+    schedule, machine = None, hardware and Machine(hardware)
     if owner is not None and (owner.settings.mesh, owner.settings.plan) == (described, entries):
         choices, decisions = choices | owner.choices, Decisions(None, owner.decisions.made)
+        schedule = owner.schedule
     entries = tuple(
         Auto(*e.axes, memory=e.memory, data=e.data, hardware=e.hardware or hardware)
         if isinstance(e, Auto)
         else e
         for e in entries
     )
-    settings = resolved(Settings(described, entries, **options), decisions)
+    settings = resolved(
+        Settings(described, entries, **options, schedule=schedule, machine=machine), decisions
+    )
     estimate = example_capture(module, settings, example_inputs)
     captured = estimate.capture
     progress.note("importing")

@@ -10,6 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..dialects.program_info import ProgramInfo
 from ..errors import ShardingError, UnsupportedError
+from ..passes.stages import Schedule
+from ..passes.tuning import Machine
 from ..runtime.comm.communicator import mesh_of
 from ..sharding.mesh import Mesh
 from ..versions import triton_problem
@@ -39,6 +41,9 @@ class Settings:
     debug: bool = False
     fullgraph: bool = False
     dynamic: bool | None = None
+    # These are no options: the schedule that the ranks have learned, or else the machine to find one for.
+    schedule: Schedule | None = None
+    machine: Machine | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -84,7 +89,7 @@ class Settings:
         return ProgramInfo(self.mesh, plan=tuple(roles))
 
 
-OPTIONS = tuple(field.name for field in fields(Settings) if field.name not in ("mesh", "plan"))
+OPTIONS = tuple(f.name for f in fields(Settings) if f.name not in ("mesh", "plan", "schedule", "machine"))
 
 
 def described_mesh(mesh: DeviceMesh | Mapping[str, int] | None) -> Mesh:

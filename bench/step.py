@@ -24,7 +24,11 @@ from shardwright.tools.measure import device_type, launch, peak_bytes, seconds_o
 
 RANKS = 2
 # hidden, layers, heads, key heads, FFN, vocabulary, rows, length, rounds
-SIZES = {"small": (256, 4, 8, 4, 688, 4096, 4, 64, 40), "medium": (768, 6, 12, 4, 2048, 16384, 4, 256, 7)}
+SIZES = {
+    "small": (256, 4, 8, 4, 688, 4096, 4, 64, 40),
+    "medium": (768, 6, 12, 4, 2048, 16384, 4, 256, 7),
+    "slow link": (384, 8, 6, 2, 1024, 4096, 4, 128, 13),
+}
 PLANS = {"fsdp": sw.FSDP("ranks"), "tp": sw.TensorParallel("ranks"), "dp": sw.DataParallel("ranks")}
 PEERS = {
     "fsdp": {"FSDP2": peers.fsdp2, "FSDP2 compiled": peers.fsdp2_compiled, "FSDP2 tuned": peers.fsdp2_tuned},
@@ -154,7 +158,7 @@ def run(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     os.environ["SHARDWRIGHT_CACHE"] = "off"
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["small", "medium"])
     parser.add_argument("--plans", nargs="+", choices=PLANS, default=list(PLANS))
     parser.add_argument("--outputs", choices=("whole", "loss"), default="whole")
     parser.add_argument("--rounds", type=int)

@@ -35,9 +35,14 @@ def piece_types(primitive: Primitive, operands: Sequence[Value], results: Types)
 
 def inherit_global_type(old: Value, new: Value, mesh: Mesh) -> None:
     """Give `new`, which replaces `old`, its global type, if it has none and its op's rule agrees."""
-    op, whole = new.owner, global_type_of(old)
-    is_open = global_type_of(new) is None and new.first_use is None and type_of(new) == type_of(old)
-    if is_open and whole is not None and isinstance(op, Op):
+    if type_of(new) == type_of(old):
+        offer_global_type(new, global_type_of(old), mesh)
+
+
+def offer_global_type(new: Value, whole: TensorType | None, mesh: Mesh) -> None:
+    """Record that `new` is a piece of `whole`, if nothing else is known and its op's rule agrees."""
+    op = new.owner
+    if global_type_of(new) is None and new.first_use is None and whole is not None and isinstance(op, Op):
         results = tuple(whole if result is new else global_type_of(result) for result in op.results)
         if _fits(op.primitive, global_types_of(op.operands), results, mesh) is not False:
             set_type(new, piece_attr(type_of(new), whole))

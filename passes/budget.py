@@ -33,7 +33,7 @@ def least_recomputation(func: FuncOp, options: StageOptions, budget: float, must
     @cache
     def memory(level: Level) -> MemoryProfile:
         with lowering_trials(func, replace(recomputing(options, level), fuse=False), "recompute") as lower:
-            lower(options.keep_bytes or 0, options.bucket_limit)
+            lower(options.keep_bytes or 0, options.bucket_bytes)
             return memory_of(func)
 
     count = len(segments_of(func))
@@ -61,7 +61,7 @@ def keep_bytes_within(func: FuncOp, options: StageOptions, budget: float) -> int
     with lowering_trials(func, options, "recompute") as lower:
 
         def peak_with(keep_bytes: int) -> int:
-            lower(keep_bytes, options.bucket_limit)
+            lower(keep_bytes, options.bucket_bytes)
             return memory_of(func).peak
 
         return largest_keep(budget, peak_with)

@@ -3,6 +3,7 @@
 `stages.py` has the order of its passes. This adds the searches that settle their options.
 """
 
+import sys
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -12,15 +13,17 @@ from ..dialects.ops import type_of
 from ..dialects.program_info import ProgramInfo
 from .budget import keep_bytes_within, least_recomputation, recomputing
 from .func_pass import FuncPass
-from .lower.bucket import DEFAULT_BUCKET_BYTES
 from .plan.auto.search import Goal, Recipe, search
 from .stages import Runner, StageOptions
 from .trials import trial
+from .tuning import Machine, tuned_schedule
 
 _Value = TypeVar("_Value")
 
 # The names of the decisions that ranks make together.
 RECIPE, RECOMPUTATION, KEEP_BYTES = "recipe", "recomputation", "keep_bytes"
+# Under a budget, a bucket that holds a layer takes at most this share of it.
+BUCKET_SHARE = 1 / 64
 
 
 class Decider:
@@ -48,12 +51,14 @@ class Pipeline:
 
     With a `goal`, the planner chooses its axes' roles. With `memory`, a rank's peak is brought within that
     many bytes. If it cannot be, that is an error when it `must_fit`, and otherwise a warning.
+    With a `machine`, the schedule is tuned for it.
     """
 
     options: StageOptions = StageOptions()
     goal: Goal | None = None
     memory: float | None = None
     must_fit: bool = True
+    machine: Machine | None = None
 
     def plan(self, func: FuncOp, runner: Runner, decider: Decider) -> None:
         """Run the stage "plan"."""
@@ -73,9 +78,18 @@ class Pipeline:
 
     def lower(self, func: FuncOp, runner: Runner, decider: Decider) -> None:
         """Run the stages after "plan"."""
+        runner.run(func, self.settled(func, runner, decider), "recompute")
+
+    def settled(self, func: FuncOp, runner: Runner, decider: Decider) -> StageOptions:
+        """Run the stages after "plan" through "precision", and settle the options of the others."""
         runner.run(func, self.options, "propagate", "precision")
         has_budget = self.memory is not None and func.phases()[1] is not None
-        runner.run(func, self._within_memory(func, decider) if has_budget else self.options, "recompute")
+        options = self._within_memory(func, decider) if has_budget else self.options
+        if self.machine is None:
+            return options
+        # Whoever has chosen what stays gathered has counted on the peak that this gives.
+        memory = self.memory if self.options.keep_bytes is None else 0
+        return replace(options, schedule=tuned_schedule(func, options, self.machine, memory))
 
     def lowering_decides(self, info: ProgramInfo, decided: Container[str]) -> bool:
         """Whether lowering a function with a backward asks the decider for anything not `decided` yet."""
@@ -89,12 +103,13 @@ class Pipeline:
 
     def _within_memory(self, func: FuncOp, decider: Decider) -> StageOptions:
         budget = self.memory or 0
+        options = replace(self.options, most_bucket_bytes=int(min(budget, sys.maxsize) * BUCKET_SHARE) + 1)
         level = (decider if _gathers_beside_other_batches(func.info) else Decider()).least(
             RECOMPUTATION,
-            lambda: least_recomputation(func, self.options, budget, self.must_fit),
+            lambda: least_recomputation(func, options, budget, self.must_fit),
             key=lambda level: [-count for count in level] or [0],
         )
-        options = recomputing(self.options, level)
+        options = recomputing(options, level)
         if not self._tunes_keep_bytes(func.info):
             return options
         keep_bytes = decider.least(KEEP_BYTES, lambda: keep_bytes_within(func, options, budget))
@@ -111,7 +126,7 @@ class LowerPass(FuncPass):
 
     name = "sw-lower"
 
-    bucket_bytes: int = DEFAULT_BUCKET_BYTES
+    bucket_bytes: int | None = None
     keep_bytes: int | None = None
     fuse: bool = True
     float8: tuple[str, ...] = ()

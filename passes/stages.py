@@ -8,9 +8,10 @@ from .func_pass import FuncPass
 from .fuse.fuse import FusePass
 from .lower.bucket import DEFAULT_BUCKET_BYTES, BucketPass
 from .lower.decompose_reshards import DecomposeReshardsPass
+from .lower.interleave import InterleavePass
 from .lower.partition import PartitionPass
 from .lower.recompute import RecomputePass
-from .lower.regather import RegatherPass
+from .lower.regather import DEFAULT_KEEP_BYTES, RegatherPass
 from .lower.schedule import SchedulePass
 from .plan.choice import RolePass
 from .plan.place_arguments import PlaceArgumentsPass
@@ -20,6 +21,26 @@ from .precision.wide_sums import WidenSumsPass, narrow_sums
 from .propagate.propagate import PropagatePass
 from .simplify.attention import RecoverCausalPass, RecoverGroupsPass
 from .simplify.simplify import SimplifyPass
+
+# The share of a bucket that the first gather and the last reduction take.
+EDGE = 0.25
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How communication is laid beside the compute. `tuning.py` finds one for a model and its links.
+
+    It is plain numbers, so ranks that share it meet in the same collectives whatever their batches are.
+    """
+
+    # A bucket's size, as a multiple of a layer's parameters or of `DEFAULT_BUCKET_BYTES` if that is more.
+    bucket_scale: float = 1.0
+    # These are the options of `sw-regather`, `sw-bucket`, `sw-schedule` and, if not 0, `sw-interleave`.
+    keep_bytes: int = DEFAULT_KEEP_BYTES
+    late_bytes: int = 0
+    prefetch: int = 1
+    reductions: int = 1
+    halved_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,10 +57,9 @@ class StageOptions:
     keep_bytes: int | None = None
     bucket_bytes: int | None = None
     fuse: bool = True
-
-    @property
-    def bucket_limit(self) -> int:
-        return DEFAULT_BUCKET_BYTES if self.bucket_bytes is None else self.bucket_bytes
+    schedule: Schedule = Schedule()
+    # The size that no bucket grows past to hold a layer.
+    most_bucket_bytes: int | None = None
 
 
 def in_turn(plan: Sequence[RolePass], func: FuncOp) -> tuple[RolePass, ...]:
@@ -61,8 +81,18 @@ def _precision(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
 
 
 def _bucket(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
-    yield RegatherPass() if options.keep_bytes is None else RegatherPass(options.keep_bytes)
-    yield BucketPass(options.bucket_limit)
+    schedule, scale = options.schedule, options.schedule.bucket_scale
+    yield RegatherPass(schedule.keep_bytes if options.keep_bytes is None else options.keep_bytes)
+    if options.bucket_bytes is None:
+        least = int(scale * DEFAULT_BUCKET_BYTES)
+        yield BucketPass(least, scale, options.most_bucket_bytes, EDGE, schedule.late_bytes)
+    else:
+        yield BucketPass(options.bucket_bytes, late_bytes=schedule.late_bytes)
+
+
+def _interleave(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
+    if options.schedule.halved_bytes:
+        yield InterleavePass(options.schedule.halved_bytes)
 
 
 # Each stage's passes, given the function as the stage before has left it. One with none is left out.
@@ -75,8 +105,9 @@ STAGES: dict[str, Callable[[StageOptions, FuncOp], Sequence[FuncPass]]] = {
     "partition": lambda options, func: [PartitionPass(), RecoverGroupsPass()],
     "precision": lambda options, func: [*_precision(options, func)],
     "recompute": lambda options, func: [options.recompute] if options.recompute else [],
+    "interleave": lambda options, func: [*_interleave(options, func)],
     "bucket": lambda options, func: [*_bucket(options, func)],
-    "schedule": lambda options, func: [SchedulePass()],
+    "schedule": lambda options, func: [SchedulePass(options.schedule.prefetch, options.schedule.reductions)],
     "fuse": lambda options, func: [FusePass()] if options.fuse else [],
 }
 

@@ -27,15 +27,17 @@ def trial(func: FuncOp) -> Iterator[None]:
 
 
 @contextmanager
-def lowering_trials(func: FuncOp, options: StageOptions, first: str) -> Iterator[Callable[[int, int], None]]:
+def lowering_trials(
+    func: FuncOp, options: StageOptions, first: str
+) -> Iterator[Callable[[int, int | None], None]]:
     """Give a function of `keep_bytes` and `bucket_bytes` that lowers `func` from the stage `first` on."""
 
     @cache
     def before_buckets() -> tuple[ProgramInfo, Block]:
-        Runner().run(func, options, first, "recompute")
+        Runner().run(func, options, first, "interleave")
         return func.info, func.block
 
-    def lower(keep_bytes: int, bucket_bytes: int) -> None:
+    def lower(keep_bytes: int, bucket_bytes: int | None) -> None:
         func.info, block = before_buckets()
         func.replace_body(block)
         Runner().run(func, replace(options, keep_bytes=keep_bytes, bucket_bytes=bucket_bytes), "bucket")

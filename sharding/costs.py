@@ -1,5 +1,7 @@
 """What communication costs, by a latency and a bandwidth for each mesh axis."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,27 +14,66 @@ UNKNOWN_SIZE = 128
 # From this size on, malloc tends to hand back new pages and not ones that the last step freed.
 LARGE_BYTES = 8 << 20
 _LARGEST = 1 << 96
+# The seconds of a hop in NCCL's own model of its LL128 protocol.
+NVLINK_HOP, NETWORK_HOP = 1.9e-6, 4e-6
 
 
 class Link(NamedTuple):
-    latency: float  # seconds for one collective
+    latency: float  # seconds for one collective between two ranks
     bandwidth: float  # bytes a second that one rank sends
+    hop: float = 0.0  # seconds for each further rank that a collective's data passes through
 
 
 @dataclass(frozen=True)
 class Network:
     """The links between ranks, which are numbered along the mesh.
 
-    `node_ranks` neighbours share the fast one.
+    `node_ranks` neighbours share the fast one. Each rank has its own share of the slow one, such as a card.
     """
 
-    within_node: Link = Link(8e-6, 360e9)
-    between_nodes: Link = Link(25e-6, 45e9)
+    within_node: Link = Link(8e-6, 360e9, NVLINK_HOP)
+    between_nodes: Link = Link(25e-6, 45e9, NETWORK_HOP)
     node_ranks: int = 8
 
-    def link(self, mesh: Mesh, axis: str) -> Link:
-        span = Mesh(mesh.axes[mesh.index(axis) :], mesh.sizes[mesh.index(axis) :]).ranks
-        return self.within_node if span <= self.node_ranks else self.between_nodes
+    def ranks_in_node(self, mesh: Mesh, axis: str) -> int:
+        """How many of the ranks of one group along `axis` share a node."""
+        stride = math.prod(mesh.sizes[mesh.index(axis) + 1 :])
+        return min(mesh.size(axis), max(1, self.node_ranks // stride))
+
+    def crosses_nodes(self, mesh: Mesh, axis: str) -> bool:
+        return self.ranks_in_node(mesh, axis) < mesh.size(axis)
+
+    def link(self, mesh: Mesh, axis: str, kind: str = "all_gather") -> Link:
+        """What a collective along `axis` gets, by NCCL's algorithms.
+
+        Rings run side by side, and each leaves a node by another member's card. So the bandwidth grows with
+        the members in a node, and the latency with the hops of a ring, or of an all-reduce's tree.
+        """
+        inner, outer = self.within_node, self.between_nodes
+        ways, members = mesh.size(axis), self.ranks_in_node(mesh, axis)
+        nodes = -(-ways // members)
+        first = outer if nodes > 1 else inner
+        bandwidth = inner.bandwidth if nodes == 1 else members * outer.bandwidth
+        if kind in ("all_to_all", "permute"):
+            # Each piece goes straight to its rank, through the sender's own card.
+            share = (ways - 1) / (ways - members) if nodes > 1 and kind == "all_to_all" else 1
+            return Link(first.latency, min(bandwidth, share * first.bandwidth))
+        if kind == "all_reduce":
+            hops = 2 * ((members - 1) * inner.hop + (nodes - 1).bit_length() * outer.hop - first.hop)
+        else:
+            hops = (ways - nodes) * inner.hop + (nodes - 1) * outer.hop - first.hop
+        return Link(
+            first.latency + max(0, hops), min(bandwidth, inner.bandwidth) if members > 1 else bandwidth
+        )
+
+
+def trades_terms(ways: int, reductions: Iterable[str], count: int) -> bool:
+    """Whether an all-reduce of `count` bytes on gloo is one exchange, which needs a buffer as large.
+
+    Gloo's own needs none and takes more rounds. That suits gradients, which travel beside the compute.
+    """
+    kinds = set(reductions)
+    return ways == 2 and (bool(kinds & {"max", "min"}) or ("avg" not in kinds and count < LARGE_BYTES))
 
 
 def sent_bytes(kind: str, before: float, after: float, ways: int) -> float:
@@ -76,7 +117,7 @@ class CostModel:
     def seconds(self, kind: str, axis: str, before: float, after: float) -> float:
         if kind == "shard":
             return 0.0
-        link = self.network.link(self.mesh, axis)
+        link = self.network.link(self.mesh, axis, kind)
         return link.latency + sent_bytes(kind, before, after, self.mesh.size(axis)) / link.bandwidth
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ShardingError
-from .costs import Link, Network
+from .costs import NETWORK_HOP, NVLINK_HOP, Link, Network
 from .json_file import read_json, write_json
 from .paths import local_path
 
@@ -46,6 +46,13 @@ class Hardware:
         cached = min(count, self.cache_bytes)
         return cached / self.cache_bandwidth + (count - cached) / self.bandwidth
 
+    def slowed(self, factor: float) -> "Hardware":
+        """The hardware on which every op takes `factor` times as long, with the same links."""
+        rates = ("flops_16", "flops_32", "flops_64", "cache_bandwidth", "bandwidth")
+        times = ("op_seconds", "view_seconds", "tensor_seconds")
+        changes = {name: getattr(self, name) / factor for name in rates}
+        return replace(self, **changes, **{name: getattr(self, name) * factor for name in times})
+
     def record(self) -> dict[str, Any]:
         links = {name: getattr(self.network, name)._asdict() for name in ("within_node", "between_nodes")}
         return asdict(self) | {"network": asdict(self.network) | links}
@@ -57,7 +64,7 @@ class Hardware:
 def _cluster(name: str, flops: tuple[float, ...], bandwidth: float, nvlink: float, nic: float) -> Hardware:
     """Nodes of eight, from a data sheet's peaks, each derated to what is commonly sustained."""
     memory = 0.85 * bandwidth
-    network = Network(Link(8e-6, 0.8 * nvlink), Link(25e-6, 0.9 * nic), 8)
+    network = Network(Link(8e-6, 0.8 * nvlink, NVLINK_HOP), Link(25e-6, 0.9 * nic, NETWORK_HOP), 8)
     rates = [0.7 * rate for rate in flops]
     return Hardware(
         name, 80e9, rates[0], rates[1], rates[2], 0.5, memory, memory, 0, 3e-6, 0, 0, 0.9, network
@@ -69,6 +76,11 @@ PROFILES = {
     "h100": _cluster("h100", (989e12, 67e12, 67e12), 3.35e12, 450e9, 50e9),
     "a100": _cluster("a100", (312e12, 19.5e12, 19.5e12), 2.039e12, 300e9, 25e9),
 }
+# One core with gloo. Only its proportions count: it is scaled to a step that has been timed.
+_GLOO = Link(2e-4, 1e9, 1e-4)
+CPU_CORE = Hardware(
+    "cpu", 8e9, 5e10, 5e10, 2.5e10, 0.5, 3e10, 8e9, 1 << 20, 1e-5, 3e-6, 1e-4, 0, Network(_GLOO, _GLOO)
+)
 
 
 def calibration_path() -> Path:
@@ -76,7 +88,7 @@ def calibration_path() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwright", "hardware.json")
 
 
-_MAY_BE_ZERO = ("cache_bytes", "op_seconds", "view_seconds", "tensor_seconds", "overlap", "latency")
+_MAY_BE_ZERO = ("cache_bytes", "op_seconds", "view_seconds", "tensor_seconds", "overlap", "latency", "hop")
 
 
 def _number(record: Any, key: str, path: object) -> float:
@@ -88,13 +100,18 @@ def _number(record: Any, key: str, path: object) -> float:
     return value  # pyright: ignore[reportReturnType]
 
 
+def _link(record: Any, usual_hop: float, path: object) -> Link:
+    latency, bandwidth = (_number(record, key, path) for key in ("latency", "bandwidth"))
+    return Link(latency, bandwidth, _number({"hop": min(usual_hop, latency)} | record, "hop", path))
+
+
 def hardware_from(record: dict[str, Any], path: object) -> Hardware:
     numbers = [field.name for field in fields(Hardware) if field.name not in ("name", "network")]
     network = record.get("network")
     ranks = max(1, int(_number(network, "node_ranks", path)))
     links = [
-        Link(*(_number(network.get(name), key, path) for key in Link._fields))  # pyright: ignore
-        for name in ("within_node", "between_nodes")
+        _link(network.get(name), hop, path)  # pyright: ignore[reportOptionalMemberAccess]
+        for name, hop in (("within_node", NVLINK_HOP), ("between_nodes", NETWORK_HOP))
     ]
     values = {key: _number(record, key, path) for key in numbers}
     name = str(record.get("name", path))

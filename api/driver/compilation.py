@@ -20,6 +20,7 @@ from ...passes import progress
 from ...passes.history import PassHistory, Snapshot
 from ...passes.pipeline import Pipeline
 from ...passes.propagate.relayout import underlying
+from ...passes.stages import Schedule
 from ...runtime.comm.communicator import mesh_of
 from ...runtime.tensors.dtensors import layout_of, type_with
 from ...runtime.tensors.parameters import ParameterTracker
@@ -172,6 +173,10 @@ class Compilation:
             for example, tensor in zip(self.examples, self.argument_types)
             if id(example) in choices
         }
+
+    def schedule(self) -> Schedule:
+        """Lower only as far as it takes to settle the schedule."""
+        return self.pipeline.settled(self.func, self._history, self.decisions).schedule
 
     def lower(self) -> HostProgram:
         self.pipeline.lower(self.func, self._history, self.decisions)

@@ -8,7 +8,7 @@ import torch
 
 from ...passes.pipeline import Pipeline
 from ...passes.plan.auto.search import Goal
-from ...passes.stages import StageOptions
+from ...passes.stages import Schedule, StageOptions
 from ...runtime.tensors.dtensors import type_with
 from ...sharding.hardware import PROFILES, Hardware
 from ...versions import triton_problem
@@ -35,7 +35,7 @@ def _memory(settings: Settings) -> float | None:
     return min([settings.memory, *filter(None, limits)] if settings.memory else limits, default=None)
 
 
-def _hardware_at_hand() -> Hardware:
+def hardware_at_hand() -> Hardware:
     if not torch.cuda.is_initialized():
         return PROFILES["h100"]
     device = torch.cuda.get_device_properties(torch.cuda.current_device())
@@ -46,7 +46,7 @@ def _hardware_at_hand() -> Hardware:
 
 
 def _goal(auto: Auto, settings: Settings) -> Goal:
-    hardware = auto.hardware or _hardware_at_hand()
+    hardware = auto.hardware or hardware_at_hand()
     limits = [limit for limit in (auto.memory, _memory(settings)) if limit is not None]
     # Within the other limits, recomputation may yet make it fit.
     must_fit = not limits or (auto.memory is not None and auto.memory < (settings.memory or math.inf))
@@ -65,6 +65,8 @@ def pipeline_for(settings: Settings, device: torch.device) -> Pipeline:
         keep_bytes=_keep_bytes(settings),
         bucket_bytes=_bucket_bytes(settings),
         fuse=wants_kernels and triton_problem() is None,
+        schedule=settings.schedule or Schedule(),
     )
     goal = _goal(settings.auto, settings) if settings.auto else None
-    return Pipeline(options, goal, _memory(settings), must_fit=settings.memory is not None)
+    machine = settings.machine if settings.schedule is None else None
+    return Pipeline(options, goal, _memory(settings), settings.memory is not None, machine)

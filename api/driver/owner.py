@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from ...frontend.capture import Capture
 from ...passes.pipeline import RECIPE
+from ...passes.stages import Schedule
+from ...passes.tuning import Machine
 from ...runtime.comm.communicator import Communicator
 from ...runtime.comm.intents import users_line
 from ...runtime.comm.rank_group import RankGroup
@@ -25,8 +28,11 @@ from ...runtime.tensors.sources import ShardedModel
 from ...runtime.tensors.subclasses import rule_of
 from ...sharding.tensor_type import Layout
 from ..ranks.decisions import Decisions
+from ..ranks.learning import Learner
 from ..settings import Settings
 from .cached_compilation import CachedCompilation
+from .compilation import Compilation, compiling
+from .options import hardware_at_hand
 from .pins import Choice, initial_choices
 from .planning import resolved, with_layouts_by_name
 
@@ -57,7 +63,7 @@ class Owner:
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_chosen": list(self._chosen.values()), "_communicators": {}}
-        return {name: value for name, value in state.items() if name != "model"}
+        return {name: value for name, value in state.items() if name not in ("model", "learner")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _chosen={id(entry[0]): entry for entry in state["_chosen"]})
@@ -70,6 +76,17 @@ class Owner:
     @cached_property
     def model(self) -> ShardedModel:
         return ShardedModel(self.name, self.root, self.communicator(), self)
+
+    @cached_property
+    def learner(self) -> Learner:
+        parameters = self.root.parameters() if self.root is not None else ()
+        elements = sum(p.numel() for p in parameters if not nn.parameter.is_lazy(p))
+        return Learner(lambda: self.rank_group, elements, hardware_at_hand)
+
+    @property
+    def schedule(self) -> Schedule | None:
+        """The schedule that the ranks have learned, if they have."""
+        return self.learner.schedule
 
     @contextmanager
     def on_trial(self) -> Iterator[None]:
@@ -198,7 +215,7 @@ class Owner:
         self, capture: Capture, slots: Sequence[int], choices: Mapping[int, Choice]
     ) -> tuple[CachedCompilation, dict[int, Choice]]:
         """A compilation, and the choices that it settles."""
-        settings = with_layouts_by_name(self.planned, choices, capture)
+        settings = with_layouts_by_name(replace(self.planned, schedule=self.schedule), choices, capture)
         compilation = CachedCompilation(capture, slots, *settings, self.decisions)
         settled = compilation.settled_choices(self.planned, choices)
         return compilation, {key: choice for key, choice in settled.items() if choice != choices[key]}
@@ -227,6 +244,12 @@ class Owner:
             self._offer(_LAYOUTS, (changes, self.decisions.made[RECIPE] if self.planned != before else None))
             if all(self._chosen[key][1] == inferred[key] for key in keys.values()):
                 return compilation
+
+    def best_schedule(self, capture: Capture, slots: Sequence[int], machine: Machine) -> Schedule:
+        """The schedule for a program that has run. This rank finds it alone, with all else settled."""
+        settings = with_layouts_by_name(replace(self.planned, machine=machine), self.choices, capture)
+        with compiling():
+            return Compilation(capture, slots, *settings, Decisions(None, self.decisions.made)).schedule()
 
     def _offer(self, subject: str, item: Any) -> Sequence[Any]:
         if self.device_mesh is not None:

@@ -31,6 +31,7 @@ from ...sharding.sizes import Expr
 from ...sharding.tensor_type import TensorType
 from ..ranks.agreement import PHASES, traffic_of
 from ..ranks.facts import Facts
+from ..ranks.learning import ProgramTimer
 from .cached_compilation import CachedCompilation
 from .compilation import assumed_slots, compiling
 from .derivatives import Derivatives, ProgramCall
@@ -50,6 +51,8 @@ class Program:
         self.capture, self.owner, self.guard = capture, owner, capture.guard
         self._last_gradient_slots, self._outputs = last_gradient_slots, tuple(capture.outputs)
         self._executables: dict[tuple[int, ...], Executable] = {}
+        self._learner = owner.learner
+        self._schedule = owner.schedule
         self._wrappers: dict[object, Callable[[Sizes], Callable[[Tensor], Tensor]]] = {}
         self._assumed = assumed_slots(capture)
         self._inputs: list[int] = []
@@ -94,6 +97,8 @@ class Program:
         return self.executable(last.get(self._outputs, self._assumed) if follows_last else self._assumed)
 
     def executable(self, slots: tuple[int, ...]) -> Executable:
+        if self._schedule is not self._learner.schedule:
+            self._schedule, self._executables = self._learner.schedule, {}
         return self._executables.get(slots) or self._compile(slots)
 
     def _variant(self, slots: tuple[int, ...]) -> Executable:
@@ -137,8 +142,11 @@ class Program:
                 wrap_gradient[index] = partial(_with_origin, wrap, contents.origin) if contents else wrap
             elif example is not None and example.device != rt.device:
                 wrap_gradient[index] = _moving(example.device)
+        timer = ProgramTimer(self._learner, partial(self.owner.best_schedule, self.capture, slots))
         phases = {
-            name: self._phase(compilation, host, namespace[name]) for name in PHASES if name in namespace
+            name: self._phase(compilation, host, namespace[name], timer)
+            for name in PHASES
+            if name in namespace
         }
         if not self._executables:
             self.graph, self.origins = compilation.graph, compilation.origins
@@ -178,7 +186,11 @@ class Program:
         return self._executables[slots]
 
     def _phase(
-        self, compilation: CachedCompilation, host: HostProgram, function: Callable[..., Any]
+        self,
+        compilation: CachedCompilation,
+        host: HostProgram,
+        function: Callable[..., Any],
+        timer: ProgramTimer,
     ) -> Phase:
         owner, target, name = self.owner, self.capture.target, function.__name__
         if owner.device_mesh is None or owner.model.rt.everyone is None:
@@ -199,9 +211,8 @@ class Program:
         inputs = {
             index: a.name for index, a in enumerate(arguments) if a.role == "input" and name == "forward"
         }
-        return Phase(
-            host.source, function, PhaseMeeting(owner.model, target.path, traffic, parameters, change), inputs
-        )
+        meeting = PhaseMeeting(owner.model, target.path, traffic, parameters, change, timer)
+        return Phase(host.source, function, meeting, inputs)
 
     def _concrete(self, tensor: TensorType, symbols: tuple[str, ...], sizes: Sizes) -> TensorType:
         rt = self.owner.communicator()

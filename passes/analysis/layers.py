@@ -5,7 +5,7 @@ holds them, plays no part.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -87,6 +87,20 @@ class Layers:
             if position in sources or not reached.isdisjoint(op.operands):
                 reached.update(op.results)
         return any(not reached.isdisjoint(self._ops[position].operands) for position in self._heavy[second])
+
+
+def layer_bytes(sizes: Mapping[str, int]) -> int:
+    """The size of a layer, from the parameters' names and sizes alone, or 0 if there are no layers.
+
+    They are the equal sibling modules that hold the most between them.
+    """
+    contents: dict[str, list[tuple[str, int]]] = defaultdict(list)
+    for name, count in sizes.items():
+        for end in (index for index, letter in enumerate(name) if letter == "."):
+            contents[name[:end]].append((name[end:], count))
+    twins = Counter((path.rpartition(".")[0], frozenset(held)) for path, held in contents.items() if held[1:])
+    found = [(sum(size for _, size in held), count) for (_, held), count in twins.items() if count > 1]
+    return max(found, key=lambda item: (item[0] * item[1], -item[0]), default=(0, 0))[0]
 
 
 def _equal_layers(func: FuncOp, layers: Layers) -> list[list[str]]:

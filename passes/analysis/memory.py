@@ -19,7 +19,7 @@ from ...dialects.primitives import (
     Grad,
     Wait,
 )
-from ...sharding.costs import format_bytes
+from ...sharding.costs import format_bytes, trades_terms
 from .footprint import Footprint, footprints
 
 KINDS = ("parameters", "gradients", "optimizer state", "activations", "communication")
@@ -149,8 +149,10 @@ class _Liveness:
                 staged += whole - piece if primitive.kind == "reduce_scatter" else whole
             elif not is_copied and index in in_place:
                 self.of[op.results[index]].bytes, self.of[op.results[index]] = 0, read[index]
-        if primitive.kind == "all_reduce" and ways == 2:
-            self._receive(primitive.axes[0], sum(item.bytes for item in footprint.operands), op.results[0])
+        kinds = [source.placement(primitive.axes[0]).kind for source in primitive.source]
+        count = sum(item.bytes for item in footprint.operands)
+        if primitive.kind == "all_reduce" and trades_terms(ways, kinds, count):
+            self._receive(primitive.axes[0], count, op.results[0])
         held = [*read, self.hold(staged, COMMUNICATION, position, position, op.results[0])]
         self.in_flight[op.results[0]] = held
         for value in op.results if primitive.gathers_parameters else ():

@@ -1,6 +1,8 @@
 """How long a step takes: ops run in order on one stream, beside a queue for each kind of link."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from xdsl.ir import Operation
@@ -27,12 +29,16 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
-    """A predicted step. `ends` has the time at which the compute stream leaves each op of the block."""
+    """A predicted step. `ends` has the time at which the compute stream leaves each op of the block.
+
+    With `least_seconds`, the compute or the busiest link would never wait.
+    """
 
     spans: list[Span]
     ends: list[float]
     seconds: float
     compute_seconds: float
+    least_seconds: float
 
 
 def arithmetic_seconds(
@@ -53,24 +59,34 @@ def kernel_seconds(arithmetic: float, traffic: float, hardware: Hardware) -> flo
     return hardware.op_seconds + max(arithmetic, hardware.traffic_seconds(traffic))
 
 
-def timeline_of(func: FuncOp, hardware: Hardware) -> Timeline:
-    """The timeline of a lowered function's forward and backward, on the first rank."""
-    costs, mesh = func.info.costs, func.mesh
-    links = {axis: hardware.network.link(mesh, axis) for axis in mesh.axes}
+def timeline_of(func: FuncOp, hardware: Hardware, bandwidths: Mapping[str, float] | None = None) -> Timeline:
+    """The timeline of a lowered function's forward and backward, on the first rank.
+
+    `bandwidths` are those that were measured along some axes, and stand in for the hardware's.
+    """
+    costs, mesh, network = func.info.costs, func.mesh, hardware.network
+
+    @cache
+    def link_of(axis: str, kind: str) -> Link:
+        link = network.link(mesh, axis, kind)
+        return link._replace(bandwidth=(bandwidths or {}).get(axis, link.bandwidth))
+
     spans: list[Span] = []
     ends: list[float] = []
-    free: dict[Link, float] = {}
+    # By whether it crosses nodes, the time from which a link is free, and how long it has been in use.
+    free, sending = {False: 0.0, True: 0.0}, {False: 0.0, True: 0.0}
     arrivals: dict[Value, float] = {}
     known: dict[tuple[Primitive | None, Footprint], float] = {}
     now = busy = len(func.block.args) * hardware.tensor_seconds
     for op, primitive, footprint in footprints(func):
         if isinstance(primitive, Collective):
-            axis = min(primitive.axes, key=lambda name: links[name].bandwidth)
-            link = links[axis]
+            axis = min((link_of(name, primitive.kind).bandwidth, name) for name in primitive.axes)[1]
+            link, wire = link_of(axis, primitive.kind), network.crosses_nodes(mesh, axis)
             duration = link.latency + bytes_sent(primitive, costs) / link.bandwidth
             now += len(op.operands) * hardware.tensor_seconds
-            start = max(now, free.get(link, 0.0))
-            free[link] = arrivals[op.results[0]] = start + duration
+            start = max(now, free[wire])
+            free[wire] = arrivals[op.results[0]] = start + duration
+            sending[wire] += duration
             spans.append(Span(op, axis, start, start + duration))
             now = now + duration * (1 - hardware.overlap) if primitive.start else start + duration
         elif isinstance(primitive, Wait):
@@ -87,4 +103,5 @@ def timeline_of(func: FuncOp, hardware: Hardware) -> Timeline:
                 spans.append(Span(op, "", now, now + seconds))
             now, busy = now + seconds, busy + seconds
         ends.append(now)
-    return Timeline(spans, ends, now, busy)
+    least = max(busy + (1 - hardware.overlap) * sum(sending.values()), *sending.values())
+    return Timeline(spans, ends, now, busy, least)

@@ -6,7 +6,8 @@ Ranks that compiled for different batch sizes therefore still meet in the same c
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from itertools import accumulate
+from typing import TypeAlias, TypeVar
 
 from ...dialects.analysis.purposes import gradient_tail
 from ...dialects.builder import Rewriter
@@ -14,6 +15,7 @@ from ...dialects.func import FuncOp
 from ...dialects.ops import Op, collective_of, producer, type_of, types_of
 from ...dialects.primitives import Collective, Grad
 from ...dialects.primitives.collectives import ACTIVATION
+from ..analysis.layers import layer_bytes
 from ..analysis.traffic import held_bytes, is_parameter_gather
 from ..func_pass import FuncPass
 
@@ -22,6 +24,8 @@ DEFAULT_BUCKET_BYTES = 16 << 20
 SMALL_BYTES = 64 << 10
 
 _Item = TypeVar("_Item")
+# The ops that fetch one parameter or deliver one gradient, in order.
+Chain: TypeAlias = Sequence[Op]
 
 
 def _filled(items: Iterable[_Item], size: Callable[[_Item], int], limit: int) -> list[list[_Item]]:
@@ -36,13 +40,30 @@ def _filled(items: Iterable[_Item], size: Callable[[_Item], int], limit: int) ->
     return buckets
 
 
-def _buckets(items: Sequence[_Item], size: Callable[[_Item], int], limit: int) -> list[list[_Item]]:
-    """The buckets, in the order in which they fill. Tiny items keep together, to share a message."""
-    sizes = list(map(size, items))
-    tiny = limit * SMALL_BYTES // DEFAULT_BUCKET_BYTES if sum(sizes) > limit else 0
-    sides = ([i for i, count in enumerate(sizes) if (count < tiny) == side] for side in (False, True))
-    buckets = [bucket for side in sides for bucket in _filled(side, sizes.__getitem__, limit)]
-    return [[items[index] for index in bucket] for bucket in sorted(buckets, key=max)]
+def _buckets(sizes: Sequence[int], limit: int, first: float = 1, last: float = 1) -> list[list[int]]:
+    """The indices in each bucket, in the order in which they fill. Tiny items keep together.
+
+    The `first` and the `last` bucket, which no compute hides, take only these shares of the limit.
+    """
+    tiny = min(limit, DEFAULT_BUCKET_BYTES) * SMALL_BYTES // DEFAULT_BUCKET_BYTES if sum(sizes) > limit else 0
+    large, small = ([i for i, count in enumerate(sizes) if (count < tiny) == side] for side in (False, True))
+    edges: list[list[int]] = []
+    for share, step in ((first, 1), (last, -1)):
+        if share < 1 and large and sum(sizes) > 2 * limit:
+            edges.append(_filled(large[::step], sizes.__getitem__, int(share * limit))[0][::step])
+            large = [index for index in large if index not in edges[-1]]
+    filled = [bucket for side in (large, small) for bucket in _filled(side, sizes.__getitem__, limit)]
+    return sorted([*edges, *filled], key=max)
+
+
+def _only_for(ops: Sequence[Op], ends: set[Op]) -> set[Op]:
+    """The ops that compute nothing but what `ends` read."""
+    found = set(ends)
+    for op in reversed(ops):
+        is_pure = not (op.primitive.has_effect or op.primitive.communicates or op.primitive.bound_symbols)
+        if is_pure and all(use.operation in found for value in op.results for use in value.uses):
+            found.add(op)
+    return found
 
 
 def _kind(op: Op) -> object:
@@ -51,7 +72,7 @@ def _kind(op: Op) -> object:
     return (collective.kind, collective.axes) if collective else op
 
 
-def _rounds(chains: Sequence[Sequence[Op]]) -> list[list[Op]]:
+def _rounds(chains: Sequence[Chain]) -> list[list[Op]]:
     """The steps of several chains, with those merged that are equally far from their chain's end."""
     merged: dict[tuple[int, object], list[Op]] = {}
     for distance in range(max(map(len, chains)), 0, -1):
@@ -68,9 +89,9 @@ def _gradient_sinks(func: FuncOp) -> list[Op]:
 
 
 class _Bucketer(Rewriter):
-    def __init__(self, func: FuncOp, limit: int) -> None:
+    def __init__(self, func: FuncOp, options: "BucketPass") -> None:
         super().__init__(func)
-        self.limit, self.costs = limit, func.info.costs
+        self.options, self.costs = options, func.info.costs
         self.done: set[Op] = set()
 
     def size(self, op: Op) -> int:
@@ -111,17 +132,37 @@ class _Bucketer(Rewriter):
                 chains[op] = chain
         return list(chains.values())
 
-    def run_phase(self, ops: Sequence[Op], tails: Sequence[Sequence[Op]]) -> None:
-        def chain_size(chain: Sequence[Op]) -> int:
-            return max(map(self.size, chain))
+    def chain_size(self, chain: Chain) -> int:
+        return max(map(self.size, chain))
 
-        gathers = _buckets(self.gather_chains(ops), chain_size, self.limit)
-        gradients = _buckets(tails, chain_size, self.limit)
+    def limit(self, chains: Sequence[Chain]) -> int:
+        options = self.options
+        steps = [(collective_of(op), chain) for chain in chains for op in chain] if options.layers else []
+        layer = layer_bytes({step.of[0]: self.chain_size(chain) for step, chain in steps if step and step.of})
+        layers = int(options.layers * layer)
+        return max(options.bucket_bytes, min(layers, options.most_bytes or layers))
+
+    def buckets(self, chains: Sequence[Chain], limit: int, **shares: float) -> list[list[Chain]]:
+        sizes = [*map(self.chain_size, chains)]
+        return [[chains[index] for index in bucket] for bucket in _buckets(sizes, limit, **shares)]
+
+    def split_late(self, tails: Sequence[Chain]) -> tuple[list[Chain], list[Chain]]:
+        """The gradients in their order, and then those before the last that are put off until after it."""
+        totals = accumulate(map(self.chain_size, tails[-2::-1])) if self.options.late_bytes else []
+        early = len(tails) - 1 - sum(total <= self.options.late_bytes for total in totals)
+        return [*tails[:early], *tails[-1:]], [*tails[early:-1]]
+
+    def run_phase(self, ops: Sequence[Op], tails: Sequence[Chain], first: float) -> None:
+        chains, (early, late) = self.gather_chains(ops), self.split_late(tails)
+        gathers, limit = self.buckets(chains, self.limit(chains), first=first), self.limit(tails)
+        gradients = self.buckets(early, limit, last=self.options.edge) + self.buckets(late, limit)
         gather_bucket = {op: bucket for bucket in gathers for chain in bucket for op in chain}
         in_tail = {op for tail in tails for op in tail}
         small = [op for op in ops if op not in gather_bucket and op not in in_tail and self._is_small(op)]
+        # These are made when their bucket asks for them.
+        put_off = _only_for(ops, {op for tail in late for op in tail}) if late else set()
         for op in ops:
-            if op in self.done or op in in_tail:
+            if op in self.done or op in in_tail or op in put_off:
                 continue
             if op in gather_bucket:
                 self._merge_chains(gather_bucket[op])
@@ -135,7 +176,7 @@ class _Bucketer(Rewriter):
         for bucket in gradients:
             self._merge_chains(bucket)
 
-    def _merge_chains(self, chains: Sequence[Sequence[Op]]) -> None:
+    def _merge_chains(self, chains: Sequence[Chain]) -> None:
         for ops in _rounds(chains):
             if fresh := [op for op in dict.fromkeys(ops) if op not in self.done]:
                 self.merge(fresh)
@@ -145,17 +186,25 @@ class _Bucketer(Rewriter):
 
     def _is_small(self, op: Op) -> bool:
         collective = collective_of(op)
-        return (
-            collective is not None and not collective.start and self.size(op) < min(SMALL_BYTES, self.limit)
-        )
+        limit = min(SMALL_BYTES, self.options.bucket_bytes)
+        return collective is not None and not collective.start and self.size(op) < limit
 
 
 @dataclass(frozen=True)
 class BucketPass(FuncPass):
-    """Merges collectives, up to `bucket_bytes` of whole parameters or gradients. With 0, nothing merges."""
+    """Merges collectives, up to `bucket_bytes` of whole parameters or gradients. With 0, nothing merges.
+
+    A bucket may also hold `layers` of the model's layers, up to `most_bytes`. The first gather and the last
+    reduction take the share `edge` of a bucket. The last gradient is often a large table's: `late_bytes` of
+    the weights' gradients before it are computed after it, while it travels.
+    """
 
     name = "sw-bucket"
     bucket_bytes: int = DEFAULT_BUCKET_BYTES
+    layers: int | float = 0
+    most_bytes: int | None = None
+    edge: int | float = 1
+    late_bytes: int = 0
 
     def run(self, func: FuncOp) -> None:
         if not any(map(collective_of, func.ops())):
@@ -164,7 +213,7 @@ class BucketPass(FuncPass):
         count = len(func.phases()[0])
         backward = set(ops[count + 1 :])
         tails = [[op for op in gradient_tail(sink) if op in backward] for sink in _gradient_sinks(func)]
-        bucketer = _Bucketer(func, self.bucket_bytes)
-        bucketer.run_phase(ops[: count + 1], [])
-        bucketer.run_phase(ops[count + 1 :], tails)
+        bucketer = _Bucketer(func, self)
+        bucketer.run_phase(ops[: count + 1], [], first=self.edge)
+        bucketer.run_phase(ops[count + 1 :], tails, first=1)
         bucketer.finish()

@@ -5,11 +5,14 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from xdsl.ir import Operation
+
 from ...dialects.analysis.purposes import delivered_gradients, relayed
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
-from ...dialects.ops import Op, Value, collective_of, primitive_of, producer, types_of
+from ...dialects.ops import Op, Value, collective_of, primitive_of, producer, type_of, types_of
 from ...dialects.primitives import Average, Collective, Grad, Wait
+from ...sharding.dtypes import DTYPES
 from ..analysis.traffic import is_parameter_gather
 from ..func_pass import FuncPass
 
@@ -95,10 +98,28 @@ def _is_averaged(op: Op) -> bool:
     return isinstance(primitive, Average)
 
 
+def _narrows(op: Operation) -> bool:
+    """Whether it is a step, other than the last and a cast to a wider type, on a gradient's way."""
+    if isinstance(op, Op) and op.primitive.is_cast:
+        before, after = (DTYPES[type_of(values[0]).dtype].bytes for values in (op.operands, op.results))
+        return after < before
+    return not (isinstance(op, Op) and isinstance(op.primitive, Grad))
+
+
+def _may_linger(op: Op) -> bool:
+    """Whether a later step of gradients' way, such as HSDP's all-reduce, holds no more than they will."""
+    users = [use.operation for value in op.results for use in value.uses]
+    return op.primitive.name == "all_reduce" and not any(map(_narrows, users))
+
+
 class _Scheduler(Rewriter):
-    def __init__(self, func: FuncOp, prefetch: int) -> None:
+    def __init__(self, func: FuncOp, prefetch: int, reductions: int) -> None:
         super().__init__(func)
-        self.prefetch = prefetch
+        self.prefetch, self.reductions = prefetch, reductions
+        # The steps of gradients' ways that wait for a collective, each with the number of its bucket.
+        self.held: dict[Op, int] = {}
+        # The collectives that are not waited for until the phase ends.
+        self.lingering: set[Op] = set()
         self.in_flight: dict[Op, Sequence[Value]] = {}
         self.done: set[Op] = set()
         self.gathers: deque[Op] = deque()
@@ -118,18 +139,22 @@ class _Scheduler(Rewriter):
             self.previous = dict(zip(order[1:], order))
         ops = _hoisted(ops, {op for op in blocking if not self._reads_parameters(op, gathers)})
         self._prefetch()
-        held: list[Op] = []
+        buckets = 0
         for op in _overlapped(ops, blocking) if is_backward else ops:
-            if op in deliveries and any(v.owner in self.in_flight or v.owner in held for v in op.operands):
-                held.append(op)
+            if op in deliveries and any(
+                v.owner in self.in_flight or v.owner in self.held for v in op.operands
+            ):
+                self.held[op] = buckets
                 continue
             if op in deliveries and collective_of(op):
-                # One bucket of whole gradients is in flight at a time, which bounds their memory.
-                held = self._advance(held)
+                # Only a few buckets of whole gradients are in flight at a time, which bounds their memory.
+                buckets += 1
+                self._advance(buckets - self.reductions)
             self.place(op)
             if op in self.previous:
                 self._prefetch()
-        for op in held:
+        # All that is left starts before anything else is waited for.
+        for op in sorted(self.held, key=lambda op: not collective_of(op)):
             self.place(op)
         for op in list(self.in_flight):
             self.wait(op)
@@ -138,12 +163,16 @@ class _Scheduler(Rewriter):
         """Whether starting it early would hold a whole parameter for long."""
         return any(not isinstance(value.owner, Op) or value.owner in gathers for value in op.operands)
 
-    def _advance(self, held: list[Op]) -> list[Op]:
-        """Start all that the gradients in flight still need, and return what must wait for that."""
-        last = max((index for index, op in enumerate(held) if collective_of(op)), default=len(held))
-        for op in held[: last + 1]:
-            self.place(op)
-        return held[last + 1 :]
+    def _advance(self, last: int) -> None:
+        """Take the gradients of the buckets up to number `last` through the collectives that they are in."""
+        unfinished = set(self.lingering)
+        for op in [op for op, bucket in self.held.items() if bucket <= last]:
+            if not any(value.owner in unfinished or value.owner in self.held for value in op.operands):
+                del self.held[op]
+                self.place(op)
+                if collective_of(op):
+                    unfinished.add(op)
+                    self.lingering.update([op] if _may_linger(op) else [])
 
     def _prefetch(self) -> None:
         while self.gathers and len(self.prefetched) < self.prefetch:
@@ -202,10 +231,15 @@ class _Scheduler(Rewriter):
 
 @dataclass(frozen=True)
 class SchedulePass(FuncPass):
-    """Starts collectives early and waits late. `prefetch` buckets of parameters are fetched ahead of use."""
+    """Starts collectives early and waits late.
+
+    `prefetch` buckets of parameters are fetched ahead of use, and `reductions` buckets of gradients travel
+    at a time. An all-reduce that follows their reduce-scatter runs until backward ends.
+    """
 
     name = "sw-schedule"
     prefetch: int = 1
+    reductions: int = 1
 
     def run(self, func: FuncOp) -> None:
         scheduled = any(tensor.pending for op in func.ops() for tensor in types_of(op.results))
@@ -213,7 +247,7 @@ class SchedulePass(FuncPass):
             return
         ops = self.unfused_ops(func)
         count = len(func.phases()[0])
-        scheduler = _Scheduler(func, self.prefetch)
+        scheduler = _Scheduler(func, self.prefetch, self.reductions)
         scheduler.run_phase(ops[:count], is_backward=False)
         for marker in ops[count : count + 1]:
             scheduler.copy(marker)

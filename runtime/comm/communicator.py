@@ -21,6 +21,7 @@ from .native_collectives import NativeCollectives
 from .process_groups import apply_timeout, device_group, device_of, rendezvous_on, timeout_for
 from .rendezvous import Rendezvous
 from .sections import SECTIONS
+from .stopwatch import Stopwatch
 from .torch_transport import BatchedTransport, GlooTransport
 
 _SEED_STEP = 0x2545F4914F6CDD1D
@@ -74,6 +75,8 @@ class Communicator:
         # Where all ranks meet, and where those that share this rank's batch do. Either may have no others.
         self.everyone: Rendezvous | None = None
         self.peers: Rendezvous | None = None
+        # It times the running phase, in a model's first steps.
+        self.stopwatch: Stopwatch | None = None
 
     @staticmethod
     def alone(device: torch.device) -> "Communicator":
@@ -162,7 +165,11 @@ class Communicator:
                 results = self._start(kind, axis, tensors, details, tag, *more).wait()
             return Handle(lambda: results)
         if self.syncing or all(tensor is not None for tensor in tensors):
-            return Handle(getattr(self.collectives[axis], kind)(tensors, details, tag, *more))
+            along, stopwatch = self.collectives[axis], self.stopwatch
+            if stopwatch is None:
+                return Handle(getattr(along, kind)(tensors, details, tag, *more))
+            start, finish = stopwatch.now(), getattr(along, kind)(tensors, details, tag, *more)
+            return Handle(stopwatch.timed(finish, start, kind, axis, along.size, tensors))
         present = [index for index, tensor in enumerate(tensors) if tensor is not None]
         chosen = [[items[index] for index in present] for items in (tensors, details)]
         finish = getattr(self.collectives[axis], kind)(*chosen, tag, *[()] * len(more)) if present else list

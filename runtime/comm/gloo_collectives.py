@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ...sharding.costs import trades_terms
 from ..allocation import Scratch
 from .backend_collectives import BackendCollectives, in_order
 from .collectives import (
@@ -21,7 +22,7 @@ _ALIGN = 64
 
 
 class GlooCollectives(BackendCollectives):
-    """Messages between pairs of ranks, and gloo's own all-reduce where there are more than two."""
+    """Messages between pairs of ranks, and gloo's own all-reduce where that is better."""
 
     def __init__(self, transport: TorchTransport) -> None:
         super().__init__(transport)
@@ -32,7 +33,7 @@ class GlooCollectives(BackendCollectives):
     ) -> Finish:
         if self.size > 2 and could_drop_nan(tensors, reductions):
             return super().all_reduce(tensors, reductions, tag, spent)
-        if self.size > 2:
+        if not trades_terms(self.size, reductions, sum(tensor.nbytes for tensor in tensors)):
             return self.native_all_reduce(tensors, reductions, spent, OWN_MESSAGE_BYTES)
         # Two ranks trade their terms in one round, and each adds them up.
         plan = message_plan([(t.numel(), t.dtype) for t in tensors], OWN_MESSAGE_BYTES, reductions)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -49,6 +49,15 @@ class Traffic(NamedTuple):
     is_backward: bool
 
 
+class Timekeeper(Protocol):
+    """Runs the phases of one program while ranks are in step, and learns from their times."""
+
+    def run(self, phase: Callable[[Any], Any], rt: Any, is_backward: bool) -> Any: ...
+
+    def on_backward_of_all(self) -> None:
+        """All ranks have met for the same backward, and all make this call."""
+
+
 class PhaseMeeting:
     """Starts a phase of the module at `path`. `parameters` are the step's, by their names in its program."""
 
@@ -59,9 +68,10 @@ class PhaseMeeting:
         traffic: Traffic,
         parameters: Mapping[str, Tensor | None],
         change: Callable[[], str],
+        timekeeper: Timekeeper,
     ) -> None:
         self.model, self.traffic, self._path = model, traffic, path
-        self._parameters, self._change = parameters, change
+        self._parameters, self._change, self._timekeeper = parameters, change, timekeeper
         self._has_run = False
 
     def source(self, name: str) -> Named | None:
@@ -115,15 +125,20 @@ class PhaseMeeting:
                 request = RunPhase(traffic.signature, True, held_back)
                 more["concerns_all"] = model.awaits_backward and not traffic.is_backward
                 peers.agree(Intent(activity, request, (traffic.graph, sizes), **more), everyone)
+                if traffic.is_backward and peers is everyone:
+                    self._timekeeper.on_backward_of_all()
             self._has_run = True
-            return run(rt)
+            return self._timekeeper.run(run, rt, traffic.is_backward)
         model.enter_backward()
         is_all = everyone.scope is None
         request = RunPhase(traffic.signature, is_all, held_back)
         is_unanimous = everyone.meet(everyone.intent(usual, request, (traffic.graph, sizes), **more), peers)
         self._has_run = True
         if is_unanimous:
-            return run(rt)
+            # Whether gradients travel is in the signature, so the ranks agree on it.
+            if traffic.dtypes:
+                self._timekeeper.on_backward_of_all()
+            return self._timekeeper.run(run, rt, traffic.is_backward)
         with everyone.together(Scope(usual, peers)):
             return run(_StepwiseCommunicator(self, rt, fates() if fates else {}))
 

@@ -7,7 +7,6 @@ from ....dialects.func import FuncOp
 from ....errors import ShardingError
 from ....sharding.hardware import find_hardware
 from ...func_pass import FuncPass
-from ...lower.bucket import DEFAULT_BUCKET_BYTES
 from ...lower.regather import DEFAULT_KEEP_BYTES
 from ...propagate.relayout import require_plannable
 from ...stages import StageOptions, in_turn
@@ -40,8 +39,6 @@ class AutoPass(FuncPass):
             hardware = find_hardware(self.hardware)
             memory = hardware.memory_bytes if self.memory is None else self.memory
             goal = Goal(tuple(axes), self.data, self.batch == "local", memory, hardware)
-            recipe = search(
-                func, goal, StageOptions(keep_bytes=DEFAULT_KEEP_BYTES, bucket_bytes=DEFAULT_BUCKET_BYTES)
-            )
+            recipe = search(func, goal, StageOptions(keep_bytes=DEFAULT_KEEP_BYTES))
             for step in in_turn([choice.as_pass() for choice in recipe.axes], func):
                 step.run(func)

@@ -72,7 +72,7 @@ class Recipe:
 
     axes: Candidate
     keep_bytes: int
-    bucket_bytes: int
+    bucket_bytes: int | None
     seconds: float
     peak_bytes: int
 

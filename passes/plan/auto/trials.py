@@ -15,6 +15,7 @@ from ....sharding.hardware import Hardware
 from ...analysis.memory import largest_tensor, memory_of
 from ...analysis.timing import timeline_of
 from ...func_pass import FuncPass
+from ...lower.bucket import DEFAULT_BUCKET_BYTES
 from ...lower.regather import DEFAULT_KEEP_BYTES
 from ...stages import StageOptions
 from ...trials import largest_keep, lowering_trials, trial
@@ -27,12 +28,12 @@ class Outcome(NamedTuple):
     seconds: float
     peak: int
     keep_bytes: int
-    bucket_bytes: int
+    bucket_bytes: int | None
     # What the peak consists of.
     account: str = ""
 
 
-Measure: TypeAlias = Callable[[int, int], Outcome]
+Measure: TypeAlias = Callable[[int, int | None], Outcome]
 
 
 class Trials:
@@ -42,7 +43,7 @@ class Trials:
         self.func, self.options, self.hardware = func, options, hardware
         self.size = len(func.block.ops)
         self._planned: dict[Steps, tuple[ProgramInfo, Block]] = {(): (func.info, func.block)}
-        self._outcomes: dict[Hashable, dict[tuple[int, int], Outcome]] = {}
+        self._outcomes: dict[Hashable, dict[tuple[int, int | None], Outcome]] = {}
 
     @contextmanager
     def _applied(self, steps: Steps) -> Iterator[None]:
@@ -80,7 +81,7 @@ class Trials:
             known = self._outcomes.setdefault(program, {})
             with lowering_trials(func, self.options, "propagate") as lower:
 
-                def measure(keep_bytes: int, bucket_bytes: int) -> Outcome:
+                def measure(keep_bytes: int, bucket_bytes: int | None) -> Outcome:
                     if (keep_bytes, bucket_bytes) not in known:
                         lower(keep_bytes, bucket_bytes)
                         memory, seconds = memory_of(func), timeline_of(func, self.hardware).seconds
@@ -93,25 +94,20 @@ class Trials:
 
     def outcome(self, steps: Steps, keep_bytes: int) -> Outcome:
         with self._measuring(steps) as measure:
-            return measure(keep_bytes, self.options.bucket_limit)
+            return measure(keep_bytes, self.options.bucket_bytes)
 
     def best(self, steps: Steps, memory: float, to_beat: float) -> Outcome:
         """The fastest lowering within `memory`, or else the smallest. Sizes that were asked for stay."""
-        usual, keep_bytes, shrink = (
-            self.options.bucket_limit,
-            self.options.keep_bytes,
-            self.options.bucket_bytes is None,
-        )
+        usual, keep_bytes = self.options.bucket_bytes, self.options.keep_bytes
         with self._measuring(steps) as measure:
             seen = [measure(sys.maxsize if keep_bytes is None else keep_bytes, usual)]
             if seen[0].peak <= memory or seen[0].seconds >= to_beat:
                 return seen[0]
             # Smaller buckets hold less in flight, and pay more latency.
-            for bucket_bytes in dict.fromkeys(
-                (usual, min(usual, seen[0].peak // 64), 0) if shrink else (usual,)
-            ):
+            smaller = min(DEFAULT_BUCKET_BYTES, seen[0].peak // 64), 0
+            for bucket_bytes in dict.fromkeys((usual, *smaller) if usual is None else (usual,)):
 
-                def peak_with(keep: int, bucket_bytes: int = bucket_bytes) -> int:
+                def peak_with(keep: int, bucket_bytes: int | None = bucket_bytes) -> int:
                     seen.append(measure(keep, bucket_bytes))
                     return seen[-1].peak
 
