@@ -83,16 +83,13 @@ def _precision(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
 def _bucket(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
     schedule, scale = options.schedule, options.schedule.bucket_scale
     yield RegatherPass(schedule.keep_bytes if options.keep_bytes is None else options.keep_bytes)
+    if schedule.halved_bytes:
+        yield InterleavePass(schedule.halved_bytes)
     if options.bucket_bytes is None:
         least = int(scale * DEFAULT_BUCKET_BYTES)
         yield BucketPass(least, scale, options.most_bucket_bytes, EDGE, schedule.late_bytes)
     else:
         yield BucketPass(options.bucket_bytes, late_bytes=schedule.late_bytes)
-
-
-def _interleave(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
-    if options.schedule.halved_bytes:
-        yield InterleavePass(options.schedule.halved_bytes)
 
 
 # Each stage's passes, given the function as the stage before has left it. One with none is left out.
@@ -105,7 +102,6 @@ STAGES: dict[str, Callable[[StageOptions, FuncOp], Sequence[FuncPass]]] = {
     "partition": lambda options, func: [PartitionPass(), RecoverGroupsPass()],
     "precision": lambda options, func: [*_precision(options, func)],
     "recompute": lambda options, func: [options.recompute] if options.recompute else [],
-    "interleave": lambda options, func: [*_interleave(options, func)],
     "bucket": lambda options, func: [*_bucket(options, func)],
     "schedule": lambda options, func: [SchedulePass(options.schedule.prefetch, options.schedule.reductions)],
     "fuse": lambda options, func: [FusePass()] if options.fuse else [],

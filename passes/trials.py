@@ -34,7 +34,7 @@ def lowering_trials(
 
     @cache
     def before_buckets() -> tuple[ProgramInfo, Block]:
-        Runner().run(func, options, first, "interleave")
+        Runner().run(func, options, first, "recompute")
         return func.info, func.block
 
     def lower(keep_bytes: int, bucket_bytes: int | None) -> None:

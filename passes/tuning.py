@@ -81,19 +81,16 @@ def _rescaled(schedule: Schedule, factor: float) -> Schedule:
 class _Tuner:
     def __init__(self, func: FuncOp, options: StageOptions, machine: Machine) -> None:
         self.func, self.options, self.bandwidths = func, options, machine.bandwidths
+        Runner().run(func, options, "recompute", "recompute")
         self.hardware, self.block = machine.hardware, func.block
         self.parameters, self.gradients = _sizes(func, PARAMETER), _sizes(func, GRADIENT)
         self.blocking = max(blocking_bytes(func).values(), default=0)
-        self._halved: dict[int, Block] = {}
         self.lowered = cache(self._lowered)
         self.predicted = cache(self._predicted)
 
     def _lowered(self, schedule: Schedule, fuse: bool) -> Block:
         func, options = self.func, replace(self.options, schedule=schedule, fuse=fuse)
-        func.replace_body(self._halved.get(schedule.halved_bytes, self.block))
-        if schedule.halved_bytes not in self._halved:
-            Runner().run(func, options, "recompute", "interleave")
-            self._halved[schedule.halved_bytes] = func.block
+        func.replace_body(self.block)
         Runner().run(func, options, "bucket")
         return func.block
 
@@ -105,13 +102,13 @@ class _Tuner:
 
     def scaled(self, fuse: bool, compute_seconds: float) -> Hardware:
         """The hardware on which the usual schedule computes for this long."""
-        timeline = self.predicted(Schedule(), fuse, self.hardware).timeline
+        timeline = self.predicted(self.options.schedule, fuse, self.hardware).timeline
         return self.hardware.slowed(compute_seconds / timeline.compute_seconds)
 
     def like_fsdp2(self) -> Schedule:
         """A schedule that holds what FSDP2 does: a layer in use, the next, and a buffer for a copy."""
         if not (layer := layer_bytes(self.parameters)):
-            return Schedule()
+            return self.options.schedule
         scale = min(1, max(SMALLEST_SCALE, layer / DEFAULT_BUCKET_BYTES))
         return Schedule(scale, keep_bytes=layer, prefetch=2)
 
@@ -151,7 +148,7 @@ class _Tuner:
         return schedule
 
     def run(self, compute_seconds: float | None, memory: float | None, to_beat: float) -> Schedule:
-        usual, fuse, hardware = Schedule(), self.options.fuse, self.hardware
+        usual, fuse, hardware = self.options.schedule, self.options.fuse, self.hardware
         if compute_seconds is None:
             # Fusing takes long, so the search goes without, on hardware that is faster by as much.
             rough = self.predicted(usual, False, hardware)
@@ -176,12 +173,12 @@ class _Tuner:
 def tuned_schedule(
     func: FuncOp, options: StageOptions, machine: Machine, memory: float | None, to_beat: float = float("inf")
 ) -> Schedule:
-    """The fastest schedule that was found, if it is clearly faster than the usual one.
+    """The fastest schedule that was found, if it is clearly faster than the usual one in `options`.
 
     Its peak is within `memory` or the usual one's. With None, it holds about as much as FSDP2 would.
     There is no search if no schedule can take less than `to_beat` seconds.
     """
     if func.phases()[1] is None or not any(map(collective_of, func.ops())):
-        return Schedule()
+        return options.schedule
     with trial(func):
         return _Tuner(func, options, machine).run(machine.compute_seconds, memory, to_beat)

@@ -5,6 +5,7 @@ conclusion. If the links matter, the slowest rank searches for a schedule, and t
 """
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -27,29 +28,31 @@ MOST_SEARCHES = 3
 LEAST_ELEMENTS = 1 << 18
 # They search again if a link's speed beside the compute has changed by this factor.
 CHANGE = 2
-# A rank whose thread has its core for less of the time is crowded out, and its times mean nothing.
-LEAST_RUNNING = 0.7
-# A link that leaves the processor idle for less of a wait is the processor: a loopback hides nothing.
-LEAST_IDLE = 0.75
+# A link that costs the processor more is the processor, as a loopback is, or the ranks have no cores of
+# their own. Then there is nothing to hide.
+LEAST_OVERLAP = 0.6
 
 
 def _both(forward: PhaseTimes, backward: PhaseTimes) -> PhaseTimes:
-    sides = forward.bandwidths, backward.bandwidths
-    bandwidths = {axis: max(side.get(axis, 0) for side in sides) for side in sides for axis in side}
-    return PhaseTimes(*(a + b for a, b in zip(forward[:-1], backward[:-1])), bandwidths)  # pyright: ignore
+    sent, speeds = Counter(forward.sent), Counter(forward.bandwidths) | Counter(backward.bandwidths)
+    sent.update(backward.sent)
+    times = [first + second for first, second in zip(forward[:3], backward[:3])]
+    return PhaseTimes(times[0], times[1], times[2], dict(sent), dict(speeds))
 
 
 class Finding(NamedTuple):
     """What the ranks conclude: the slowest of them, its compute, the `overlap` and the links' speed."""
 
     slowest: int
-    busy: float
+    computed: float
     overlap: float
     bandwidths: dict[str, float]
 
     def is_like(self, other: "Finding") -> bool:
         ratios = [
-            speed * self.busy / (other.bandwidths[axis] * other.busy) if axis in other.bandwidths else 0
+            speed * self.computed / (other.bandwidths[axis] * other.computed)
+            if axis in other.bandwidths
+            else 0
             for axis, speed in self.bandwidths.items()
         ]
         return all(1 / CHANGE < ratio < CHANGE for ratio in ratios)
@@ -58,13 +61,12 @@ class Finding(NamedTuple):
 def conclusion(steps: Sequence[PhaseTimes]) -> Finding | None:
     """What one step of each rank shows, if anything."""
     slowest = min(range(len(steps)), key=lambda rank: steps[rank].waited)
-    busy, _, waited, idle, measured = steps[slowest]
-    is_crowded = any(step.ran < LEAST_RUNNING * step.busy for step in steps)
-    if is_crowded or waited < max(LEAST_SHARE * busy, LEAST_SECONDS):
+    own = steps[slowest]
+    speeds = {axis: max(step.bandwidths.get(axis, 0) for step in steps) for axis in own.bandwidths}
+    sending = sum(own.sent[axis] / speed for axis, speed in speeds.items())
+    if min(own.waited, sending) < max(LEAST_SHARE * own.computed, LEAST_SECONDS):
         return None
-    speeds = {axis: max(step.bandwidths.get(axis, 0) for step in steps) for axis in measured}
-    speeds = {axis: speed for axis, speed in speeds.items() if speed}
-    return Finding(slowest, busy, max(0, min(1, idle / waited)), speeds) if speeds else None
+    return Finding(slowest, own.computed, max(0, 1 - max(step.lost for step in steps) / sending), speeds)
 
 
 @dataclass(eq=False)
@@ -126,10 +128,10 @@ class Learner:
         steps = {t: _both(t.last[False].times(), t.last[True].times()) for t in timed if len(t.last) == 2}
         for timer in timed:
             timer.last.clear()
-        return max(steps.items(), key=lambda item: item[1].busy + item[1].waited, default=(None, None))
+        return max(steps.items(), key=lambda item: item[1].computed + item[1].waited, default=(None, None))
 
     def _is_news(self, finding: Finding) -> bool:
-        return not finding.is_like(self._findings[-1]) if self._findings else finding.overlap >= LEAST_IDLE
+        return not finding.is_like(self._findings[-1]) if self._findings else finding.overlap >= LEAST_OVERLAP
 
     def _review(self, group: RankGroup) -> None:
         timer, step = self._main_step(group.device)
@@ -149,7 +151,7 @@ class Learner:
     def _search(self, timer: ProgramTimer, finding: Finding, device: torch.device) -> Schedule | None:
         hardware = self._device() if device.type == "cuda" else replace(CPU_CORE, overlap=finding.overlap)
         try:
-            return timer.search(Machine(hardware, finding.bandwidths, finding.busy))
+            return timer.search(Machine(hardware, finding.bandwidths, finding.computed))
         except Exception:
             # The others are waiting, and the schedule that is running is right.
             logger.warning("no schedule was found, which is a bug in Shardwright", exc_info=True)

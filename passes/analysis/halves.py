@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ...dialects.primitive import Piece, Primitive, resized
 from ...dialects.primitives import Collective, LayoutStep
 from ...dialects.primitives.collectives import ACTIVATION
-from ...sharding.mesh import Mesh
+from ...sharding.mesh import RANK_PREFIX, Mesh
 from ...sharding.placement import SUM, WHOLE, Placement, rescaled, split
-from ...sharding.sizes import Size, divide
+from ...sharding.sizes import Size, divide, symbols_of
 from ...sharding.tensor_type import TensorType
 
 HALVES = range(2)
@@ -43,22 +43,30 @@ def global_half(whole: TensorType | None, cut: Placement, half: int, mesh: Mesh)
     if whole is None or not cut.is_split or not (axes := whole.axes_of(cut.dim)):
         return whole and _half_type(whole, cut, half)
     local, (part, *others) = whole.local(mesh), whole.placement(axes[0]).parts_of(whole.shape[cut.dim])
-    outer = divide(part.outer * half_size(local, cut, half), local.shape[cut.dim])
-    if others or axes[1:] or outer is None:
+    length, size, ways = half_size(local, cut, half), local.shape[cut.dim], mesh.size(axes[0])
+    if others or axes[1:]:
         return None
-    part = part._replace(outer=outer)
+    if (outer := divide(part.outer * length, size)) is not None:
+        part = part._replace(outer=outer)
+    elif part.outer == 1 and part.size == size * ways and (rows := divide(length, part.inner)) is not None:
+        # Each rank's half, one after another.
+        part = part._replace(count=rows * ways)
+    else:
+        return None
     whole = whole._replace(shape=resized(whole.shape, cut.dim, part.size))
-    return whole.placed(axes[0], split(cut.dim, [part], mesh.size(axes[0])))
+    return whole.placed(axes[0], split(cut.dim, [part], ways))
 
 
 def _step_halving(step: LayoutStep, port: int, cut: Placement, mesh: Mesh) -> Halving | None:
-    axis = step.axes[0]
     if step.source[1:] or step.axes[1:] or (isinstance(step, Collective) and step.purpose != ACTIVATION):
         return None
     sides = [*step.source, *step.to]
-    for other in (name for name in sides[0].axes_of(cut.dim) if name != axis):
-        # Along the other axes of the dimension, each rank halves what it holds.
-        sides = [side.local_along(other, mesh) for side in sides]
+    for side in (side for side in sides if step.axes[0] in side.axes_of(cut.dim)):
+        # Along its own axis, halves of the pieces are pieces of the halves only if the cut lies outside.
+        outer = side.placement(step.axes[0]).parts_of(side.shape[cut.dim])[0].outer
+        share = rescaled(cut, (step.source + step.to)[port].local(mesh).shape[cut.dim], outer, len(HALVES))
+        if share is None or outer == 1:
+            return None
     sizes = [side.local(mesh).shape[cut.dim] for side in sides]
     before, after = (rescaled(cut, sizes[port], size, len(HALVES)) for size in sizes)
     if before is None or after is None:
@@ -98,6 +106,9 @@ def halving_of(
     mesh: Mesh,
 ) -> Halving | None:
     """How the op runs on halves when `port`, of its operands and then its results, is cut like this."""
+    size = (*operands, *results)[port].shape[cut.dim]
+    if any(name.startswith(RANK_PREFIX) for name in symbols_of(size)):
+        return None
     if isinstance(primitive, LayoutStep):
         return _step_halving(primitive, port, cut, mesh)
     if primitive.has_effect or primitive.bound_symbols:

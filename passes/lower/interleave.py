@@ -4,18 +4,16 @@ Halving starts at the ops that feed a blocking collective, and follows the data 
 allow. Where they do not, as at attention over a halved sequence, the halves are joined.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from xdsl.dialects.builtin import LocationAttr
-
-from ...dialects.attributes import piece_attr
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
-from ...dialects.ops import Op, Value, collective_of, global_type_of, set_type, type_of, types_of
+from ...dialects.ops import Op, Value, collective_of, global_type_of, type_of, types_of
 from ...dialects.pieces import offer_global_type
 from ...dialects.primitive import Primitive
-from ...dialects.primitives import Cast, Concat, Grad, LayoutStep, Pointwise, Slice
+from ...dialects.primitives import Cast, Concat, Grad, Pointwise, Reshape, Slice
 from ...dialects.primitives.collectives import ACTIVATION
 from ...errors import IRError
 from ...sharding.dtypes import HALVES as HALF_FLOATS
@@ -24,6 +22,7 @@ from ...sharding.tensor_type import TensorType
 from ..analysis.halves import HALVES, Halving, global_half, half_size, half_start, halving_of
 from ..analysis.traffic import held_bytes
 from ..func_pass import FuncPass
+from .turns import Task, Turns
 
 
 def blocking_bytes(func: FuncOp) -> dict[Op, int]:
@@ -70,31 +69,26 @@ def _seeds(func: FuncOp, least_bytes: int) -> dict[Op, Halving]:
     return seeds
 
 
-@dataclass(eq=False)
-class _Future:
-    """A value of the new body. It is None while the op that makes it waits for the second half's turn."""
+class _Future(NamedTuple):
+    """A value of the new body: the task that makes it, and the list in which it then is at `position`."""
 
-    value: Value | None = None
+    task: Task | None
+    results: list[Value]
+    position: int
 
     def get(self) -> Value:
-        assert self.value is not None
-        return self.value
+        return self.results[self.position]
 
 
 class _Interleaver(Rewriter):
     def __init__(self, func: FuncOp, seeds: dict[Op, Halving]) -> None:
         super().__init__(func)
-        self.seeds = seeds
-        self.wholes = {value: _Future(new) for value, new in self.values.items()}
+        self.seeds, self.turns = seeds, Turns()
+        self.wholes = {value: _Future(None, [new], 0) for value, new in self.values.items()}
         self.halves: dict[tuple[Value, Placement], list[_Future]] = {}
         # How each value that was computed in halves is cut.
         self.cuts: dict[Value, Placement] = {}
-        self.second_turn: list[Callable[[], None]] = []
-
-    def take_second_turn(self) -> None:
-        steps, self.second_turn = self.second_turn, []
-        for step in steps:
-            step()
+        self.origin = self.location
 
     def add(
         self,
@@ -103,36 +97,29 @@ class _Interleaver(Rewriter):
         global_types: Sequence[TensorType | None],
         half: int | None = None,
         like: Sequence[Value] = (),
+        flops: int = 0,
     ) -> list[_Future]:
-        """Emit an op of one half, or of neither, when its turn has come. `like` is as in `emit`."""
-        location: LocationAttr = self.location
-        futures = [_Future() for _ in global_types]
+        """Add an op of one half, or of neither, to be emitted in its turn. `like` is as in `emit`."""
+        location, results = self.origin, list[Value]()
 
-        def step() -> None:
-            before, self.location = self.location, location
-            results = self.emit(primitive, *map(_Future.get, operands), like=like)
-            self.location = before
-            for future, value, whole in zip(futures, results, global_types):
-                future.value = value
-                if isinstance(primitive, LayoutStep):
-                    set_type(value, piece_attr(type_of(value), whole))
+        def emit() -> None:
+            self.location = location
+            results.extend(self.emit(primitive, *map(_Future.get, operands), like=like))
+            for value, whole in zip(results, global_types):
                 offer_global_type(value, whole, self.mesh)
 
-        is_ready = all(operand.value is not None for operand in operands)
-        if half == 0 and not is_ready:
-            self.take_second_turn()
-        if half == 1 or (half is None and not is_ready):
-            self.second_turn.append(step)
-        else:
-            step()
-        return futures
+        needs = [operand.task for operand in operands if operand.task is not None]
+        task = self.turns.add(emit, half, needs, flops, primitive.communicates)
+        return [_Future(task, results, index) for index in range(len(global_types))]
 
     def whole(self, value: Value) -> _Future:
         if value not in self.wholes:
-            cut = self.cuts[value]
-            (self.wholes[value],) = self.add(
-                Concat(cut.dim), self.halves[value, cut], [global_type_of(value)]
-            )
+            cut, tensor, whole = self.cuts[value], type_of(value), global_type_of(value)
+            is_spelled_alike = sum(half_size(tensor, cut, half) for half in HALVES) == tensor.shape[cut.dim]
+            joined = self.add(Concat(cut.dim), self.halves[value, cut], [whole if is_spelled_alike else None])
+            if not is_spelled_alike:
+                joined = self.add(Reshape(tensor.shape), joined, [whole])
+            self.wholes[value] = joined[0]
         return self.wholes[value]
 
     def half_types(
@@ -159,14 +146,18 @@ class _Interleaver(Rewriter):
 
     def run_whole(self, op: Op) -> None:
         operands, primitive = [*map(self.whole, op.operands)], op.primitive
-        if (primitive.has_effect or primitive.bound_symbols) and not isinstance(primitive, Grad):
-            self.take_second_turn()
+        is_fence = (primitive.has_effect or primitive.bound_symbols) and not isinstance(primitive, Grad)
+        if is_fence:
+            self.turns.run()
         futures = self.add(primitive, operands, [*map(global_type_of, op.results)], like=op.results)
         self.wholes.update(zip(op.results, futures))
+        if is_fence:
+            self.turns.run()
 
     def run_halves(self, op: Op, halving: Halving) -> None:
         operands = [self.halved(value, cut) for value, cut in zip(op.operands, halving.operands)]
         dtype, made = type_of(op.results[0]).dtype, []
+        flops = self.func.info.costs.estimate(op.primitive.flops(types_of(op.operands), types_of(op.results)))
         # Eager rounds a 16-bit sum once.
         is_wide = dtype in HALF_FLOATS and op.primitive.is_reduction and not halving.results[0].is_split
         for half, primitive in enumerate(halving.primitives):
@@ -175,7 +166,8 @@ class _Interleaver(Rewriter):
                 given = self.add(
                     Cast("f32"), given, self.half_types(op.operands, halving.operands, half), half
                 )
-            made.append(self.add(primitive, given, self.half_types(op.results, halving.results, half), half))
+            types = self.half_types(op.results, halving.results, half)
+            made.append(self.add(primitive, given, types, half, flops=flops))
         for value, cut, *halves in zip(op.results, halving.results, *made):
             if cut.is_split:
                 self.cuts[value], self.halves[value, cut] = cut, halves
@@ -184,8 +176,6 @@ class _Interleaver(Rewriter):
             (self.wholes[value],) = (
                 self.add(Cast(dtype), total, [global_type_of(value)]) if is_wide else total
             )
-        if op.primitive.communicates:
-            self.take_second_turn()
 
 
 @dataclass(frozen=True)
@@ -206,10 +196,10 @@ class InterleavePass(FuncPass):
             return
         interleaver = _Interleaver(func, seeds)
         for op in ops:
-            interleaver.location = op.location
+            interleaver.origin = op.location
             if halving := interleaver.halving(op):
                 interleaver.run_halves(op, halving)
             else:
                 interleaver.run_whole(op)
-        interleaver.take_second_turn()
+        interleaver.turns.run()
         interleaver.finish()

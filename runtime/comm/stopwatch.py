@@ -11,8 +11,8 @@ from torch import Tensor
 from ...sharding.costs import sent_bytes
 from .collectives import Finish
 
-# Fewer bytes than these show a link's latency, or a burst that it lets through.
-LEAST_BYTES = 512 << 10
+# Fewer bytes than these show only a link's latency.
+LEAST_BYTES = 128 << 10
 # A stretch of more collectives than these tells nothing new.
 _LONGEST_STRETCH = 16
 
@@ -29,25 +29,27 @@ class Transfer(NamedTuple):
 class PhaseTimes(NamedTuple):
     """What was measured of a phase, in seconds.
 
-    Of the time in which it `waited`, its processor was `idle` for some. Its thread `ran` for some of the
-    time in which it was `busy`. `bandwidths` are the least that the links can have, by axis.
+    It `computed`, and `waited` for collectives. Its thread `lost` some time, by moving their bytes or to
+    other threads. By axis, it `sent` so many bytes, and the link has at least these `bandwidths`.
     """
 
-    busy: float
-    ran: float
+    computed: float
     waited: float
-    idle: float
+    lost: float
+    sent: dict[str, float]
     bandwidths: dict[str, float]
 
 
 def least_bandwidth(transfers: Sequence[Transfer]) -> float:
     """The best rate over any stretch of collectives, which a late rank or a late wait can only lower."""
     best, ordered = 0.0, sorted(transfers, key=lambda transfer: transfer.start)
+    # A short stretch may be a burst that the link lets through.
+    least = max(LEAST_BYTES, *(transfer.sent / 2 for transfer in transfers))
     for index, first in enumerate(ordered):
         sent, end = 0.0, first.end
         for transfer in ordered[index : index + _LONGEST_STRETCH]:
             sent, end = sent + transfer.sent, max(end, transfer.end)
-            if sent >= LEAST_BYTES and end > first.start:
+            if sent >= least and end > first.start:
                 best = max(best, sent / (end - first.start))
     return best
 
@@ -102,9 +104,9 @@ class Stopwatch:
         }
         waited = sum(transfer.end - transfer.wait for transfers in by_axis.values() for transfer in transfers)
         busy = self._seconds(self._end) - waited
-        ran, idle = (
-            (busy, waited)
-            if self._on_gpu
-            else (self._cpu["thread"] / 1e9, waited - self._cpu["waiting"] / 1e9)
+        computed = busy if self._on_gpu else self._cpu["thread"] / 1e9
+        lost = 0 if self._on_gpu else max(0, busy - computed) + self._cpu["waiting"] / 1e9
+        sent = {axis: sum(transfer.sent for transfer in transfers) for axis, transfers in by_axis.items()}
+        return PhaseTimes(
+            computed, waited, lost, sent, {axis: least_bandwidth(x) for axis, x in by_axis.items()}
         )
-        return PhaseTimes(busy, ran, waited, idle, {axis: least_bandwidth(x) for axis, x in by_axis.items()})
