@@ -250,6 +250,33 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def grouped_all_gather(group: Any, wholes: list[torch.Tensor], pieces: list[torch.Tensor]) -> Any:
+    """The work of several all-gathers that start as one."""
+    start = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
+    return start(wholes, pieces, _asynchronous(_C._distributed_c10d.AllgatherOptions()))
+
+
+def grouped_reduce_scatter(
+    group: Any, pieces: list[torch.Tensor], wholes: list[torch.Tensor], op: Any
+) -> Any:
+    """The work of several reduce-scatters that start as one. Their dtypes may differ."""
+    start = getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced
+    return start(pieces, wholes, _asynchronous(_C._distributed_c10d.ReduceScatterOptions(), op))
+
+
+def grouped_all_reduce(group: Any, tensors: list[torch.Tensor], op: Any) -> Any:
+    """The work of several all-reduces of one dtype that start as one."""
+    options = _asynchronous(_C._distributed_c10d.AllreduceCoalescedOptions(), op)
+    return group.allreduce_coalesced(tensors, options)
+
+
+def _asynchronous(options: Any, op: Any = None) -> Any:
+    options.asyncOp = True
+    if op is not None:
+        options.reduceOp = op
+    return options
+
+
 def timeout_of(group: Any, device: torch.device) -> timedelta | None:
     options = getattr(group._get_backend(device), "options", None)
     return getattr(options, "_timeout", None)

@@ -26,8 +26,7 @@ KINDS = ("parameters", "gradients", "optimizer state", "activations", "communica
 PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, COMMUNICATION = KINDS
 # Adam keeps two tensors like each parameter that it trains.
 OPTIMIZER_STATES = 2
-# Below these sizes a tensor is copied into a message that it shares with others: a piece that two ranks
-# trade, and a whole tensor in a backend's own collective.
+# A tensor is copied into a shared message if a rank's piece and the whole are below these sizes.
 _PACKED_PIECE_BYTES, _PACKED_BYTES = 256 << 10, 4 << 20
 
 
@@ -143,10 +142,11 @@ class _Liveness:
             is_rows = before.is_dense() and all(p.dim == 0 and p.is_contiguous for p in cuts)
             whole = max(before.bytes, after.bytes)
             piece = whole // ways if cuts else whole
-            is_small = piece < _PACKED_PIECE_BYTES if ways == 2 else whole < _PACKED_BYTES
-            is_copied = not is_rows or (len(read) > 1 and is_small)
+            is_small = piece < _PACKED_PIECE_BYTES and whole < _PACKED_BYTES
+            is_padded = primitive.kind == "reduce_scatter" and after.bytes * ways > before.bytes
+            is_copied = not is_rows or is_padded or (len(read) > 1 and is_small)
             if is_copied and primitive.kind != "all_reduce":
-                staged += whole - piece if primitive.kind == "reduce_scatter" else whole
+                staged += whole
             elif not is_copied and index in in_place:
                 self.of[op.results[index]].bytes, self.of[op.results[index]] = 0, read[index]
         kinds = [source.placement(primitive.axes[0]).kind for source in primitive.source]

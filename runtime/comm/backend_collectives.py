@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .collectives import Collectives, Finish, average_of, message_plan, packed, term_scale, unpacked
 from .torch_transport import TorchTransport, waiting
+from .transport import Pending
 
 _REDUCE_OPS = {
     "sum": dist.ReduceOp.SUM,
@@ -41,6 +42,14 @@ class BackendCollectives(Collectives):
     def averaged(self, total: Tensor, reduction: str) -> Tensor:
         return average_of(total, self.size) if self.sums_for_average(reduction) else total
 
+    def start_all_reduce(self, messages: Sequence[Tensor], reductions: Sequence[str]) -> list[Pending]:
+        """Start reducing dense messages in place."""
+        works = [
+            dist.all_reduce(message, self.reduce_op(kind), self.group, async_op=True)
+            for message, kind in zip(messages, reductions)
+        ]
+        return [waiting(works, timeout=self.timeout)]
+
     def native_all_reduce(
         self, tensors: Sequence[Tensor], reductions: Sequence[str], spent: Sequence[int], limit: int
     ) -> Finish:
@@ -54,13 +63,11 @@ class BackendCollectives(Collectives):
         for message, kind in zip(messages, kinds):
             if self.sums_for_average(kind):
                 message.mul_(term_scale(self.size))
-        works = [
-            dist.all_reduce(m, self.reduce_op(kind), self.group, async_op=True)
-            for m, kind in zip(messages, kinds)
-        ]
+        waits = self.start_all_reduce(messages, kinds)
 
         def finish() -> list[Tensor]:
-            waiting(works, timeout=self.timeout)()
+            for wait in waits:
+                wait()
             return in_order(plan, [*map(self.averaged, messages, kinds)], tensors)
 
         return finish

@@ -4,6 +4,7 @@ A cut is `(dim, outer, count, inner, ...)`: the dimension is a row of parts, eac
 `outer x count x inner`, and each rank has a chunk of every `count`.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -64,18 +65,21 @@ class Geometry(NamedTuple):
             target.copy_(source)
 
     @property
-    def is_even_rows(self) -> bool:
-        """Whether the whole is the pieces one after another in memory, as native collectives have it."""
-        return self.dim == 0 and self.starts is not None and len(set(self.lengths)) == 1
+    def is_rows(self) -> bool:
+        """Whether the whole is the pieces one after another in memory, as native collectives have it.
+
+        Only the last pieces can be short, so all padding then comes after the whole.
+        """
+        return self.dim == 0 and self.starts is not None
 
     def pad(self, piece: Tensor, index: int) -> Tensor:
-        """A piece, flat and as large as the first rank's."""
+        """A piece that is as large as the first rank's."""
         if self.lengths[index] == self.lengths[0]:
-            return piece.reshape(-1)
+            return piece
         padded = piece.new_zeros(self.shape(piece, 0))
         for target, source in zip(self._factored(padded, 0), self._factored(piece, index)):
             target.narrow(self.dim + 1, 0, source.shape[self.dim + 1]).copy_(source)
-        return padded.view(-1)
+        return padded
 
     def unpad(self, flat: Tensor, like: Tensor, index: int) -> Tensor:
         padded = flat.view(self.shape(like, 0))
@@ -86,36 +90,37 @@ class Geometry(NamedTuple):
             target.copy_(source.narrow(self.dim + 1, 0, target.shape[self.dim + 1]))
         return piece
 
-    def _as_ranks(self, blocks: Tensor, like: Tensor) -> list[Tensor]:
-        """Views of `blocks`, a row for each rank, with the ranks beside the factor that they chunk."""
-        stacked = blocks.view(self.ways, *self.shape(like, 0))
-        parts = self._replace(dim=self.dim + 1)._factored(stacked, 0)
-        return [part.movedim(0, self.dim + 1) for part in parts]
+    def _same_items(self, whole: Tensor, blocks: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views that pair each item of `whole` with its place in `blocks`, which has a row for each rank."""
+        stacked, dim = blocks.view(self.ways, *self.shape(whole, 0)), self.dim + 1
+        for part, rows in zip(self._factored(whole, None), self._replace(dim=dim)._factored(stacked, 0)):
+            ranks, width = rows.movedim(0, dim), rows.shape[dim + 1]
+            full, rest = divmod(part.shape[dim], max(1, width))
+            yield part.narrow(dim, 0, full * width).unflatten(dim, (full, width)), ranks.narrow(dim, 0, full)
+            if rest:
+                yield part.narrow(dim, full * width, rest), ranks.select(dim, full).narrow(dim, 0, rest)
 
     def to_blocks(self, whole: Tensor) -> Tensor:
         """A row for each rank, which holds its padded piece."""
         count = torch.Size(self.shape(whole, 0)).numel()
-        if self.is_even_rows:
+        if self.is_rows:
+            if spare_rows := self.ways * self.lengths[0] - self.size:
+                whole = torch.cat([whole, whole.new_zeros((spare_rows, *whole.shape[1:]))])
             return whole.reshape(self.ways, count)
-        blocks = whole.new_empty((self.ways, count))
-        for target, source in zip(self._as_ranks(blocks, whole), self._factored(whole, None)):
-            width = target.shape[self.dim + 2]
-            spare = [0, 0] * (source.dim() - self.dim - 2) + [
-                0,
-                self.ways * width - source.shape[self.dim + 1],
-            ]
-            padded = torch.constant_pad_nd(source, spare) if spare[-1] else source
-            target.copy_(padded.unflatten(self.dim + 1, (self.ways, width)))
+        is_padded = self.ways * self.lengths[0] > self.size
+        blocks = (whole.new_zeros if is_padded else whole.new_empty)((self.ways, count))
+        for source, target in self._same_items(whole, blocks):
+            target.copy_(source)
         return blocks
 
     def from_blocks(self, blocks: Tensor, like: Tensor) -> Tensor:
-        if self.is_even_rows:
+        if self.is_rows:
             # A strided view would keep the whole message alive, with the other tensors in it.
-            return blocks.reshape(self.shape(like)).contiguous()
+            padded = blocks.contiguous().view(self.ways * self.lengths[0], *like.shape[1:])
+            return padded if len(padded) == self.size else padded[: self.size]
         whole = blocks.new_empty(self.shape(like))
-        for target, source in zip(self._factored(whole, None), self._as_ranks(blocks, like)):
-            joined = source.flatten(self.dim + 1, self.dim + 2)
-            target.copy_(joined.narrow(self.dim + 1, 0, target.shape[self.dim + 1]))
+        for target, source in self._same_items(whole, blocks):
+            target.copy_(source)
         return whole
 
 

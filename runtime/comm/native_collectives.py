@@ -1,7 +1,12 @@
-"""Collectives along one mesh axis through the backend's own calls, as suits NCCL."""
+"""Collectives along one mesh axis through the backend's own calls, as suits NCCL.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+A bucket is one launch. In it, a large tensor is a message of its own, which is not copied if each rank's
+piece is one run of its memory. Small ones share a message, since each pays the latency of a whole ring.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,14 +15,15 @@ from torch import Tensor
 from .backend_collectives import BackendCollectives
 from .collectives import Finish, could_drop_nan, message_plan, packed, term_scale
 from .cuts import Cut, geometry
-from .torch_transport import TorchTransport, as_bytes, waiting
+from .launches import Launcher
+from .torch_transport import BatchedTransport
+from .transport import Pending
 
-# A tensor this large fills the links on its own, and then nothing is copied in or out.
-OWN_CALL_BYTES = 4 << 20
+# A tensor is large if it has the first of these sizes, or if one rank's piece has the second.
+OWN_CALL_BYTES, OWN_PIECE_BYTES = 4 << 20, 256 << 10
 
-# Newer releases renamed these, and warn about the old names.
-_all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_Key = TypeVar("_Key", bound=Hashable)
+_Item = TypeVar("_Item")
 
 _OVER_RANKS: dict[str, Callable[[Tensor], Tensor]] = {
     "sum": lambda terms: terms.sum(0, dtype=terms.dtype),
@@ -27,77 +33,112 @@ _OVER_RANKS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class NativeCollectives(BackendCollectives):
-    """The backend's own all-gather, reduce-scatter and all-reduce, on packed and padded tensors."""
+def _by_key(keys: Iterable[_Key], items: Iterable[_Item]) -> dict[_Key, list[_Item]]:
+    groups = defaultdict(list)
+    for key, item in zip(keys, items):
+        groups[key].append(item)
+    return groups
 
-    def __init__(self, transport: TorchTransport) -> None:
+
+def _side_by_side(plan: list[list[int]], blocks: Sequence[Tensor]) -> list[Tensor]:
+    """The messages for tensors that have a row for each rank."""
+    return [
+        torch.cat([blocks[i] for i in ids], 1) if len(ids) > 1 else packed([blocks[ids[0]]]) for ids in plan
+    ]
+
+
+def _columns(plan: list[list[int]], messages: Sequence[Tensor], widths: Sequence[int]) -> list[Tensor]:
+    """Each tensor's part of the last dimension of its message."""
+    parts = {}
+    for members, message in zip(plan, messages):
+        parts.update(zip(members, message.split_with_sizes([widths[index] for index in members], -1)))
+    return [parts[index] for index in range(len(widths))]
+
+
+class NativeCollectives(BackendCollectives):
+    """The backend's own all-gather, reduce-scatter, all-reduce and all-to-all, on padded tensors."""
+
+    def __init__(self, transport: BatchedTransport) -> None:
         super().__init__(transport)
-        self._can_average = "nccl" in dist.get_backend(self.group)
+        self.launcher = Launcher(self.group, transport.device)
 
     def reduce_op(self, reduction: str) -> Any:
-        return dist.ReduceOp.AVG if reduction == "avg" and self._can_average else super().reduce_op(reduction)
+        is_native = reduction == "avg" and self.launcher.can_average
+        return dist.ReduceOp.AVG if is_native else super().reduce_op(reduction)
+
+    def _plan(
+        self, tensors: Sequence[Tensor], widths: Sequence[int], reductions: Sequence[str] = ()
+    ) -> list[list[int]]:
+        """Which tensors share a message, given how many elements a rank's piece of each has."""
+        sizes = [(width * self.size, tensor.dtype) for width, tensor in zip(widths, tensors)]
+        return message_plan(sizes, min(OWN_CALL_BYTES, OWN_PIECE_BYTES * self.size), reductions)
 
     def all_gather(self, tensors: Sequence[Tensor], cuts: Sequence[Cut], tag: int) -> Finish:
         shapes = [geometry(cut, self.size) for cut in cuts]
-        flats = [shape.pad(tensor, self.index) for tensor, shape in zip(tensors, shapes)]
-        plan = message_plan([(len(flat) * self.size, flat.dtype) for flat in flats], OWN_CALL_BYTES)
+        flats = [shape.pad(tensor, self.index).reshape(-1) for tensor, shape in zip(tensors, shapes)]
+        widths = [*map(len, flats)]
+        plan = self._plan(tensors, widths)
         sent = [packed([flats[index] for index in members]) for members in plan]
         gathered = [message.new_empty((self.size, len(message))) for message in sent]
-        pairs = [
-            (as_bytes(blocks), as_bytes(message)) for blocks, message in zip(gathered, sent) if len(message)
-        ]
-        wait = waiting([_all_gather(*pair, self.group, async_op=True) for pair in pairs], pairs)
+        wait = self.launcher.all_gather([*zip(gathered, sent)])
 
         def finish() -> list[Tensor]:
             wait()
-            wholes = {}
-            for members, blocks in zip(plan, gathered):
-                for index, columns in zip(
-                    members, blocks.split_with_sizes([len(flats[i]) for i in members], 1)
-                ):
-                    wholes[index] = shapes[index].from_blocks(columns, tensors[index])
-            return [wholes[index] for index in range(len(tensors))]
+            blocks = _columns(plan, gathered, widths)
+            return [shape.from_blocks(rows, like) for shape, rows, like in zip(shapes, blocks, tensors)]
 
         return finish
 
     def reduce_scatter(
         self, tensors: Sequence[Tensor], details: Sequence[tuple[str, Cut]], tag: int
     ) -> Finish:
-        kinds = [kind for kind, _ in details]
-        if could_drop_nan(tensors, kinds):
+        reductions = [reduction for reduction, _ in details]
+        if could_drop_nan(tensors, reductions):
             return super().reduce_scatter(tensors, details, tag)
         shapes = [geometry(cut, self.size) for _, cut in details]
         blocks = [shape.to_blocks(tensor) for tensor, shape in zip(tensors, shapes)]
-        plan = message_plan([(rows.numel(), rows.dtype) for rows in blocks], OWN_CALL_BYTES, kinds)
-        sent = [
-            torch.cat([blocks[i] for i in ids], 1) if len(ids) > 1 else packed([blocks[ids[0]]])
-            for ids in plan
-        ]
-        sent = [
-            message * term_scale(self.size) if self.sums_for_average(kinds[members[0]]) else message
-            for message, members in zip(sent, plan)
-        ]
+        widths = [rows.shape[1] for rows in blocks]
+        plan = self._plan(tensors, widths, reductions)
+        sent, kinds = _side_by_side(plan, blocks), [reductions[members[0]] for members in plan]
+        del blocks
+        for index, kind in enumerate(kinds):
+            if self.sums_for_average(kind):
+                sent[index] = sent[index] * term_scale(self.size)
         reduced = [message.new_empty(message.shape[1]) for message in sent]
-        works = [
-            _reduce_scatter(
-                total, message.view(-1), self.reduce_op(kinds[members[0]]), self.group, async_op=True
-            )
-            for total, message, members in zip(reduced, sent, plan)
-            if len(total)
-        ]
-        wait = waiting(works, sent)
+        launches = _by_key(kinds, zip(reduced, sent)).items()
+        waits = [self.launcher.reduce_scatter(pairs, self.reduce_op(kind)) for kind, pairs in launches]
+
+        def finish() -> list[Tensor]:
+            for wait in waits:
+                wait()
+            flats = _columns(plan, [*map(self.averaged, reduced, kinds)], widths)
+            return [shape.unpad(flat, like, self.index) for shape, flat, like in zip(shapes, flats, tensors)]
+
+        return finish
+
+    def all_to_all(self, tensors: Sequence[Tensor], cuts: Sequence[tuple[Cut, Cut]], tag: int) -> Finish:
+        if any(before[0] == after[0] for before, after in cuts):
+            return super().all_to_all(tensors, cuts, tag)
+        befores, afters = ([geometry(pair[side], self.size) for pair in cuts] for side in (0, 1))
+        padded = [before.pad(tensor, self.index) for tensor, before in zip(tensors, befores)]
+        blocks = [after.to_blocks(tensor) for tensor, after in zip(padded, afters)]
+        block_shapes = [after.shape(tensor, 0) for tensor, after in zip(padded, afters)]
+        widths = [rows.shape[1] for rows in blocks]
+        plan = self._plan(tensors, widths)
+        sent = _side_by_side(plan, blocks)
+        del padded, blocks
+        arrived = [message.new_empty(message.shape) for message in sent]
+        wait = self.launcher.all_to_all([*zip(arrived, sent)])
 
         def finish() -> list[Tensor]:
             wait()
-            pieces = {}
-            for members, total in zip(plan, reduced):
-                flats = self.averaged(total, kinds[members[0]]).split_with_sizes(
-                    [blocks[i].shape[1] for i in members]
-                )
-                pieces.update(
-                    {i: shapes[i].unpad(flat, tensors[i], self.index) for i, flat in zip(members, flats)}
-                )
-            return [pieces[index] for index in range(len(tensors))]
+            results = []
+            for rows, shape, before, after in zip(
+                _columns(plan, arrived, widths), block_shapes, befores, afters
+            ):
+                joined = before.from_blocks(rows, rows[0].view(shape))
+                results.append(after.unpad(joined, joined, self.index))
+            return results
 
         return finish
 
@@ -107,4 +148,10 @@ class NativeCollectives(BackendCollectives):
         if could_drop_nan(tensors, reductions):
             gathered = self.all_gather([x[None] for x in tensors], [(0, 1, self.size, 1)] * len(tensors), tag)
             return lambda: [_OVER_RANKS[kind](terms) for kind, terms in zip(reductions, gathered())]
-        return self.native_all_reduce(tensors, reductions, spent, OWN_CALL_BYTES)
+        return self.native_all_reduce(tensors, reductions, spent, OWN_PIECE_BYTES)
+
+    def start_all_reduce(self, messages: Sequence[Tensor], reductions: Sequence[str]) -> list[Pending]:
+        launches = _by_key(zip(reductions, (message.dtype for message in messages)), messages)
+        return [
+            self.launcher.all_reduce(terms, self.reduce_op(kind)) for (kind, _), terms in launches.items()
+        ]

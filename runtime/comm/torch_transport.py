@@ -18,19 +18,20 @@ def as_bytes(dense: Tensor) -> Tensor:
 
 
 def waiting(works: Sequence[Any], keep_alive: object = None, timeout: timedelta | None = None) -> Pending:
-    """A function that waits for all of `works`, and holds on to `keep_alive` for them.
+    """A function that waits for all of `works`, and holds on to `keep_alive` until then.
 
     On CUDA, waiting only orders the current stream after the collective, so buffers may then be freed.
     """
-    limit, unfinished = () if timeout is None else (timeout,), list(works)
+    limit, unfinished, held = () if timeout is None else (timeout,), list(works), [keep_alive]
 
-    def wait(_: object = keep_alive) -> None:
+    def wait() -> None:
         try:
             # Waiting twice for one of gloo's messages would wait for the next.
             while unfinished:
                 unfinished.pop().wait(*limit)
         except RuntimeError as error:
             raise CommunicationError.of("a collective", error) from error
+        held.clear()
 
     return wait
 
@@ -68,12 +69,12 @@ class BatchedTransport(TorchTransport):
 
     def __init__(self, group: Any, device: torch.device, is_connected: bool = False) -> None:
         super().__init__(group)
-        self._device, self._is_connected = device, is_connected
+        self.device, self._is_connected = device, is_connected
 
     def transfer(self, sends: Sequence[PeerTensor], receives: Sequence[PeerTensor], tag: int) -> Pending:
         if not self._is_connected:
             # NCCL needs all ranks in a group's first call, and here some may have nothing to send.
-            dist.all_reduce(torch.zeros(1, device=self._device), group=self.group)
+            dist.all_reduce(torch.zeros(1, device=self.device), group=self.group)
             self._is_connected = True
         ops = [
             dist.P2POp(call, as_bytes(tensor), group=self.group, group_peer=peer)

@@ -5,12 +5,14 @@ from collections import Counter
 
 import models
 import pytest
+import torch
 import torch.distributed as dist
 from planning import SLOW
 from ranks import IS_STRICT, on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import shardwright as sw
 from shardwright.api.plans import PlannedAxis
@@ -53,10 +55,13 @@ class Wire(TorchDispatchMode):
     @staticmethod
     def _sent(name, args):
         """A ring passes on all pieces but one, and an all-reduce does so twice."""
-        if name in ("_allgather_base_", "_reduce_scatter_base_"):
-            return abs(args[0].nbytes - args[1].nbytes)
-        count, ranks = sum(t.nbytes for t in args[0]), dist.ProcessGroup.unbox(args[1]).size()
-        return {"send": count, "recv_": 0, "allreduce_": 2 * count * (ranks - 1) // ranks}[name]
+        first, second = (sum(t.nbytes for t in tree_leaves(x) if torch.is_tensor(t)) for x in args[:2])
+        if "allgather" in name or "reduce_scatter" in name:
+            return abs(first - second)
+        ranks = dist.ProcessGroup.unbox(args[2 if name == "alltoall_base_" else 1]).size()
+        if "allreduce" in name:
+            return 2 * first * (ranks - 1) // ranks
+        return {"send": first, "recv_": 0, "alltoall_base_": first * (ranks - 1) // ranks}[name]
 
 
 def predicted_and_real(mesh, model, plan, batch):
@@ -75,16 +80,32 @@ def predicted_and_real(mesh, model, plan, batch):
     return [[call.kind, *call.axes, call.bytes] for call in report.collectives], wire.calls, *peaks
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_on_two_ranks(name):
+def run_named(mesh, name):
     model = models.llama(hidden_size=256, intermediate_size=768, vocab_size=2048, num_hidden_layers=1)
     plan, rows = RUNS[name]
-    results = on_ranks({"x": 2}, predicted_and_real, model, plan, models.text_batch(rows, 64))
+    return predicted_and_real(mesh, model, plan, models.text_batch(rows, 64))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_on_two_ranks(name):
+    results = on_ranks({"x": 2}, run_named, name)
     for predicted, sent, predicted_peak, peak in results:
         assert predicted == sent and sent
-        # The prediction is for our messages on a CPU, and not for the buffers of NCCL's calls run over gloo.
+        # Gloo copies all that NCCL's calls give it. The next test has their peak on a backend that does not.
         if not IS_STRICT:
             assert predicted_peak == pytest.approx(peak, rel=0.1)
+
+
+def first_of_two(name):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    return run_named(init_device_mesh("cpu", (2,), mesh_dim_names=("x",)), name)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_nccls_calls_need_no_more_than_is_predicted(name):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        predicted, sent, predicted_peak, peak = pool.apply(first_of_two, [name])
+    assert predicted == sent and peak <= 1.02 * predicted_peak
 
 
 def one_rank_of_many():

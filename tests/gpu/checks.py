@@ -6,6 +6,7 @@ import importlib.util
 import itertools
 from functools import partial
 
+import buckets
 import decoder
 import faults
 import fusible
@@ -29,6 +30,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
+from shardwright.runtime.comm.native_collectives import NativeCollectives
+from shardwright.runtime.comm.torch_transport import BatchedTransport
 
 HAS_TRANSFORMERS = importlib.util.find_spec("transformers") is not None
 OPERATOR_PARTS = 32
@@ -81,6 +84,42 @@ def wide_llama(device, mesh, plan):
     sw.compile(model, mesh, plan, batch="global")
     for _ in range(2):
         assert_same_step(model, eager, ids, labels, loss=lambda loss: loss)
+
+
+def _native(device, mesh):
+    return NativeCollectives(BatchedTransport(mesh.get_group(0), torch.empty(0, device=device).device))
+
+
+def bucket_launches(device, mesh):
+    buckets.check_buckets(_native(device, mesh), device)
+
+
+def buckets_on_the_gpu(mesh):
+    """A bucket is one of NCCL's kernels, and a host that is far ahead of its GPU needs no more memory."""
+    along, wholes = _native("cuda", mesh), buckets.terms_of(0, "cuda")
+    cuts = [(dim, 1, shape[dim], 1) for shape, dim, _ in buckets.FORMS]
+
+    def there_and_back():
+        pieces = along.reduce_scatter(wholes, [("avg", cut) for cut in cuts], 0)()
+        along.all_gather(pieces, cuts, 0)()
+        along.all_to_all(pieces[:1], [(cuts[0], (1, 1, 1024, 1))], 0)()
+
+    for _ in range(3):
+        there_and_back()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        there_and_back()
+        torch.cuda.synchronize()
+    kernels = [event.name for event in profiler.events() if event.name.startswith("ncclDevKernel")]
+    assert len(kernels) == 3, kernels
+    torch.cuda.empty_cache()
+    for _ in range(3):
+        there_and_back()
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda._sleep(1 << 31)
+    for _ in range(20):
+        there_and_back()
+    assert torch.cuda.memory_reserved() == reserved
 
 
 def filling(device, mesh, folder):
@@ -315,6 +354,9 @@ def on_a_mesh(device, toy, mesh, folder):
         for float8 in (True, False)[: 1 if toy else None]:
             yield f"low precision, {float8=}", partial(low_precision, device, mesh, float8)
         yield "filling and exporting", partial(filling, device, mesh, f"{folder}/exported")
+        yield "a bucket is one launch", partial(bucket_launches, device, mesh)
+    if device == "cuda":
+        yield "a bucket is one kernel, and its buffers are reused", partial(buckets_on_the_gpu, mesh)
     if not toy:
         first, last = mesh.mesh_dim_names[0], mesh.mesh_dim_names[-1]
         plans = {

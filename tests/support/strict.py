@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwright.errors import CommunicationError
 from shardwright.runtime.comm import communicator, native_collectives
+from shardwright.runtime.comm.launches import Launcher
 from shardwright.runtime.comm.native_collectives import NativeCollectives
 from shardwright.runtime.comm.torch_transport import BatchedTransport
 
@@ -50,27 +51,29 @@ class StrictTransport(BatchedTransport):
         return super().broadcast(tensor)
 
 
-class StrictCollectives(NativeCollectives):
-    def native_all_reduce(self, tensors, reductions, spent, limit):
-        _require_same(("all_reduce", [*map(_size, tensors)], [*reductions]), self.group)
-        return super().native_all_reduce(tensors, reductions, spent, limit)
+class StrictLauncher(Launcher):
+    def _require_same(self, kind, sent, op=None):
+        _require_same((kind, [*map(_size, sent)], str(op)), self.group)
+
+    def all_gather(self, pairs):
+        self._require_same("all_gather", [sent for _, sent in pairs])
+        return super().all_gather(pairs)
+
+    def reduce_scatter(self, pairs, op):
+        self._require_same("reduce_scatter", [sent for _, sent in pairs], op)
+        return super().reduce_scatter(pairs, op)
+
+    def all_reduce(self, tensors, op):
+        self._require_same("all_reduce", tensors, op)
+        return super().all_reduce(tensors, op)
+
+    def all_to_all(self, pairs):
+        self._require_same("all_to_all", [sent for _, sent in pairs])
+        return super().all_to_all(pairs)
 
 
 def use_strict_transport():
     """From now on, in this process. Call it on a rank, before anything is compiled."""
-    all_gather, reduce_scatter = native_collectives._all_gather, native_collectives._reduce_scatter
-
-    def checked_all_gather(whole, piece, group, **options):
-        _require_same(("all_gather", _size(piece)), group)
-        return all_gather(whole, piece, group, **options)
-
-    def checked_reduce_scatter(piece, whole, reduction, group, **options):
-        _require_same(("reduce_scatter", _size(whole), str(reduction)), group)
-        return reduce_scatter(piece, whole, reduction, group, **options)
-
-    native_collectives._all_gather, native_collectives._reduce_scatter = (
-        checked_all_gather,
-        checked_reduce_scatter,
-    )
+    native_collectives.Launcher = StrictLauncher
     communicator.BatchedTransport = StrictTransport
-    communicator._collectives = lambda group, device: StrictCollectives(StrictTransport(group, device))
+    communicator._collectives = lambda group, device: NativeCollectives(StrictTransport(group, device))

@@ -93,7 +93,7 @@ def test_every_pair_on_real_ranks(mesh, kind):
         rt.collectives = {axis: kind(device_mesh.get_group(axis)) for axis in mesh.axes}
         check_pairs(rt, programs[::2])
         collectives.OWN_MESSAGE_BYTES = gloo_collectives.OWN_MESSAGE_BYTES = 0
-        native_collectives.OWN_CALL_BYTES = 0
+        native_collectives.OWN_PIECE_BYTES = 0
         check_pairs(rt, programs[1::2])
 
     on_ranks(dict(zip(mesh.axes, mesh.sizes)), work)
