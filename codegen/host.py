@@ -21,7 +21,7 @@ from ..dialects.primitives import Average, BindSize, Check, Collective, Grad, Op
 from ..errors import IRError
 from .aten_calls import CALLS, returns_list
 from .collective_calls import start_call
-from .kernel_calls import write_kernel_call
+from .kernel_calls import expected_launches, write_kernel_call
 from .merged_calls import merged_call
 from .naming import comment
 from .triton.kernels import HEADER as KERNEL_HEADER
@@ -207,11 +207,9 @@ class _HostWriter(LineWriter):
             f"return [{', '.join(self._outputs.values())}], [{', '.join(self._gradients.values())}]"
         )
         symbols = tuple(name for name in self.symbols if name not in (*self.ranks, *self.bound))
-        functions = [
-            self._function(
-                "forward(rt, sizes, args)", self._unpacking(self.func.block.args, "args"), first, symbols
-            )
-        ]
+        table, expecting = expected_launches(self, symbols)
+        opening = [*self._unpacking(self.func.block.args, "args"), *expecting]
+        functions = [self._function("forward(rt, sizes, args)", opening, first, symbols)]
         if marker:
             unpacked = [
                 *([f"{bound}, = saved.pop().tolist()"] if bound else []),
@@ -224,7 +222,7 @@ class _HostWriter(LineWriter):
         kernels = self.kernels.sources
         header = (KERNEL_HEADER if kernels else "") + _HEADER + "".join(f"{line}\n" for line in self.preamble)
         return HostProgram(
-            source="\n\n".join([header, *(kernel.definition for kernel in kernels), *functions]),
+            source="\n\n".join([header, *(kernel.definition for kernel in kernels), *table, *functions]),
             kernels=kernels,
             collectives=(tuple(self._collectives[:in_forward]), tuple(self._collectives[in_forward:])),
             symbols=symbols,

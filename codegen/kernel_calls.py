@@ -1,11 +1,16 @@
 """The host's lines for an `sw.kernel`: allocate its results, and launch it."""
 
+from collections.abc import Iterable, Sequence
+
 from ..dialects.kernel import KernelOp
 from ..dialects.ops import Op, Value, producer, type_of
+from ..sharding.sizes import Size, symbols_of, to_python
 from ..sharding.tensor_type import TensorType
 from .naming import comment
 from .spelling import torch_dtype
 from .writer import LineWriter
+
+_EXPECTED_HEADER = "from shardwright.runtime.kernels.expected import ExpectedLaunches"
 
 
 def _empty(w: LineWriter, tensor: TensorType) -> str:
@@ -33,7 +38,7 @@ def write_kernel_call(w: LineWriter, op: KernelOp) -> None:
     }
     w.lines += [f"{name} = {_empty(w, type_of(value))}" for name, value in zip(names["result"], op.results)]
     w.lines += [f"{name} = {_empty(w, tensor)}" for name, tensor in zip(names["partials"], partials)]
-    for name, tensors, spaces, sizes, streams in launches:
+    for name, tensors, spaces, sizes, streams, _ in launches:
         arguments = [f"[{', '.join(names[kind][index] for kind, index in tensors)}]"]
         arguments.append(f"({', '.join(w.shape(tuple(space)) for space in spaces)},)")
         numbers = [sizes, streams] if streams else [sizes] if sizes else []
@@ -41,3 +46,27 @@ def write_kernel_call(w: LineWriter, op: KernelOp) -> None:
         w.lines.append(f"{name}({', '.join(arguments)}){comment(op.origin)}")
     if partials:
         w.lines.append(f"del {', '.join(names['partials'])}")
+
+
+def expected_launches(w: LineWriter, symbols: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The table of the program's launches, and forward's line that gives it the values of `symbols`.
+
+    A launch is left out if it has a size that forward has yet to find.
+    """
+    known, rows = {name: w.symbols[name] for name in (*w.ranks, *symbols)}, []
+    head = f"lambda {', '.join(known.values())}".strip()
+
+    def spelled(sizes: Iterable[Size]) -> str:
+        return f"[{', '.join(to_python(size, known) for size in sizes)}]"
+
+    for name, _, spaces, sizes, streams, types in w.kernels.launches:
+        shapes = [*(tensor.shape for tensor in types), *spaces, sizes]
+        if all(symbol in known for shape in shapes for size in shape for symbol in symbols_of(size)):
+            tensors = ", ".join(f"({torch_dtype(tensor.dtype)}, {spelled(tensor.shape)})" for tensor in types)
+            arguments = f"[{tensors}], [{', '.join(map(spelled, spaces))}], {spelled(sizes)}, {streams}"
+            rows.append(f"    ({name}, {head}: ({arguments})),\n")
+    if not rows:
+        return [], []
+    table = w.namer.fresh("launches")
+    definition = f"{_EXPECTED_HEADER}\n\n{table} = ExpectedLaunches(\n{''.join(dict.fromkeys(rows))})\n"
+    return [definition], [f"{table}.expect(rt.coordinate, sizes)"]

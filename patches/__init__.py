@@ -3,7 +3,7 @@
 Each function imports what it patches, since `shardwright-opt` runs without torch, and ATen without Triton.
 """
 
-from .kernels import TRITON_LOCK, default_triton_cache, interpreted_triton
+from .kernels import TRITON_LOCK, default_triton_cache, interpreted_triton, restored_warnings
 from .python import (
     add_module_finder,
     handle_interrupts,
@@ -68,6 +68,7 @@ __all__ = [
     "redirected_symbols",
     "register_source",
     "replaced_fake_methods",
+    "restored_warnings",
     "shadowed_builtins",
     "shorten_updates",
     "uncompiled_operators",

@@ -1,7 +1,8 @@
-"""Changes to Triton, for its cache and its interpreter."""
+"""Changes to Triton, for its cache, its interpreter and its use on several threads."""
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -114,6 +115,13 @@ def interpreted_triton(functions: ModuleType) -> Iterator[None]:
             yield
         finally:
             _apply(undoing)
+
+
+@contextmanager
+def restored_warnings() -> Iterator[None]:
+    """Put the warning filters back. Triton 3.6 swaps them as it compiles, and threads may leave its own."""
+    with warnings.catch_warnings():
+        yield
 
 
 def default_triton_cache(folder_of: Callable[[], str | None]) -> None:

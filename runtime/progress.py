@@ -1,4 +1,4 @@
-"""A progress bar for loading and saving."""
+"""A progress bar for loading, saving and compiling kernels."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 DELAY_SECONDS = 3.0
 
 
-def progress(what: str, total_bytes: int, is_shown: bool) -> Any:
-    """A context with `update(bytes)`."""
+def progress(what: str, total: int, is_shown: bool, unit: str = "B") -> Any:
+    """A context with `update(count)`."""
     options: dict[str, Any] = {} if is_shown else {"disable": True}
-    return tqdm(desc=what, total=total_bytes, unit="B", unit_scale=True, delay=DELAY_SECONDS, **options)
+    return tqdm(desc=what, total=total, unit=unit, unit_scale=unit == "B", delay=DELAY_SECONDS, **options)

@@ -48,6 +48,7 @@ class Launch(NamedTuple):
     spaces: list[Space]
     sizes: list[Size]
     streams: list[int]
+    types: list[TensorType]
 
 
 class Launches(NamedTuple):
@@ -64,6 +65,7 @@ class KernelWriter:
         self.func, self.namer = func, namer
         self._backward = set(func.phases()[2])
         self._sources: dict[tuple[str, str], KernelSource] = {}
+        self.launches: list[Launch] = []
 
     @property
     def sources(self) -> tuple[KernelSource, ...]:
@@ -135,7 +137,9 @@ class KernelWriter:
                 tuple(map(estimate, body.sizes)),
                 tuple(body.streams),
             )
-        return Launch(self._sources[key].name, tensors, spaces, list(body.sizes), list(body.streams))
+        name = self._sources[key].name
+        self.launches.append(Launch(name, tensors, spaces, list(body.sizes), list(body.streams), ports))
+        return self.launches[-1]
 
 
 def _subject(origin: Origin) -> str:

@@ -28,7 +28,7 @@ def _as_numbers(dense: Tensor) -> Tensor:
     return (torch.view_as_real(dense) if dense.is_complex() else dense).view(-1)
 
 
-class Launcher:
+class CollectiveLauncher:
     """The calls of `group` for tensors on `device`. Each starts all that it is given, and returns a wait."""
 
     def __init__(self, group: Any, device: torch.device) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from .backend_collectives import BackendCollectives
 from .collectives import Finish, could_drop_nan, message_plan, packed, term_scale
 from .cuts import Cut, geometry
-from .launches import Launcher
+from .launches import CollectiveLauncher
 from .torch_transport import BatchedTransport
 from .transport import Pending
 
@@ -60,7 +60,7 @@ class NativeCollectives(BackendCollectives):
 
     def __init__(self, transport: BatchedTransport) -> None:
         super().__init__(transport)
-        self.launcher = Launcher(self.group, transport.device)
+        self.launcher = CollectiveLauncher(self.group, transport.device)
 
     def reduce_op(self, reduction: str) -> Any:
         is_native = reduction == "avg" and self.launcher.can_average

@@ -1,7 +1,8 @@
 """Launches generated kernels: compiled on a GPU, and in Triton's interpreter on a CPU."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from ..cache_folder import triton_folder
 from . import tiles as kernel_tiles
 from . import tuning as kernel_tuning
 from .interpreter import interpret
+from .parallel import compile_together
 from .tiles import Spaces, Tile
 
 # The last tile reaches past the end of its tensor, and those offsets must not overflow either.
@@ -45,6 +47,12 @@ class LaunchArguments(NamedTuple):
     def constants(self, tile: Tile) -> tuple[Any, ...]:
         constants = tile.rows, tile.columns, self.index_type
         return (*constants, tile.stages) if tile.stages else constants
+
+    @property
+    def specialization(self) -> tuple[object, ...]:
+        """What Triton compiles anew for, apart from the tile."""
+        pointers = [(tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in self.tensors]
+        return self.index_type, *pointers, *[(n == 1, n % 16 == 0, abs(n) >> 31 > 0) for n in self.numbers]
 
 
 def _span(tensor: Tensor) -> int:
@@ -73,6 +81,9 @@ class KernelLauncher:
     def __init__(self, function: Any, schedule: str, strided: tuple[int, ...]) -> None:
         self.function, self.schedule, self.strided = function, schedule, strided
         self._launches: dict[object, tuple[Callable[..., Any], tuple[Any, ...]]] = {}
+        self._specializations: set[object] = set()
+        # The launches that its program is about to make, with this kernel and with others.
+        self.expected: Callable[[], Iterable[tuple[KernelLauncher, LaunchArguments]]] = tuple
 
     def __call__(
         self,
@@ -106,6 +117,7 @@ class KernelLauncher:
             known[0](*tensors, *known[1])
             return
         call = self.call(tensors, spaces, sizes, streams)
+        self._compile_ahead(device, call)
         tile = self._tile(call)
         grid = kernel_tiles.grid(self.schedule, spaces, tile)
         if 0 in grid:
@@ -140,13 +152,47 @@ class KernelLauncher:
         tiles = kernel_tiles.candidates(self.schedule, call.spaces, call.largest.element_size())
         return tiles if call.largest.nbytes >= TUNED_BYTES else tiles[:1]
 
-    def _run(self, call: LaunchArguments, tile: Tile) -> Any:
+    def _dispatch(self, call: LaunchArguments, tile: Tile, only_compiles: bool) -> Callable[[], Any]:
+        """The call of Triton, which compiles the kernel unless it has it."""
         # Asking for the target already compiles Triton's driver module into its cache.
         default_triton_cache(triton_folder)
-        launch = self.function[kernel_tiles.grid(self.schedule, call.spaces, tile)]
         options = _options(tile, triton.runtime.driver.active.get_current_target())
+        grid = kernel_tiles.grid(self.schedule, call.spaces, tile)
+        arguments = (*call.tensors, *call.numbers, *call.constants(tile))
+        return partial(self.function.run, *arguments, grid=grid, warmup=only_compiles, **options)
+
+    def _run(self, call: LaunchArguments, tile: Tile) -> Any:
+        launch = self._dispatch(call, tile, only_compiles=False)
         with TRITON_LOCK:
-            return launch(*call.tensors, *call.numbers, *call.constants(tile), **options)
+            return launch()
+
+    def _new_compiles(self, device: int, call: LaunchArguments) -> list[Callable[[], Any]]:
+        """The compiles that a launch will need, apart from those that were asked for before."""
+        tiles, form = self.tiles(call), call.specialization
+        new = [tile for tile in tiles if (device, form, tile) not in self._specializations]
+        if not new or 0 in kernel_tiles.grid(self.schedule, call.spaces, tiles[0]):
+            return []
+        if len(tiles) > 1 and (known := kernel_tuning.known_tile(self._tuning_key(call, tiles), tiles)):
+            new = [known] if known in new else []
+        self._specializations.update((device, form, tile) for tile in new)
+        return [self._dispatch(call, tile, only_compiles=True) for tile in new]
+
+    def _compile_ahead(self, device: int, call: LaunchArguments) -> None:
+        """If this launch has to compile, compile all that the program will need along with it."""
+        if torch.cuda.is_current_stream_capturing() or not (jobs := self._new_compiles(device, call)):
+            return
+        # These are guesses, and a program with impossible sizes has an error of its own to raise.
+        with suppress(ArithmeticError, RuntimeError, TypeError):
+            for launcher, later in self.expected():
+                jobs += launcher._new_compiles(device, later)
+        if len(jobs) > 1:
+            compile_together(jobs, device)
+
+    def _tuning_key(self, call: LaunchArguments, tiles: list[Tile]) -> object:
+        # Sizes within a factor of two share a choice, so that changing lengths do not tune again and again.
+        forms = [(t.dtype, [min(step, 2) for step in t.stride()]) for t in call.tensors]
+        size, card = call.largest.nbytes.bit_length(), torch.cuda.get_device_name()
+        return self.function.src, triton.__version__, card, size, forms, tiles
 
     def _tile(self, call: LaunchArguments) -> Tile:
         if len(tiles := self.tiles(call)) == 1:
@@ -155,12 +201,8 @@ class KernelLauncher:
         def seconds(tile: Tile) -> float:
             return kernel_tuning.device_seconds(partial(self._run, call, tile))
 
-        # Sizes within a factor of two share a choice, so that changing lengths do not tune again and again.
-        forms = [(t.dtype, [min(step, 2) for step in t.stride()]) for t in call.tensors]
-        size, card = call.largest.nbytes.bit_length(), torch.cuda.get_device_name()
-        key = (self.function.src, triton.__version__, card, size, forms, tiles)
         can_time = not torch.cuda.is_current_stream_capturing()
-        return kernel_tuning.best_tile(key, tiles, seconds if can_time else None)
+        return kernel_tuning.best_tile(self._tuning_key(call, tiles), tiles, seconds if can_time else None)
 
     def _interpret(self, call: LaunchArguments) -> None:
         if not all(tensor.is_cpu for tensor in call.tensors):

@@ -42,12 +42,17 @@ def device_seconds(launch: Callable[[], object]) -> float:
     return min(first.elapsed_time(second) for first, second in pairwise(events)) / 1e3
 
 
+def known_tile(key: object, tiles: Sequence[Tile]) -> Tile | None:
+    """The tile that this process or an earlier one has chosen."""
+    path = _path(key)
+    return _chosen.get(repr(key)) or (path and _remembered(path, tiles))
+
+
 def best_tile(key: object, tiles: Sequence[Tile], seconds: Callable[[Tile], float] | None) -> Tile:
     """The remembered tile, or else the fastest. With no way to time them, it is the first."""
-    path = _path(key)
-    tile = _chosen.get(repr(key)) or (path and _remembered(path, tiles))
+    tile = known_tile(key, tiles)
     if tile is None and seconds is not None:
         tile = _chosen[repr(key)] = min(tiles, key=seconds)
-        if path is not None:
+        if (path := _path(key)) is not None:
             write_entry(path, json.dumps(tile).encode())
     return tile or tiles[0]

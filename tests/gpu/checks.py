@@ -4,6 +4,7 @@ import contextlib
 import copy
 import importlib.util
 import itertools
+import threading
 from functools import partial
 
 import buckets
@@ -304,6 +305,18 @@ def wide_offsets(device, count):
     assert doubled[-1].eq(6).all() and not doubled[:-1].any() and tops[-1] == 3 and not tops[:-1].any()
 
 
+def kernels_compile_ahead(device):
+    import triton
+
+    model, threads = sw.compile(_llama(device)), []
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_post_compile_hook = lambda **_: threads.append(
+            threading.current_thread().name
+        )
+        model(*torch.randint(decoder.TOY.vocabulary, (2, 8, 16), device=device)).backward()
+    assert threads and all(name.startswith("shardwright-triton") for name in threads), threads
+
+
 def simulated_ranks(device):
     batch, axes = torch.randint(decoder.TOY.vocabulary, (2, 4, 16), device=device), {"dp": 2, "tp": 2}
     sw.check(_llama(device), axes, plan_for(axes), example_inputs=tuple(batch))
@@ -401,5 +414,6 @@ def on_one_device(device, toy, folder):
     if device == "cuda":
         if HAS_TRANSFORMERS:
             yield "dropout never waits for the GPU", partial(dropout_never_waits, device)
+        yield "kernels compile ahead", partial(kernels_compile_ahead, device)
         yield "sw.check", partial(simulated_ranks, device)
         yield "a step in a CUDA graph", partial(cuda_graph, device)

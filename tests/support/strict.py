@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwright.errors import CommunicationError
 from shardwright.runtime.comm import communicator, native_collectives
-from shardwright.runtime.comm.launches import Launcher
+from shardwright.runtime.comm.launches import CollectiveLauncher
 from shardwright.runtime.comm.native_collectives import NativeCollectives
 from shardwright.runtime.comm.torch_transport import BatchedTransport
 
@@ -51,7 +51,7 @@ class StrictTransport(BatchedTransport):
         return super().broadcast(tensor)
 
 
-class StrictLauncher(Launcher):
+class StrictLauncher(CollectiveLauncher):
     def _require_same(self, kind, sent, op=None):
         _require_same((kind, [*map(_size, sent)], str(op)), self.group)
 
@@ -74,6 +74,6 @@ class StrictLauncher(Launcher):
 
 def use_strict_transport():
     """From now on, in this process. Call it on a rank, before anything is compiled."""
-    native_collectives.Launcher = StrictLauncher
+    native_collectives.CollectiveLauncher = StrictLauncher
     communicator.BatchedTransport = StrictTransport
     communicator._collectives = lambda group, device: NativeCollectives(StrictTransport(group, device))

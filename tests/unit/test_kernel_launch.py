@@ -5,6 +5,8 @@ was specialized on, and runs it in the interpreter with the GPU's own tile and g
 """
 
 import json
+import os
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -12,12 +14,14 @@ import torch
 import triton
 from ranks import on_ranks
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import mangle_type
+from triton.runtime.jit import JITFunction, mangle_type
 
 import shardwright as sw
 from shardwright.api.reporting.kernels import typical_launch
+from shardwright.runtime import progress
 from shardwright.runtime.kernels import interpreter as kernel_interpreter
 from shardwright.runtime.kernels import launch as kernel_launch
+from shardwright.runtime.kernels import parallel
 from shardwright.runtime.kernels import tiles as kernel_tiles
 from shardwright.runtime.kernels import tuning as kernel_tuning
 from shardwright.runtime.kernels.launch import KernelLauncher
@@ -79,6 +83,7 @@ def gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("SHARDWRIGHT_CACHE", str(tmp_path))
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "stand-in")
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: driver.capturing)
     monkeypatch.setattr(KernelLauncher, "__call__", on_the_gpu)
     monkeypatch.setattr(KernelLauncher, "_run", counted)
@@ -162,3 +167,73 @@ def test_ranks_whose_timings_differ_get_the_same_bits(gpu, monkeypatch):
     (first, timings, tiles), (second, _, other_tiles) = on_ranks({"dp": 2}, work)
     # Only the pointwise kernel is tuned.
     assert first == second and timings == 3 and len(tiles - other_tiles) == 1
+
+
+@pytest.fixture
+def compiles(gpu, monkeypatch):
+    """The kernels that compile `ahead`, on two threads that first call `before`, or `late`, at a launch."""
+    seen, compile_ = SimpleNamespace(ahead=[], late=[], before=lambda: None), JITFunction._do_compile
+
+    def noted(function, *arguments):
+        is_late = threading.current_thread() is threading.main_thread()
+        if not is_late:
+            seen.before()
+        (seen.late if is_late else seen.ahead).append(function.__name__)
+        return compile_(function, *arguments)
+
+    monkeypatch.setattr(JITFunction, "_do_compile", noted)
+    monkeypatch.setattr(parallel, "share_of_node", lambda jobs: (2, 0))
+    return seen
+
+
+def squared(x):
+    return x * x
+
+
+def check_step(compiled, x):
+    ours, incoming = x.detach().requires_grad_(), torch.randn(x.shape)
+    compiled(ours).backward(incoming)
+    torch.testing.assert_close(ours.grad, 2 * x * incoming)
+
+
+def test_forward_and_backward_compile_at_once_for_each_new_kind_of_size(compiles, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
+    # Neither compile goes on until the other has begun.
+    compiles.before = threading.Barrier(2, timeout=30).wait
+    compiled = sw.compile(squared, kernels="triton")
+    # The second makes the size a symbol, and Triton tells the multiples of 16 from the others.
+    for length, count in ((32, 2), (48, 4), (50, 6), (51, 6)):
+        check_step(compiled, torch.randn(length))
+        assert len(compiles.ahead) == count and not compiles.late
+    assert "compiling Triton kernels: 100%" in capsys.readouterr().err
+
+
+def test_the_tiles_to_tune_compile_at_once_and_later_only_the_winner(compiles):
+    run_anew(torch.randn(5000))
+    assert (len(compiles.ahead), len(compiles.late)) == (3, 0)
+    run_anew(torch.randn(5000))
+    assert (len(compiles.ahead), len(compiles.late)) == (3, 1)
+
+
+def test_a_compile_that_fails_ahead_is_left_to_its_launch(compiles):
+    compiles.before = lambda: 1 / 0
+    check_step(sw.compile(squared, kernels="triton"), torch.randn(32))
+    assert len(compiles.late) == 2
+
+
+def test_a_wrong_guess_is_not_launched(compiles):
+    # Backward is expected to find it aligned.
+    check_step(sw.compile(squared, kernels="triton"), torch.randn(33)[1:])
+    assert [name.rpartition("_")[2] for name in compiles.late] == ["backward"]
+
+
+@pytest.mark.parametrize(
+    ("cores", "allowed", "ranks", "share"),
+    [(32, 32, 8, (4, 15)), (32, 2, 8, (2, 15)), (2, 2, 4, (1, 30)), (64, 64, "", (8, 0))],
+)
+def test_ranks_share_the_cores_and_start_with_different_kernels(cores, allowed, ranks, share, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    assert parallel.share_of_node(40) == share

@@ -14,7 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
 import shardwright as sw
-from shardwright.runtime.comm.launches import Launcher
+from shardwright.runtime.comm.launches import CollectiveLauncher
 from shardwright.runtime.comm.native_collectives import NativeCollectives
 from shardwright.runtime.comm.torch_transport import BatchedTransport
 
@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 def native(group):
     along = NativeCollectives(BatchedTransport(group, CPU))
     # The strict one has messages of its own.
-    along.launcher = Launcher(group, CPU)
+    along.launcher = CollectiveLauncher(group, CPU)
     return along
 
 
