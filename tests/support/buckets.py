@@ -80,7 +80,7 @@ def check_buckets(along, device):
     _check(reduce, [tensor.clone() for tensor in own], sums, launches=2)
     waves = [own[0] * 1j, own[4] + 1j]
     _check(reduce, waves, [sums[0] * 1j, sums[4] + along.size * 1j])
-    for whole in (wholes[2], wholes[6]):
-        turn = ((0, 1, whole.shape[0], 1), (1, 1, whole.shape[1], 1))
-        given, expected = ([piece_of(whole, dim, along)] for dim in (0, 1))
-        _check(lambda given, turn=turn: along.all_to_all(given, [turn], 0), given, expected, uncopied=0)
+    for chosen in (wholes[2:3], wholes[5:8]):
+        turns = [((0, 1, whole.shape[0], 1), (1, 1, whole.shape[1], 1)) for whole in chosen]
+        given, expected = ([piece_of(whole, dim, along) for whole in chosen] for dim in (0, 1))
+        _check(lambda given, turns=turns: along.all_to_all(given, turns, 0), given, expected, uncopied=0)

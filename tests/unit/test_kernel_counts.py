@@ -17,7 +17,7 @@ from shardwright.dialects.sw import functions, parse_module
 
 FAMILIES = families(decoder.Sizes(), 2, 4096, "meta")
 # What the host may do beside launching: none of it computes.
-FREE = {"empty", "contiguous", "reshape", "transpose", "permute", "t", "dense", "clear", "copy"}
+FREE = {"expect", "empty", "contiguous", "reshape", "transpose", "permute", "t", "dense", "clear", "copy"}
 
 
 @pytest.fixture(scope="module")
