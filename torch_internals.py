@@ -6,7 +6,7 @@ Those that it replaces or adds to are in `patches`.
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -22,6 +22,7 @@ from torch._utils import _set_obj_state
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.fx.experimental.sym_node import SymNode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -29,6 +30,7 @@ __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "StridedShard",
+    "SymNode",
     "TorchDispatchMode",
     "enable_python_dispatcher",
     "tree_flatten",
@@ -47,6 +49,7 @@ OPERATORS = (OpOverload, OpOverloadPacket)
 CALL_MODULE = torch.nn.Module._call_impl.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
+DEVICE_OF = torch.ops.prim.device.default
 GROUPED_MM = _aten._grouped_mm.default
 UNIQUE = _aten._unique.default
 READ_SCALAR = _aten._local_scalar_dense.default
@@ -284,6 +287,43 @@ def operator_of(op: Any) -> Any:
 def mark_parameter(fake: Any) -> None:
     """So that `isinstance` takes it for an `nn.Parameter`."""
     fake._is_param = True
+
+
+def fake_mode(environment: Any) -> FakeTensorMode:
+    """A new mode. With symbolic sizes, torch's cache of results costs more than it saves."""
+    mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
+    mode.cache_enabled &= environment is None
+    return mode
+
+
+def device_of_fake(fake: Any) -> torch.device:
+    return torch.device("meta") if fake.fake_mode.in_kernel_invocation else fake.fake_device
+
+
+def is_plain_fake(fake: Any) -> bool:
+    """Whether its sizes, strides, type and device are all that a kernel can tell of it."""
+    with _C._DisableTorchDispatch():
+        is_dense = fake.layout == torch.strided and not (fake.is_nested or fake.is_quantized)
+    return is_dense and fake.constant is None and not (fake.is_conj() or fake.is_neg())
+
+
+def new_fake(
+    mode: Any, shape: Any, strides: Any, offset: Any, dtype: torch.dtype, device: torch.device, base: Any
+) -> FakeTensor:
+    """A fake that no mode sees being made: in the memory of `base`, or with None in its own."""
+    with _C._DisableTorchDispatch(), _C._DisablePythonDispatcher(), _C.DisableTorchFunction():
+        if base is None:
+            meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        else:
+            meta = torch.empty(0, dtype=dtype, device="meta")
+            with mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
+                meta.set_(base.untyped_storage(), offset, shape, strides)
+    return FakeTensor(mode, meta, device)
+
+
+def records_guards(environment: Any) -> bool:
+    """False while torch asks a ShapeEnv only to fill in what it has already decided."""
+    return not environment._suppress_guards_tls()
 
 
 def shape_environment() -> Any:

@@ -13,6 +13,7 @@ from ..errors import CaptureError
 from ..sharding import sizes
 from ..sharding.sizes import Size
 from .errors import NeedsSymbols, refusal
+from .size_nodes import SizeNodes
 
 # An integer that the program only reads is usually a setting, so it must change this often first.
 _CHANGES_BEFORE_SYMBOL = 2
@@ -83,6 +84,7 @@ class Symbols:
         if reach != "none" or history.has_late_symbols:
             self.env = internals.shape_environment()
             self.env.hint_of = self.hint
+        self._nodes = SizeNodes(self.env)
         self._takes_late_symbols = history.has_late_symbols
         # Set when a capture without symbols meets something that should have had one.
         self.wanted = False
@@ -96,12 +98,13 @@ class Symbols:
         self._at_least_two: list[Any] = []
         self._converted: dict[Any, Size] = {}
 
-    def _new(self, value: int, source: str, is_size: bool) -> Any:
+    def _new(self, value: int, source: str, is_size: bool, is_read: bool = False) -> Any:
         symbol = internals.new_symbol(self.env, value, f"size{len(self.sources)}", is_size)
         self.sources[symbol], self.hints[symbol] = source, value
         if is_size:
             self._at_least_two.append(symbol)
-        return self.env.create_symintnode(symbol, hint=value)
+        # What is asked about a value that was read from a tensor depends on the line that asks.
+        return self.env.create_symintnode(symbol, hint=value) if is_read else self._nodes.symbol(symbol, value)
 
     def _size(self, size: int, dim: int, source: str, is_held: bool) -> Any:
         """A symbol for one size. A cache's tensors share theirs, so its keys are as long as its values."""
@@ -125,7 +128,7 @@ class Symbols:
 
         Torch reasons far quicker about a size, which is at least 2. Only a count is worth its 0 and 1.
         """
-        number = self._new(value, "0", is_size=value >= 2 and not is_count)
+        number = self._new(value, "0", is_size=value >= 2 and not is_count, is_read=True)
         self._values.add(symbol := internals.expression_of(number))
         if is_count:
             self._counts.add(symbol)

@@ -19,6 +19,7 @@ from ..errors import ShardwrightError
 from . import schemas
 from .errors import EagerError, EagerIndexError, located, refusal, value_dependence
 from .fake_kernels import FAKE_KERNELS, KERNELS_WITH_NEW_SIZES
+from .kernel_results import KernelResults
 from .trace import AFTER, CAPTURE_SEED, WRITE_VIEW, AtenCall, Trace, Traced, aten
 
 _SAME_VALUE = (aten.detach.default, aten.alias.default)
@@ -101,6 +102,7 @@ class Tracer(internals.TorchDispatchMode):
         self._forward_origins: dict[int, Origin] = {}
         self._origin = Origin()
         self._paused = False
+        self._results = KernelResults()
         # A handler takes an op and its arguments. It gives the result, or NotImplemented for the usual way.
         self.handlers: dict[Any, Callable[..., Any]] = {}
         # It takes a call whose shapes depend on values, and its fake kernel, and gives its results.
@@ -208,6 +210,8 @@ class Tracer(internals.TorchDispatchMode):
         return copy
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is internals.DEVICE_OF and type(args[0]) is internals.FakeTensor:
+            return internals.device_of_fake(args[0])
         kwargs = kwargs or {}
         if self._paused or func.namespace == "prim" or func.namespace == "profiler":
             return func(*args, **kwargs)
@@ -273,7 +277,7 @@ class Tracer(internals.TorchDispatchMode):
     def _run(self, func: Any, args: Any, kwargs: Any, is_dynamic: bool = False) -> Any:
         kernel: Any = (KERNELS_WITH_NEW_SIZES if is_dynamic else FAKE_KERNELS).get(func, func)
         try:
-            return kernel(*args, **kwargs)
+            return self._results.call(func, kernel, args, kwargs)
         except ShardwrightError:
             raise
         except internals.SHAPE_DEPENDENT:
