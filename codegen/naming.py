@@ -5,6 +5,7 @@ import keyword
 import os
 import re
 from collections import Counter
+from functools import lru_cache
 
 from ..dialects.attributes import Origin
 
@@ -16,12 +17,14 @@ _RESERVED = {
 }
 
 
+@lru_cache(maxsize=1 << 12)
 def identifier(text: str) -> str:
     words = re.findall(r"[A-Za-z0-9]+", text)
     name = "_".join(words)[-48:].lstrip("_") or "value"
     return f"m{name}" if name[0].isdigit() else name
 
 
+@lru_cache(maxsize=1 << 12)
 def short_path(path: str) -> str:
     """The last part of a module's path, after its layer's number: "l3_q_proj"."""
     parts = path.split(".")
@@ -33,6 +36,7 @@ def printable(text: str) -> str:
     return text.encode("unicode_escape").decode("ascii")
 
 
+@lru_cache(maxsize=1 << 12)
 def comment(origin: Origin) -> str:
     where = f"{os.path.basename(origin.file)}:{origin.line}" if origin.file else ""
     text = " ".join(filter(None, [origin.module, where]))

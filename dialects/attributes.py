@@ -162,8 +162,9 @@ def location_of(origin: Origin) -> LocationAttr:
 
 
 def origin_of(location: object) -> Origin:
-    if isinstance(location, NameLoc):
-        return origin_of(location.location)._replace(module=location.desc.data)
-    if isinstance(location, FileLineColLoc):
-        return Origin(location.filename.data, location.line.data)
-    return Origin()
+    module = ""
+    if type(location) is NameLoc:
+        module, location = location.desc.data, location.location
+    if type(location) is FileLineColLoc:
+        return Origin(location.filename.data, location.line.data, module)
+    return origin_of(location)._replace(module=module) if type(location) is NameLoc else Origin("", 0, module)

@@ -1,6 +1,7 @@
 """Appends ops to a block. No caller gives a result type: each comes from inference."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from xdsl.dialects.builtin import LocationAttr, UnknownLoc
 from xdsl.ir import Attribute, Block, Operation
@@ -12,12 +13,22 @@ from ..sharding.tensor_type import TensorType
 from .attributes import PrimitiveAttr, piece_attr, tensor_attr
 from .func import FuncOp
 from .literals import Scalar
+from .nodes import append_op, erase_unused, unused_ops
 from .ops import Op, Value, global_type_of, op_class, type_of, types_of
 from .pieces import inherit_global_type, piece_types
 from .primitive import Primitive, infer_types
 from .primitives import Broadcast, Cast, Constant, Iota, Pointwise, Reduce, Reshape, Reshard, Transpose
 
 Number = bool | int | float | Expr
+
+
+class _OpForm(NamedTuple):
+    """What a primitive makes of operands of some types. It keeps those alive, since their ids are its key."""
+
+    cls: type[Op]
+    primitive: PrimitiveAttr
+    results: Sequence[Attribute]
+    given: list[Attribute]
 
 
 class Builder:
@@ -27,6 +38,7 @@ class Builder:
         self.mesh, self.is_local = mesh, is_local
         self.block = Block(arg_types=[tensor_attr(tensor) for tensor in argument_types])
         self.location: LocationAttr = UnknownLoc()
+        self._forms: dict[tuple[object, ...], _OpForm] = {}
 
     def _type_like(self, tensor: TensorType, model: Value | None) -> Attribute:
         if model is None or not self.is_local:
@@ -39,6 +51,15 @@ class Builder:
 
     def emit(self, primitive: Primitive, *operands: Value, like: Sequence[Value] = ()) -> Sequence[Value]:
         """The results of a new op. If it is a copy of another, `like` are that one's."""
+        key = primitive, len(operands), *[id(value._type) for value in (*operands, *like)]
+        if (form := self._forms.get(key)) is None:
+            form = self._forms[key] = self._infer(primitive, operands, like)
+        cls, attribute, types, _ = form
+        op = append_op(self.block, cls, operands, types)
+        op.properties, op.primitive, op.location = {"primitive": attribute}, attribute.data, self.location
+        return op.results
+
+    def _infer(self, primitive: Primitive, operands: tuple[Value, ...], like: Sequence[Value]) -> _OpForm:
         results = infer_types(primitive, types_of(operands), self.mesh)
         if not self.is_local:
             types = [tensor_attr(tensor) for tensor in results]
@@ -46,14 +67,8 @@ class Builder:
             types = list(map(self._type_like, results, like))
         else:
             types = piece_types(primitive, operands, results)
-        op = op_class(primitive.name).create(
-            operands=operands,
-            result_types=types,
-            properties={"primitive": PrimitiveAttr(primitive)},
-            location=self.location,
-        )
-        self.block.add_op(op)
-        return op.results
+        given = [value.type for value in (*operands, *like)]
+        return _OpForm(op_class(primitive.name), PrimitiveAttr(primitive), types, given)
 
     def one(self, primitive: Primitive, *operands: Value) -> Value:
         return self.emit(primitive, *operands)[0]
@@ -106,20 +121,22 @@ class Rewriter(Builder):
         self.func = func
         self.values: dict[Value, Value] = {}
         old_arguments = func.block.args
-        for old, tensor in zip(old_arguments, argument_types or types_of(old_arguments)):
-            self.values[old] = self.add_argument(tensor, like=old)
-            self.values[old].name_hint = old.name_hint
+        tensors = argument_types or types_of(old_arguments)
+        self.block = Block(arg_types=map(self._type_like, tensors, old_arguments))
+        for old, new in zip(old_arguments, self.block.args):
+            self.values[old] = new
+            new.name_hint = old.name_hint
 
     def operands(self, op: Operation) -> list[Value]:
         """The new operands of `op`. What is built next takes its location."""
         self.location = op.location
-        return [self.values[operand] for operand in op.operands]
+        return [*map(self.values.__getitem__, op.operands)]
 
     def bind(self, op: Operation, results: Sequence[Value]) -> None:
         """Let `results` stand for those of `op` from now on."""
         for old, new in zip(op.results, results, strict=True):
             self.values[old] = new
-            if self.is_local and new.type is not old.type:
+            if new._type is not old._type and self.is_local:
                 inherit_global_type(old, new, self.mesh)
 
     def copy(self, op: Op) -> None:
@@ -131,7 +148,6 @@ class Rewriter(Builder):
 
 
 def remove_dead_ops(block: Block) -> None:
-    for op in list(reversed(block.ops)):
-        stays = isinstance(op, Op) and op.primitive.has_effect
-        if not stays and all(result.first_use is None for result in op.results):
-            block.erase_op(op)
+    for op in unused_ops(block):
+        if not (isinstance(op, Op) and op.primitive.has_effect):
+            erase_unused(op)

@@ -17,10 +17,11 @@ from ..sharding.syntax import Reader
 from .analysis.purposes import verify_purposes
 from .attributes import InfoAttr, parsing_mesh, raw_text
 from .literals import build_record, format_fields, read_fields
+from .nodes import ops_in
 from .ops import LocatedOp, Op, Value
 from .primitives import Backward
 from .program_info import ARGUMENT_ROLES, Argument, ProgramInfo
-from .verifier import verify_body, verify_global_types, verify_header
+from .verifier import verify_body, verify_global_types, verify_header, verify_ops
 
 # Version 2 added the global types of a partitioned function, and the purposes of collectives.
 FORMAT_VERSION = 2
@@ -78,15 +79,15 @@ class FuncOp(LocatedOp):
 
     def ops(self) -> Iterator[Op]:
         """The ops that carry a primitive: all of them, until kernels are fused."""
-        return (op for op in self.block.ops if isinstance(op, Op))
+        return iter([op for op in ops_in(self.block) if isinstance(op, Op)])
 
     @property
     def has_kernels(self) -> bool:
-        return not all(isinstance(op, Op) for op in self.block.ops)
+        return not all(issubclass(cls, Op) for cls in set(map(type, ops_in(self.block))))
 
     def phases(self) -> tuple[list[Operation], Op | None, list[Operation]]:
         """The ops of forward, the `sw.backward` if there is one, and the ops of backward."""
-        ops = list(self.block.ops)
+        ops = ops_in(self.block)
         for index, op in enumerate(ops):
             if isinstance(op, Op) and isinstance(op.primitive, Backward):
                 return ops[:index], op, ops[index + 1 :]
@@ -108,7 +109,9 @@ class FuncOp(LocatedOp):
         if self.version not in _VERSIONS:
             self.fail(version_refusal("it", self.version, FORMAT_VERSION))
         verify_header(self, self.block, self.info)
-        super().verify(verify_nested_ops)
+        if verify_nested_ops:
+            verify_ops(self.block)
+        super().verify(verify_nested_ops=False)
 
     def verify_(self) -> None:
         verify_body(self, self.block, self.info)

@@ -1,9 +1,9 @@
 """The xDSL operations that carry primitives, and the interface through which they are typed."""
 
 import abc
-from collections.abc import Sequence
-from functools import cache
-from typing import ClassVar, NoReturn, Self, TypeAlias, cast
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias, cast
 
 from xdsl.dialects.builtin import UnknownLoc
 from xdsl.ir import Attribute, Operation, OpTraits, SSAValue
@@ -17,6 +17,7 @@ from ..sharding.mesh import Mesh
 from ..sharding.tensor_type import TensorType
 from .attributes import Origin, PrimitiveAttr, TensorAttr, origin_of, raw_text, read_primitive
 from .literals import format_fields
+from .nodes import QuickOp
 from .primitive import Primitive, infer_types
 from .primitives import Collective
 
@@ -27,21 +28,29 @@ class VerifyError(IRError, VerifyException):
     """IR that breaks an invariant. xDSL's drivers know it as a diagnostic."""
 
 
-def type_of(value: Value) -> TensorType:
-    return cast(TensorAttr, value.type).data.tensor
+# These run some hundred times for each op, so they do without `cast`, which is a call.
 
 
-def types_of(values: Sequence[Value]) -> tuple[TensorType, ...]:
-    return tuple([cast(TensorAttr, value.type).data.tensor for value in values])
+def type_of(value: Any) -> TensorType:
+    return value._type.data.tensor
 
 
-def global_type_of(value: Value) -> TensorType | None:
+def types_of(values: Sequence[Any]) -> tuple[TensorType, ...]:
+    return tuple([value._type.data.tensor for value in values])
+
+
+def global_type_of(value: Any) -> TensorType | None:
     """The type that `value` is a rank's piece of, if that is known."""
-    return cast(TensorAttr, value.type).data.of
+    return value._type.data.of
 
 
-def global_types_of(values: Sequence[Value]) -> tuple[TensorType | None, ...]:
-    return tuple([cast(TensorAttr, value.type).data.of for value in values])
+def global_types_of(values: Sequence[Any]) -> tuple[TensorType | None, ...]:
+    return tuple([value._type.data.of for value in values])
+
+
+def type_ids(values: Iterable[Value]) -> list[int]:
+    """A quick key for the values' types, good while those live. Equal types are mostly one object."""
+    return [id(value._type) for value in values]
 
 
 def set_type(value: Value, attribute: TensorAttr) -> None:
@@ -49,7 +58,7 @@ def set_type(value: Value, attribute: TensorAttr) -> None:
     value._type = attribute
 
 
-class LocatedOp(Operation):
+class LocatedOp(QuickOp):
     """An op whose errors are one short message, and not a dump of the module."""
 
     traits = OpTraits(lambda: ())
@@ -153,9 +162,19 @@ class Op(InferTypesInterface):
 
     short_name: ClassVar[str]
 
-    @property
+    @cached_property
     def primitive(self) -> Primitive:
         return cast(PrimitiveAttr, self.properties["primitive"]).data
+
+    def set_primitive(self, primitive: Primitive) -> None:
+        """Change it in place, for one that gives the same types."""
+        self.properties["primitive"], self.primitive = PrimitiveAttr(primitive), primitive
+
+    @property
+    def form(self) -> tuple[int, ...]:
+        """A key that ops share only if their primitives and all their types are the same."""
+        values = (*self._operands, *self.results)
+        return id(self.primitive), len(self.results), *[id(value._type) for value in values]
 
     def infer_result_types(self, mesh: Mesh) -> Sequence[TensorType]:
         attribute = self.properties.get("primitive")
@@ -197,4 +216,12 @@ def collective_of(op: Operation) -> Collective | None:
 
 
 def producer(value: Value) -> Op:
-    return cast(Op, value.owner)
+    return value.owner  # pyright: ignore[reportReturnType]
+
+
+def distinct(ops: Iterable[Op]) -> Iterable[Op]:
+    """The first of the ops of each form. A deep model has few."""
+    first: dict[tuple[int, ...], Op] = {}
+    for op in ops:
+        first.setdefault(op.form, op)
+    return first.values()

@@ -85,6 +85,8 @@ class PieceVerifier:
         self.mesh = mesh
         # The reductions that are certainly pending in values whose global type is not known.
         self._pending: dict[Value, Layout] = {}
+        # The forms of the ops that have passed on their types alone.
+        self._passed: set[tuple[int, ...]] = set()
 
     def pending(self, value: Value) -> Layout:
         if (whole := global_type_of(value)) is None:
@@ -106,8 +108,10 @@ class PieceVerifier:
         for op in ops:
             if isinstance(op, KernelOp):
                 self._verify_kernel(op)
-            else:
-                self._verify_op(cast(Op, op))
+            elif isinstance(op, Op) and (form := op.form) not in self._passed:
+                self._verify_op(op)
+                if None not in global_types_of((*op.operands, *op.results)):
+                    self._passed.add(form)
 
     def _verify_kernel(self, kernel: KernelOp) -> None:
         self._pending.update(zip(kernel.body.args, map(self.pending, kernel.operands)))

@@ -1,7 +1,6 @@
 """What must hold across the ops of a function. Each op checks its own result types."""
 
 from itertools import product
-from typing import cast
 
 from xdsl.ir import Block
 
@@ -11,9 +10,11 @@ from ..sharding.sizes import may_be_equal
 from .analysis.bindings import verify_bindings
 from .attributes import TensorAttr
 from .kernel import KernelOp
-from .ops import InferTypesInterface, LocatedOp, Op, Value, VerifyError, global_type_of, type_of, types_of
+from .nodes import ops_in
+from .ops import InferTypesInterface, LocatedOp, Op, Value, VerifyError, distinct, global_type_of, type_ids, type_of, types_of
 from .pieces import PieceVerifier, is_piece
 from .primitives import Average, Backward, Grad, LayoutStep, Output, Reshard, Wait
+from .primitives.boundary import Boundary
 from .program_info import ProgramInfo
 
 
@@ -24,7 +25,11 @@ def verify_header(func: LocatedOp, block: Block, info: ProgramInfo) -> None:
     try:
         for entry in info.plan:
             info.mesh.index(entry.axis)
+        seen = set()
         for value, argument in zip(block.args, info.arguments):
+            if id(value.type) in seen:
+                continue
+            seen.add(id(value.type))
             if not isinstance(value.type, TensorAttr):
                 func.fail(f"the argument {argument.name!r} must be of type !sw.tensor")
             tensor = type_of(value)
@@ -36,33 +41,47 @@ def verify_header(func: LocatedOp, block: Block, info: ProgramInfo) -> None:
         func.fail(str(error))
 
 
+def verify_ops(block: Block) -> None:
+    """Let each op check itself. Of those that have the same class, primitive and types, the first does."""
+    seen = set()
+    for op in ops_in(block):
+        if isinstance(op, Op) and not op.regions and not op._successors:
+            key = type(op), id(op.properties.get("primitive")), len(op.results)
+            key += (*type_ids(op.operands), *type_ids(op.results))
+            if key in seen:
+                continue
+            seen.add(key)
+        op.verify()
+
+
 def verify_body(func: LocatedOp, block: Block, info: ProgramInfo) -> None:
     defined: set[Value] = set(block.args)
-    for op in block.ops:
+    everything = ops_in(block)
+    for op in everything:
         if not isinstance(op, InferTypesInterface) or op.name == "sw.yield":
             func.fail(f"it cannot hold {op.name}")
         if not defined.issuperset(op.operands):
             op.fail("it uses a value that is not defined above it")
         defined.update(op.results)
-    ops = [op for op in block.ops if isinstance(op, Op)]
-    _verify_boundaries(ops, block, info)
+    ops = [op for op in everything if isinstance(op, Op)]
+    kernels = [op for op in everything if isinstance(op, KernelOp)]
+    _verify_boundaries([op for op in ops if isinstance(op.primitive, Boundary)], block, info)
     _verify_waits(ops)
     verify_bindings(func, block, info)
+    ops = list(distinct(ops))
     if info.partitioned:
         _verify_all_local(func, ops, block, info)
     else:
-        _verify_all_global(func, block, info)
-    _verify_sizes(
-        [*ops, *(inner for op in block.ops if isinstance(op, KernelOp) for inner in op.ops())], info
-    )
+        _verify_all_global(func, [*ops, *kernels], block, info)
+    _verify_sizes([*ops, *distinct(inner for kernel in kernels for inner in kernel.ops())], info)
 
 
-def _verify_all_global(func: LocatedOp, block: Block, info: ProgramInfo) -> None:
+def _verify_all_global(func: LocatedOp, ops: list[LocatedOp], block: Block, info: ProgramInfo) -> None:
     remedy = "Give its function {partitioned = true}."
-    for op in block.ops:
+    for op in ops:
         is_local = not isinstance(op, Op) or (isinstance(op.primitive, LayoutStep) and op.primitive.source)
         if is_local or any(global_type_of(value) != type_of(value) for value in (*op.operands, *op.results)):
-            cast(LocatedOp, op).fail(f"it works on a rank's own tensors.\n  {remedy}")
+            op.fail(f"it works on a rank's own tensors.\n  {remedy}")
     for value, argument in zip(block.args, info.arguments):
         if global_type_of(value) != type_of(value):
             func.fail(f"the argument {argument.name!r} is a rank's own tensor.\n  {remedy}")
@@ -148,8 +167,8 @@ def verify_global_types(func: LocatedOp, block: Block, info: ProgramInfo) -> Non
         for name, value in arguments.items():
             if not is_piece(value.type, info.mesh):
                 func.fail(f"the argument {name!r} is not a rank's piece of {global_type_of(value)}")
-        verifier.verify(block.ops)
-    for op in (op for op in block.ops if isinstance(op, Op)):
+        verifier.verify(ops_in(block))
+    for op in (op for op in ops_in(block) if isinstance(op, Op)):
         if isinstance(op.primitive, Grad):
             verifier.require(op, op.operands[0], global_type_of(arguments[op.primitive.of]))
         elif isinstance(op.primitive, Output):

@@ -1,6 +1,6 @@
 """A recording of ATen calls, free of mutation."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,11 +55,14 @@ class AtenCall:
         for result in filter(None, self.results):
             result.call = self
 
-    def operands(self) -> Iterator[Traced]:
+    def operands(self) -> list[Traced]:
+        found = []
         for argument in self.arguments:
-            for item in argument if isinstance(argument, list | tuple) else (argument,):
-                if isinstance(item, Traced):
-                    yield item
+            if type(argument) is Traced:
+                found.append(argument)
+            elif isinstance(argument, (list, tuple)):
+                found += [item for item in argument if type(item) is Traced]
+        return found
 
 
 def certain_outcome(test: Traced) -> bool | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..errors import IRError
@@ -31,8 +32,7 @@ class TensorType(NamedTuple):
     pending: bool = False
 
     def __str__(self) -> str:
-        text = f"{self.dtype}[{format_dims(self.shape, self.layout)}]{format_marks(self.layout)}"
-        return f"{text} pending" if self.pending else text
+        return _text(self)
 
     @property
     def rank(self) -> int:
@@ -106,10 +106,7 @@ class TensorType(NamedTuple):
 
     def local(self, mesh: Mesh) -> "TensorType":
         """What one rank holds, in sizes that may depend on its coordinates."""
-        result = self
-        for axis, _ in self.layout:
-            result = result.local_along(axis, mesh)
-        return result
+        return _local(self, mesh) if self.layout else self
 
     def canonical(self, mesh: Mesh) -> "TensorType":
         """The one spelling of this type. Raises if it does not fit the mesh."""
@@ -133,3 +130,16 @@ class TensorType(NamedTuple):
             result = result.placed(axis, placement)
             local = local.placed(axis, placement).local_along(axis, mesh)
         return result
+
+
+@lru_cache(maxsize=1 << 12)
+def _text(tensor: TensorType) -> str:
+    text = f"{tensor.dtype}[{format_dims(tensor.shape, tensor.layout)}]{format_marks(tensor.layout)}"
+    return f"{text} pending" if tensor.pending else text
+
+
+@lru_cache(maxsize=1 << 12)
+def _local(tensor: TensorType, mesh: Mesh) -> TensorType:
+    for axis, _ in tensor.layout:
+        tensor = tensor.local_along(axis, mesh)
+    return tensor

@@ -123,15 +123,21 @@ def value_facts(capture: Capture, tensors: Sequence[Tensor], roles: Sequence[str
 
 def graph_facts(func: FuncOp) -> tuple[Facts, Facts]:
     """What each op computes, and where it comes from. Ranks that agree may differ in the latter."""
-    numbers: dict[Value, int] = {value: index for index, value in enumerate(func.block.args)}
+    numbers: dict[Value, str] = {value: f"%{index}" for index, value in enumerate(func.block.args)}
     parameters = [argument.name for argument in func.info.arguments if argument.role == "param"]
     ops, origins = {"the parameters that are read": str(parameters)}, {}
+    texts: dict[object, str] = {}
     for index, op in enumerate(func.ops()):
-        operands = ", ".join(f"%{numbers[value]}" for value in op.operands)
-        numbers.update({result: len(numbers) + port for port, result in enumerate(op.results)})
-        label, types = f"op {index} of the graph", ", ".join(map(str, types_of(op.results)))
-        ops[label] = f"{op.name} {operands} {format_fields(op.primitive, skip=('kind',))} : {types}"
-        origins[label] = str(op.origin)
+        operands = ", ".join([numbers[value] for value in op.operands])
+        for result in op.results:
+            numbers[result] = f"%{len(numbers)}"
+        if (form := op.form) not in texts:
+            types = ", ".join(map(str, types_of(op.results)))
+            texts[form] = f"{format_fields(op.primitive, skip=('kind',))} : {types}"
+        if id(op.location) not in texts:
+            texts[id(op.location)] = str(op.origin)
+        label = f"op {index} of the graph"
+        ops[label], origins[label] = f"{op.name} {operands} {texts[form]}", texts[id(op.location)]
     return ops, origins
 
 

@@ -7,6 +7,7 @@ from xdsl.ir import Block, Operation
 
 from ...sharding.mesh import RANK_PREFIX
 from ...sharding.sizes import Expr, symbols_of
+from ..nodes import ops_in
 from ..ops import LocatedOp, Op, types_of
 from ..primitives import Backward
 from ..program_info import ProgramInfo
@@ -53,7 +54,7 @@ def remove_unused_bindings(block: Block, remove_dead_ops: Callable[[Block], None
 
 def verify_bindings(func: LocatedOp, block: Block, info: ProgramInfo) -> None:
     """Require that each such symbol is bound once, in forward, above all that mentions it."""
-    unbound = {name for op in block.ops for name in _bound_by(op)}
+    unbound = {name for op in ops_in(block) for name in _bound_by(op)}
     if not unbound:
         return
     for name in unbound.intersection(_symbols_in(types_of(block.args))):

@@ -6,6 +6,7 @@ Generated code does what this says, and the memory model counts what this says.
 from xdsl.ir import Operation
 
 from ..func import FuncOp
+from ..nodes import ops_in
 from ..ops import Op, Value, collective_of, producer, type_of
 from ..primitives import Backward, Wait
 from .merges import merged, number_port
@@ -33,7 +34,7 @@ class Buffers:
         self._handed_over: set[Value] = set()
         self._copying: set[Operation] = set()
         self._last_reader: dict[Value, Operation] = {}
-        for op in func.block.ops:
+        for op in ops_in(func.block):
             self._add(op)
 
     def _add(self, op: Operation) -> None:

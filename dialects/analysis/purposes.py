@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from xdsl.ir import Block, BlockArgument, Operation, Use
 
-from ..attributes import PrimitiveAttr
+from ..nodes import ops_in
 from ..ops import Op, Value, primitive_of, producer
 from ..primitives import Average, Cast, Collective, Grad, LayoutStep, Pointwise
 from ..primitives.collectives import GRADIENT, PARAMETER
@@ -90,7 +90,7 @@ def gradient_tail(sink: Op) -> list[Op]:
 
 def with_purposes(block: Block, info: ProgramInfo) -> Iterator[tuple[Op, Average | Collective]]:
     """Each op that the graph shows to carry parameters or gradients, with a primitive that says so."""
-    ops = list(block.ops)
+    ops = ops_in(block)
     gradients = delivered_gradients(ops)
     for op in (op for op in ops if isinstance(op, Op)):
         if isinstance(op.primitive, Average) and op.results[0] in gradients:
@@ -109,7 +109,7 @@ def with_purposes(block: Block, info: ProgramInfo) -> Iterator[tuple[Op, Average
 def record_purposes(block: Block, info: ProgramInfo) -> None:
     """Write the purposes into the ops, in place."""
     for op, primitive in with_purposes(block, info):
-        op.properties["primitive"] = PrimitiveAttr(primitive)
+        op.set_primitive(primitive)
 
 
 def verify_purposes(block: Block, info: ProgramInfo, are_required: bool) -> None:
@@ -118,7 +118,7 @@ def verify_purposes(block: Block, info: ProgramInfo, are_required: bool) -> None
     If they `are_required`, it must name the one that the graph shows.
     """
     names, shown = {argument.name for argument in info.arguments}, dict(with_purposes(block, info))
-    for op in block.ops:
+    for op in ops_in(block):
         if not isinstance(op, Op) or not isinstance(primitive := op.primitive, Average | Collective):
             continue
         owners = [primitive.of] if isinstance(primitive, Average) else primitive.of

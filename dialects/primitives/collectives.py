@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import field, replace
 
+from ...errors import IRError
 from ...sharding.mesh import Mesh
 from ...sharding.reshard import can_swap, check_reachable, step_kind, swapped
 from ...sharding.tensor_type import TensorType
@@ -44,10 +45,12 @@ class LayoutStep(Primitive):
         sources = self.source or operands
         require(len(operands) == len(sources) == len(self.to), "it needs one type for each operand")
         require(len(self.axes) == (2 if self.name == "permute" else 1), "it has the wrong number of axes")
-        for operand, source, target in zip(operands, sources, self.to):
-            if self.source:
-                require(operand == source.local(mesh), f"{operand} is not a rank's piece of {source}")
-            require(self._leads(source, target, mesh), f"it does not turn {source} into {target}")
+        # A bucket holds the same few types many times.
+        for operand, source, target in dict.fromkeys(zip(operands, sources, self.to)):
+            if self.source and operand != source.local(mesh):
+                raise IRError(f"{operand} is not a rank's piece of {source}")
+            if not self._leads(source, target, mesh):
+                raise IRError(f"it does not turn {source} into {target}")
         return [target.local(mesh) for target in self.to] if self.source else self.to
 
     def _leads(self, source: TensorType, target: TensorType, mesh: Mesh) -> bool:

@@ -168,7 +168,7 @@ class ValueReader:
                 self._precompute(result)
 
     def _is_plain_draw(self, call: AtenCall) -> bool:
-        return next(call.operands(), None) is None and self._sources.known_of_call(call) == Known.FROM_DRAWS
+        return not call.operands() and self._sources.known_of_call(call) == Known.FROM_DRAWS
 
     def _precompute(self, value: Traced) -> None:
         if value.call is not None and value not in self._precomputed.values():

@@ -24,14 +24,13 @@ class PartitionPass(FuncPass):
         DecomposeReshardsPass().run(func)
         mesh = func.mesh
         if mesh.axes:
-            rewriter = Rewriter(
-                func, [tensor.local(mesh) for tensor in types_of(func.block.args)], partitions=True
-            )
+            tensors = types_of(func.block.args)
+            local = {tensor: tensor.local(mesh) for tensor in set(tensors)}
+            rewriter = Rewriter(func, [local[tensor] for tensor in tensors], partitions=True)
             partitioned = {}
             for op in self.unfused_ops(func):
-                key = (op.primitive, types_of(op.operands))
-                if key not in partitioned:
-                    partitioned[key] = op.primitive.partitioned(key[1], mesh)
+                if (key := op.form) not in partitioned:
+                    partitioned[key] = op.primitive.partitioned(types_of(op.operands), mesh)
                 rewriter.bind(op, rewriter.emit(partitioned[key], *rewriter.operands(op), like=op.results))
             rewriter.finish()
         func.info = replace(func.info, partitioned=True)

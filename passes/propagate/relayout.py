@@ -27,7 +27,7 @@ class Option(NamedTuple):
 
 
 def is_derived(primitive: Primitive | None) -> bool:
-    return isinstance(primitive, Reshard | Average)
+    return isinstance(primitive, (Reshard, Average))
 
 
 def underlying(value: Value) -> Value:
@@ -94,12 +94,15 @@ class Relayout(Rewriter):
         self._parameters = {value for value, argument in roles if argument.is_trained}
         self._versions: dict[Value, dict[TensorType, Value]] = {}
         self._outputs: dict[int, Value] = {}
+        self._ways: dict[object, tuple[Primitive, list[TensorType]]] = {}
 
     def current(self, old: Value) -> Value:
-        return self.values[underlying(old)]
+        return self.values.get(old) or self.values[underlying(old)]
 
     def converted(self, value: Value, target: TensorType) -> Value:
         if value not in self._versions:
+            if type_of(value) == target and value not in self._parameters:
+                return value
             # FSDP's gather stands alone, so that it is the same whatever the batch's size.
             start = (
                 self.reshard(value, self.info.in_use(type_of(value))) if value in self._parameters else value
@@ -141,19 +144,28 @@ class Relayout(Rewriter):
         return self.converted(gradient, rest)
 
     def _compute(self, op: Op, axis: str, option: Option | None) -> None:
+        values = [self.current(operand) for operand in op.operands]
+        key = op.form, option, types_of(values)
+        if (way := self._ways.get(key)) is None:
+            way = self._ways[key] = self._way_to_run(op, axis, option, key[2])
+        self.bind(op, self.emit(way[0], *map(self.converted, values, way[1])))
+
+    def _way_to_run(
+        self, op: Op, axis: str, option: Option | None, given: Sequence[TensorType]
+    ) -> tuple[Primitive, list[TensorType]]:
+        """The primitive for `op` on operands that are now of the `given` types, and the types that it wants."""
         ports = [tensor.without(self.cleared) for tensor in types_of((*op.operands, *op.results))]
         attempts = [ports, [tensor.whole for tensor in ports]]
         if option is not None:
             attempts.insert(
                 0, [t.placed(axis, p) for t, p in zip(ports, (*option.operands, *option.results))]
             )
-        values = [self.current(operand) for operand in op.operands]
         # Axes are chosen one at a time. Where their choices do not combine, the op runs whole.
         for attempt in attempts:
-            wanted = [_varying_like(tensor, type_of(value)) for tensor, value in zip(attempt, values)]
+            wanted = [_varying_like(tensor, model) for tensor, model in zip(attempt, given)]
             primitive = op.primitive
             if primitive.declared is not None:
-                result = attempt[len(values)]
+                result = attempt[len(given)]
                 for tensor in wanted:
                     result = _varying_like(result, tensor)
                 primitive = primitive.declaring(result)
@@ -163,8 +175,8 @@ class Relayout(Rewriter):
                 if attempt is attempts[-1]:
                     raise
                 continue
-            self.bind(op, self.emit(primitive, *map(self.converted, values, wanted)))
-            return
+            return primitive, wanted
+        raise AssertionError("the last attempt returns or raises")
 
 
 def _varying_like(tensor: TensorType, model: TensorType) -> TensorType:
