@@ -23,7 +23,11 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.fx.experimental.sym_node import SymNode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 __all__ = [
@@ -45,8 +49,9 @@ VALUE_DEPENDENT = (fake_tensor.DataDependentOutputException,)
 SHAPE_DEPENDENT = (fake_tensor.DynamicOutputShapeException,)
 NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
 OPERATORS = (OpOverload, OpOverloadPacket)
-# The code that runs a module's hooks and forward, and the attributes that hold its contents.
+# The code that runs a module's hooks and forward, that which looks up its contents, and what holds those.
 CALL_MODULE = torch.nn.Module._call_impl.__code__
+FIND_IN_TABLES = torch.nn.Module.__getattr__.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 DEVICE_OF = torch.ops.prim.device.default
@@ -67,6 +72,8 @@ COND_WRAPPER, FLEX_WRAPPER = "_cond_op_wrapper", "_flex_attention_hop_wrapper"
 any_autocast_enabled = _C._is_any_autocast_enabled
 without_transforms = _C._DisableFuncTorch
 without_torch_function = _C.DisableTorchFunctionSubclass
+without_function_modes = _C.DisableTorchFunction
+_tensor_attributes = next(vars(c)["__dict__"] for c in FakeTensor.__mro__ if "__dict__" in vars(c)).__get__
 leaves_of = tree_leaves
 without_autocast = _C._DisableAutocast
 is_profiling = _C._autograd._profiler_enabled
@@ -245,6 +252,11 @@ def has_dispatch_mode() -> bool:
     return _C._len_torch_dispatch_stack() > 0
 
 
+def is_only_mode(mode: TorchDispatchMode) -> bool:
+    """Whether no dispatch mode but this one and the fake one is in force."""
+    return [x for x in _get_current_dispatch_mode_stack() if not isinstance(x, FakeTensorMode)] == [mode]
+
+
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # pyright: ignore
 
@@ -302,8 +314,7 @@ def device_of_fake(fake: Any) -> torch.device:
 
 def is_plain_fake(fake: Any) -> bool:
     """Whether its sizes, strides, type and device are all that a kernel can tell of it."""
-    with _C._DisableTorchDispatch():
-        is_dense = fake.layout == torch.strided and not (fake.is_nested or fake.is_quantized)
+    is_dense = fake.layout == torch.strided and not (fake.is_nested or fake.is_quantized)
     return is_dense and fake.constant is None and not (fake.is_conj() or fake.is_neg())
 
 
@@ -318,7 +329,19 @@ def new_fake(
             meta = torch.empty(0, dtype=dtype, device="meta")
             with mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
                 meta.set_(base.untyped_storage(), offset, shape, strides)
-    return FakeTensor(mode, meta, device)
+    # The constructor sets a dozen attributes, each through our own `__setattr__`.
+    blanks = vars(mode).setdefault("blank_attributes", {})
+    if device not in blanks:
+        blanks[device] = dict(_tensor_attributes(FakeTensor(mode, meta, device)))
+    fake = torch.Tensor._make_subclass(
+        FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=device
+    )
+    if mode._allow_unsafe_data_ptr_access:
+        _C._set_warn_deprecated_on_mutable_data_ptr(fake)
+    else:
+        _C._set_throw_on_mutable_data_ptr(fake)
+    _tensor_attributes(fake).update(blanks[device])
+    return fake
 
 
 def records_guards(environment: Any) -> bool:

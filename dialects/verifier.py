@@ -11,7 +11,18 @@ from .analysis.bindings import verify_bindings
 from .attributes import TensorAttr
 from .kernel import KernelOp
 from .nodes import ops_in
-from .ops import InferTypesInterface, LocatedOp, Op, Value, VerifyError, distinct, global_type_of, type_ids, type_of, types_of
+from .ops import (
+    InferTypesInterface,
+    LocatedOp,
+    Op,
+    Value,
+    VerifyError,
+    distinct,
+    global_type_of,
+    type_ids,
+    type_of,
+    types_of,
+)
 from .pieces import PieceVerifier, is_piece
 from .primitives import Average, Backward, Grad, LayoutStep, Output, Reshard, Wait
 from .primitives.boundary import Boundary

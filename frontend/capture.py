@@ -25,6 +25,8 @@ from .python.places import Place
 from .python.snapshots import Entries
 from .python.state import PythonState
 from .python.watch import watching
+from .reuse.layers import LayerReuse
+from .reuse.template import is_layer_node
 from .symbolic import History, Symbols
 from .trace import CAPTURE_SEED, Trace, Traced
 from .tracer import TracedMemory, Tracer
@@ -98,7 +100,9 @@ class Capturer:
         self.mode = internals.fake_mode(symbols.env)
         self.values = ValueReader(self.tracer, symbols, self, self._locate, target.failing_check)
         self.special_methods = SpecialMethods(self.values, self.tracer, symbols, self)
+        self.reuse = LayerReuse(self.state, self.tracer, self._gate_custom_functions)
         self.inputs: list[CapturedInput] = []
+        self._input_names: set[str] = set()
         self._leaves: list[torch.Tensor] = []
         self._slots: list[OutputSlot] = []
         self._wrote = False
@@ -162,16 +166,18 @@ class Capturer:
         device = torch.device("cpu") if real.is_meta else real.device
         if real.is_meta or item.role in ("param", "buffer"):
             device = self.target.device or device
-        with self.tracer.paused(), internals.real_tensors(), self.mode, torch.enable_grad():
-            leaf = fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            leaf.requires_grad_(real.requires_grad)
-            if not real.is_leaf and 0 not in real.stride():
+        leaf = fake = internals.new_fake(self.mode, shape, strides, 0, dtype, device, None)
+        leaf.requires_grad_(real.requires_grad)
+        if not real.is_leaf and 0 not in real.stride():
+            with self.tracer.paused(), internals.real_tensors(), self.mode, torch.enable_grad():
                 fake = torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(leaf)
-            elif item.role == "param":
-                internals.mark_parameter(fake)
-        taken = {other.name for other in self.inputs}
-        names = (item.name + "'" * count for count in range(len(taken) + 1))
-        self.inputs.append(item._replace(name=next(name for name in names if name not in taken)))
+        elif item.role == "param":
+            internals.mark_parameter(fake)
+        name = item.name
+        while name in self._input_names:
+            name += "'"
+        self._input_names.add(name)
+        self.inputs.append(item._replace(name=name))
         self.state.guards.tensors.append(source)
         self.tracer.add_input(fake)
         self._leaves.append(leaf)
@@ -251,7 +257,8 @@ class Capturer:
     def _running(self) -> Iterator[None]:
         try:
             with self.mode, self.tracer, watching(self.state), self.special_methods.watching():
-                yield
+                with self.reuse.watching():
+                    yield
         except ShardwrightError:
             raise
         except Exception as error:
@@ -406,6 +413,8 @@ class Capturer:
             # In eager it would not matter unless backward reached that far.
             failure = error
             self._restart_if_needed()
+            if self.reuse.is_used:
+                self.reuse.give_up()
             self._refusals.clear()
             tracer.trace.backward.clear()
             tracer.trace.incoming.clear()
@@ -470,7 +479,7 @@ class Capturer:
             if (node := queue.pop()) is not None and node not in seen:
                 seen.add(node)
                 queue += [following for following, _ in node.next_functions]
-                if isinstance(node, torch.autograd.function.BackwardCFunction):
+                if isinstance(node, torch.autograd.function.BackwardCFunction) and not is_layer_node(node):
                     node.register_hook(gate)  # pyright: ignore[reportAttributeAccessIssue]
 
     def _guard_addresses(self) -> None:

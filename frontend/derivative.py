@@ -68,6 +68,7 @@ class _DerivativeCapturer(Capturer):
     def __init__(self, target: CaptureTarget, symbols: Symbols, chain: Sequence[Derivative]) -> None:
         super().__init__(target, symbols)
         self._chain = chain
+        self.reuse.is_allowed = False
         self.bypassed = frozenset[int]()
         # The watched outputs, by the names of the inputs that take their gradients.
         self._watched: dict[str, torch.Tensor] = {}

@@ -40,7 +40,7 @@ class UntraceableError(CaptureError):
 
 
 class NeedsSymbols(UntraceableError):
-    """Ends a capture that lacks a means to keep a value symbolic, so that it starts again with it."""
+    """Ends a capture so that it starts again: with a means to keep a value symbolic, or without reuse."""
 
 
 _recorded: ContextVar[list[UntraceableError] | None] = ContextVar("refusals", default=None)
@@ -55,6 +55,10 @@ def recording_refusals() -> Iterator[list[UntraceableError]]:
         yield refusals
     finally:
         _recorded.reset(token)
+
+
+def refusal_count() -> int:
+    return len(_recorded.get() or ())
 
 
 def refusal(

@@ -4,6 +4,7 @@ Torch's own cache takes longer than the rest of tracing an op, and with symbolic
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ _LITERALS = frozenset({type(None), str, torch.dtype, torch.device, torch.layout,
 # Their results depend on values, on the memory around an operand, or on torch's switches.
 _TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view)
 _NAMES = ("as_strided", "conv", "lift", "sparse", "nested", "quantize", "mkldnn", "cudnn", "miopen")
+
+# The common ops that return their first operand with its metadata as it was.
+_IN_PLACE = (aten.copy_.default, aten.add_.Tensor, aten.mul_.Tensor)
 
 
 class _Unlike(Exception):
@@ -40,7 +44,7 @@ def _is_function_of_metadata(op: Any) -> bool:
     if op.namespace != "aten" or op in (aten.detach.default, aten.alias.default):
         return op.namespace == "aten"
     is_excluded = any(tag in op.tags for tag in _TAGS) or any(name in op.name() for name in _NAMES)
-    return not is_excluded and not schemas.info_of(op).written
+    return not is_excluded and (not schemas.info_of(op).written or op in _IN_PLACE)
 
 
 def sizes_key(sizes: Any) -> tuple[object, ...]:
@@ -76,7 +80,7 @@ class KernelResults:
     """The results of one capture's fake kernels, by op and operands."""
 
     def __init__(self) -> None:
-        self._known: dict[object, tuple[Any, Any, list[_Result | None]]] = {}
+        self._known: dict[object, tuple[Any, ...]] = {}
 
     def call(self, op: Any, kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """What `kernel` returns for `op`, below autograd."""
@@ -89,11 +93,11 @@ class KernelResults:
             return kernel(*args, **kwargs)
         if (known := self._known.get(key)) is None:
             returned = kernel(*args, **kwargs)
-            try:
-                self._known[key] = self._described(returned, tensors)
-            except _Unlike:
-                pass
+            with suppress(_Unlike):
+                self._known[key] = () if op in _IN_PLACE else self._described(returned, tensors)
             return returned
+        if not known:
+            return args[0]
         mode, container, results = known
         made = [
             result

@@ -35,6 +35,19 @@ def edges_behind(tensors: Iterable[torch.Tensor]) -> set[tuple[Any, int]]:
     return edges
 
 
+def saves_tensors(tensor: torch.Tensor) -> bool:
+    """Whether a backward from it frees anything, and so can run only once."""
+    queue: list[Any] = [tensor.grad_fn]
+    seen = set()
+    for node in queue:
+        if node is not None and node not in seen:
+            if _saves_tensors(type(node)):
+                return True
+            seen.add(node)
+            queue += [following for following, _ in node.next_functions]
+    return False
+
+
 def output_graph(outputs: Mapping[int, torch.Tensor]) -> OutputGraph:
     roots: dict[int, Any] = {slot: x.grad_fn for slot, x in outputs.items() if x.grad_fn is not None}
     edges = edges_behind(outputs.values())

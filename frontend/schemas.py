@@ -82,8 +82,12 @@ def info_of(op: Any) -> SchemaInfo:
 
 def in_order(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Every argument of the schema, in its order."""
-    rest = internals.schema(op).arguments[len(args) :]
-    return [*args, *(kwargs.get(argument.name, _default(argument)) for argument in rest)]
+    return [*args, *[kwargs.get(name, default) for name, default in _defaults(op)[len(args) :]]]
+
+
+@cache
+def _defaults(op: Any) -> list[tuple[str, Any]]:
+    return [(argument.name, _default(argument)) for argument in internals.schema(op).arguments]
 
 
 def _default(argument: Any) -> Any:

@@ -35,6 +35,8 @@ class History:
     is_dynamic: bool = False
     has_late_symbols: bool = False
     draws: bool = False
+    # False once a layer that seemed to stand for others has turned out not to.
+    reuses_layers: bool = True
     # The conversions of symbols that the program has been seen to make.
     conversions: set[tuple[str, str]] = field(default_factory=set)
 
@@ -104,7 +106,9 @@ class Symbols:
         if is_size:
             self._at_least_two.append(symbol)
         # What is asked about a value that was read from a tensor depends on the line that asks.
-        return self.env.create_symintnode(symbol, hint=value) if is_read else self._nodes.symbol(symbol, value)
+        return (
+            self.env.create_symintnode(symbol, hint=value) if is_read else self._nodes.symbol(symbol, value)
+        )
 
     def _size(self, size: int, dim: int, source: str, is_held: bool) -> Any:
         """A symbol for one size. A cache's tensors share theirs, so its keys are as long as its values."""

@@ -79,6 +79,11 @@ class Alias:
     storage: int
 
 
+def draw_stream(generator: torch.Generator | None = None) -> int:
+    """The next random stream, from torch's own generator by default. It must be called outside tracing."""
+    return int(torch.randint(1 << 62, (), device="cpu", generator=generator))
+
+
 class Tracer(internals.TorchDispatchMode):
     """The dispatch mode that records a `Trace`.
 
@@ -102,6 +107,8 @@ class Tracer(internals.TorchDispatchMode):
         self._forward_origins: dict[int, Origin] = {}
         self._origin = Origin()
         self._paused = False
+        # How many ops were not just recorded: reads of values, and those of a backward inside forward.
+        self.irregularities = 0
         self._results = KernelResults()
         # A handler takes an op and its arguments. It gives the result, or NotImplemented for the usual way.
         self.handlers: dict[Any, Callable[..., Any]] = {}
@@ -225,10 +232,12 @@ class Tracer(internals.TorchDispatchMode):
         if handler := self.handlers.get(func):
             with self._raising_as_eager():
                 if (result := handler(func, *args, **kwargs)) is not NotImplemented:
+                    self.irregularities += 1
                     return result
         try:
             return self._dispatch(func, args, kwargs)
         except _ShapeFromValues:
+            self.irregularities += 1
             return self._dispatch_dynamic(func, args, kwargs)
 
     def _dispatch_dynamic(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -265,11 +274,15 @@ class Tracer(internals.TorchDispatchMode):
         except (RuntimeError, IndexError) as error:
             raise self.eager_error(error) from error
 
+    def note_node_origin(self, origin: Origin) -> None:
+        """Give the ops of the newest autograd node's backward this origin, unless they have one."""
+        self._forward_origins.setdefault(internals.last_autograd_node(), origin)
+
     def _current_origin(self) -> Origin:
         node = internals.running_autograd_node()
         if self.calls is self.trace.forward or node is None:
-            origin = self._locate()
-            self._forward_origins.setdefault(internals.last_autograd_node(), origin)
+            self.irregularities += node is not None
+            self.note_node_origin(origin := self._locate())
             return origin
         origin = self._locate() if torch.is_grad_enabled() else Origin()
         return origin if origin.module else self._forward_origins.get(node, self._origin)
@@ -393,7 +406,7 @@ class Tracer(internals.TorchDispatchMode):
         with internals.real_tensors():
             seed = torch.initial_seed()
             just_seeded = torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state())
-            stream = int(torch.randint(1 << 62, (), device="cpu"))
+            stream = draw_stream()
         is_seeded = seed != CAPTURE_SEED
         return {"stream": seed % (1 << 63) if is_seeded and just_seeded else stream, "is_seeded": is_seeded}
 

@@ -20,6 +20,7 @@ from .python import (
 )
 from .tracing import (
     disguised_fakes,
+    intercepted_calls,
     observed_fakes,
     observed_modules,
     redirected_floats,
@@ -53,6 +54,7 @@ __all__ = [
     "handle_interrupts",
     "ignored_warning",
     "intercept_gradient_requests",
+    "intercepted_calls",
     "interpreted_triton",
     "observed_fakes",
     "observed_modules",

@@ -42,6 +42,18 @@ def observed_modules(
         del module_class.__getattribute__
 
 
+def intercepted_calls(call: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Turn each call of a module, with its hooks, into `call(plain function, module, args, kwargs)`."""
+    from torch import nn
+
+    plain = nn.Module._call_impl
+
+    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return call(plain, module, args, kwargs)
+
+    return replaced(nn.Module, _call_impl=call_module)
+
+
 def observed_fakes(
     read_missing: Callable[[Any, str, FrameType], Any],
     write: Callable[[Any, str, Any, FrameType], bool],

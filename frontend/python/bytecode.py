@@ -24,6 +24,10 @@ class CodeInfo(NamedTuple):
     assertion_offsets: frozenset[int]
     # Those at which an error is made that is about to be raised.
     raising_offsets: frozenset[int]
+    # Whether it may read its callers' variables, or an object's address or attributes unobserved.
+    looks_behind: bool
+    # The offsets of the calls in `table.get(id(name))`.
+    key_offsets: frozenset[int]
 
 
 def _loads_attribute(step: dis.Instruction) -> bool:
@@ -53,6 +57,21 @@ def _raising_offsets(steps: list[dis.Instruction]) -> Iterator[int]:
             yield from range(first.offset, last.offset)
 
 
+def _key_offsets(steps: list[dis.Instruction]) -> Iterator[int]:
+    plain = [step for step in steps if step.opname not in ("PRECALL", "PUSH_NULL")]
+    for get, function, name, inner, outer in zip(*(plain[start:] for start in range(5))):
+        is_lookup = _loads_attribute(get) and get.argval == "get" and function.argval == "id"
+        if is_lookup and name.opname.startswith("LOAD_FAST") and inner.opname == outer.opname == "CALL":
+            yield from range(name.offset, outer.offset)
+
+
+def _looks_behind(names: set[str]) -> bool:
+    is_raw = "object" in names and not names.isdisjoint(("__getattribute__", "__setattr__", "__repr__"))
+    return (
+        is_raw or {"builtins", "id"} <= names or not names.isdisjoint(("f_locals", "hash", "__hash__", "gc"))
+    )
+
+
 @lru_cache(maxsize=4096)
 def code_info(code: CodeType) -> CodeInfo:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
@@ -80,4 +99,6 @@ def code_info(code: CodeType) -> CodeInfo:
         tuple(imports),
         frozenset(_assertion_offsets(steps)),
         frozenset(_raising_offsets(steps)),
+        _looks_behind(set(code.co_names)),
+        frozenset(_key_offsets(steps) if "id" in code.co_names else ()),
     )

@@ -25,9 +25,10 @@ class Containers:
         known: dict[int, tuple[object, str]],
         held: set[int],
         visit: Callable[..., Any],
+        note_keys: Callable[[Iterable[object]], None],
     ) -> None:
         self._guards, self.snapshots, self._visit = guards, snapshots, visit
-        self._known, self._held = known, held
+        self._known, self._held, self._note_keys = known, held, note_keys
 
     def visit_mutable(self, value: Any, place: Place, only_appended: bool) -> None:
         place = place._replace(is_replaceable=True)
@@ -60,7 +61,9 @@ class Containers:
     def visit_dict(self, value: dict[Any, Any], place: Place, path_format: str) -> None:
         source, constant = place.source, self._guards.constant
         entries = self.snapshots[id(value)] = Entries(ITEMS, value, source, whole=True)
+        self._note_keys(dict.keys(value))
         if len(value) > _MAX_ITEM_GUARDS and are_plain(value.values()):
+            self._note_keys(value.values())
             self._guards.require(f"list({source}.items()) == {constant(list(value.items()))}")
             return
         if value:
@@ -83,8 +86,10 @@ class Containers:
         source, original = place.source, items.original
         if isinstance(items.target, set):
             self._guards.require(f"{source} == {self._guards.constant(set(original))}")
+            self._note_keys(original)
             self._visit_keys(original, place)
         elif len(original) > _MAX_ITEM_GUARDS and are_plain(original):
+            self._note_keys(original)
             self._guards.require(f"list({source}) == {self._guards.constant(original)}")
         else:
             self._guards.require(f"len({source}) == {len(original)}")

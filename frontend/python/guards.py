@@ -70,6 +70,14 @@ class GuardWriter(FunctionWriter):
         """Require that a class gains none of `names`, which may grow until the capture ends."""
         self._classes.append((contents, names))
 
+    def switches(self) -> list[tuple[Callable[..., object], tuple[object, ...]]]:
+        """The functions, with their arguments, whose results must stay as they are."""
+        return list(self._unchanged)
+
+    def library_names(self) -> list[tuple[Any, str]]:
+        """The libraries' attributes, with their owners, that must not be replaced."""
+        return list(self._attributes)
+
     def _write_unchanged(self) -> None:
         for owner, name in self._attributes:
             if (value := getattr(owner, name, None)) is not None and value is getattr(owner, name):

@@ -13,6 +13,7 @@ from torch import nn
 
 from ... import torch_internals as internals
 from ..origins import is_library
+from .bytecode import code_info
 from .numbers import PLAIN_TYPES
 from .stand_ins import Shadow, Tripwire, behind, is_shadow
 from .state import PythonState
@@ -163,6 +164,8 @@ class Reflection(Shadow):
         return hasattr(owner, name)
 
     def _id(self, value: object, /) -> int:
+        frame = sys._getframe(1)
+        self._state.note_identity(value, frame.f_lasti in code_info(frame.f_code).key_offsets)
         return self._tensors.eager_id(behind(value) if type(value) is Tripwire else value)
 
     def _globals(self) -> Any:

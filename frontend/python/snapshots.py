@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
+from operator import is_
 from types import CellType, ModuleType
 from typing import Any
 
@@ -111,12 +112,24 @@ class Entries:
         self.accessor.put(self.target, key, value)
 
     def _keys(self) -> list[Any]:
-        for key in sorted(self._contents.keys() - self._first_keys, key=str):
-            if self._is_added(key):
-                self.seen.setdefault(key, MISSING)
+        if not self._first_keys.issuperset(self._contents):
+            for key in sorted(self._contents.keys() - self._first_keys, key=str):
+                if self._is_added(key):
+                    self.seen.setdefault(key, MISSING)
         return list(dict.fromkeys([*self.seen, *(dict.keys(self.target) if self.whole else ())]))
 
+    def _holds_just(self, entries: dict[Any, Any]) -> bool:
+        """Whether a dict that is taken whole has these very keys and values, as nearly all do."""
+        target = self.target
+        if not self.whole or dict.__len__(target) != len(entries):
+            return False
+        return not entries or (
+            all(map(is_, dict.values(target), entries.values())) and all(map(is_, dict.keys(target), entries))
+        )
+
     def changes(self) -> Iterator[tuple[Any, Any]]:
+        if not self.assigned and self._holds_just(self.seen):
+            return
         for key in self._keys():
             value = self.accessor.get(self.target, key)
             if value is not self.seen.get(key, MISSING) or key in self.assigned:
@@ -124,10 +137,13 @@ class Entries:
 
     def settle(self) -> None:
         """Take the present state as the one to compare with."""
-        self.seen = {key: self.accessor.get(self.target, key) for key in self._keys()}
+        if not self._holds_just(self.seen):
+            self.seen = {key: self.accessor.get(self.target, key) for key in self._keys()}
         self.assigned.clear()
 
     def restore(self) -> None:
+        if self._holds_just(self.original):
+            return
         reordered = self.whole and list(dict.keys(self.target))[: len(self.original)] != list(self.original)
         for key in self._keys() if reordered else ():
             self.accessor.put(self.target, key, MISSING)

@@ -8,13 +8,14 @@ import collections
 import contextlib
 import contextvars
 import functools
+import itertools
 import logging
 import operator
 import re
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ from .floats import Floats, VaryingFloat, may_vary
 from .guards import BY_VALUE, UNIQUE, GuardWriter
 from .namespaces import Namespaces
 from .places import Place
+from .settings import AmbientSettings
 from .snapshots import CONTEXT, ITEMS, Entries, Items, slot_names
 from .stand_ins import CacheStandIn, Tripwire
 from .treatment import (
@@ -46,6 +48,16 @@ from .treatment import (
 )
 
 __all__ = ["PythonState", "Transparent", "is_plain_container"]
+
+
+def _changes(snapshot: Entries | Items) -> list[tuple[Any, ...]]:
+    if isinstance(snapshot, Entries):
+        return list(snapshot.changes())
+    return [] if (change := snapshot.change()) is None else [(change[0], *change[1])]
+
+
+def _parts_of_key(key: Any) -> Iterable[object]:
+    return [key()] if isinstance(key, weakref.ref) else [key.__self__] if callable(key) else key
 
 
 class PythonState:
@@ -76,7 +88,20 @@ class PythonState:
         self.known: dict[int, tuple[object, str]] = {}
         self.held: set[int] = set()
         self._replacements: dict[int, object] = {}
-        self._containers = Containers(self.guards, self.snapshots, self.known, self.held, self.visit)
+        # What decides whether a layer can stand for another: the ids of the objects that the program can reach
+        # in two ways, how often it has used what no description of a layer holds, and whether any of its code
+        # looks past what is watched. While `reads` is set, it collects the attributes read, by module.
+        self.reached_twice: set[int] = set()
+        self.irregularities = 0
+        self.looks_behind = False
+        self.reads: dict[int, dict[str, None]] | None = None
+        # The ids of the dicts that belong to one module, and the snapshots of all else that has been sorted.
+        self._of_modules: set[int] = set()
+        self._shared: list[int] = []
+        self._sorted = 0
+        self._containers = Containers(
+            self.guards, self.snapshots, self.known, self.held, self.visit, self._note_keys
+        )
         self.namespaces = Namespaces(self.guards, self.snapshots, self.visit, self._containers.watch)
         self._closures = Closures(
             self.guards, self._containers, self.namespaces, self.visit, self._refusal_of
@@ -106,6 +131,32 @@ class PythonState:
         """What changed without leaving a write that could be replayed."""
         return (kept.name for kept in self._ambient if kept.read() != kept.before)
 
+    def settings(self) -> AmbientSettings:
+        return AmbientSettings(self.guards, self._ambient)
+
+    def shared_changes(self) -> list[tuple[object, tuple[Any, ...]]]:
+        """What the program has changed so far, each with where, apart from what only a module leads to."""
+        fresh = itertools.islice(self.snapshots, self._sorted, None)
+        self._shared += [key for key in fresh if key not in self._of_modules]
+        self._sorted = len(self.snapshots)
+        keys = [*self._shared, *sorted(self.reached_twice & self._of_modules & self.snapshots.keys())]
+        return [(x.target, change) for x in map(self.snapshots.__getitem__, keys) for change in _changes(x)]
+
+    def note_identity(self, value: object, is_only_key: bool) -> None:
+        """Note that the program has asked for an object's id. A table that holds that id has been noted."""
+        if id(value) not in self.known or issubclass(type(value), tuple | torch.Tensor):
+            self.irregularities += 1
+        elif not is_only_key:
+            self.reached_twice.add(id(value))
+
+    def _note_keys(self, keys: Iterable[object]) -> None:
+        """Note the objects by which a table may find its entries. An integer may be an object's id."""
+        for key in keys:
+            if type(key) is not str:
+                self.reached_twice.add(key if type(key) is int else id(key))
+                if isinstance(key, tuple | frozenset | weakref.ref | types.MethodType):
+                    self._note_keys(_parts_of_key(key))
+
     def restore(self) -> None:
         self.floats.finish()
         for snapshot in reversed(self.snapshots.values()):
@@ -125,6 +176,8 @@ class PythonState:
             guards.require_identity(place.source, value)
             self._visit_subclass(value, place._replace(source=guards.constant(value)))
             return value
+        if type(value) is int:
+            self.reached_twice.add(value)
         if type(value) is int and place.is_replaceable:
             return self._visit_integer(value, place)
         if may_vary(value) and place.is_replaceable:
@@ -134,12 +187,16 @@ class PythonState:
         ):
             guards.require_value(place.source, value)
             self._visit_subclass(value, place)
+            self._note_keys(value if isinstance(value, frozenset) else ())
             return value
         if (function := redirected_function(value)) is not value:
             guards.require_identity(place.source, value)
             self.known[id(function)] = function, guards.constant(value)
             return function
+        if id(value) in self.snapshots:
+            self.reached_twice.add(id(value))
         if id(value) in self.known and not isinstance(value, tuple | types.MethodType):
+            self.reached_twice.add(id(value))
             guards.lines.append(f"if {place.source} is not {self.known[id(value)][1]}: return None")
             if isinstance(items := self.snapshots.get(id(value)), Items) and not only_appended:
                 self._containers.visit_items(items, place._replace(source=items.source))
@@ -221,6 +278,7 @@ class PythonState:
             self.guards.require(
                 f"list({place.source}.items()) == {self.guards.constant(list(value.items()))}"
             )
+            self._note_keys([*value, *value.values()])
         elif type(value) in (operator.attrgetter, operator.methodcaller):
             self.namespaces.mention(re.findall(r"\w+", repr(value)))
         elif not kinds.is_inert(value):
@@ -250,6 +308,11 @@ class PythonState:
 
     def _visit_cached(self, cached: Any, place: Place) -> None:
         def call(caller: types.FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            # A cache may hold another answer for each module or tensor.
+            keys = [x for x in (*args, *kwargs.values()) if not isinstance(x, logging.Logger | type)]
+            self.irregularities += not all(
+                type(x) in (*BY_VALUE, *UNIQUE) and type(x) is not frozenset for x in keys
+            )
             return (
                 self.call_cached(cached, caller, args, kwargs)
                 if self.is_watching
@@ -330,6 +393,8 @@ class PythonState:
         )
         place = place._replace(is_argument=False, is_held=False)
         self.modules[id(module)], self.module_paths[id(module)] = (entries, place), place.path
+        for table in (attributes, *map(attributes.__getitem__, internals.MODULE_TABLES)):
+            (self.reached_twice if id(table) in self.known else self._of_modules).add(id(table))
         for name in internals.MODULE_TABLES:
             entries.watched.add(name)
             source = self.guards.variable(f"{entries.source}[{name!r}]")
@@ -344,6 +409,8 @@ class PythonState:
             # Torch's own machinery is not replaced on instances, so its absence needs no guard.
             is_machinery = key not in entries.original and key != "forward" and hasattr(nn.Module, key)
             if not is_machinery and key not in entries.assigned:
+                if type(hooks := entries.original.get(key)) is collections.OrderedDict:
+                    self._of_modules.update(() if id(hooks) in self.known else [id(hooks)])
                 source = f"{entries.source}[{self.guards.constant(key)}]"
                 self._containers.watch(entries, key, place.at(source, f"{place.path}.{key}"), only_appended)
         self.namespaces.mention([name])

@@ -69,6 +69,7 @@ class TensorState:
 
     def _read_real(self, fake: torch.Tensor, name: str) -> Any:
         real, place = self.state.real_tensors[id(fake)]
+        self.state.irregularities += 1
         if name in internals.DTENSOR_ATTRIBUTES and internals.is_dtensor(real):
             return MISSING
         value = self.state.namespaces.read_own_attribute(real, place, name)
@@ -89,6 +90,7 @@ class TensorState:
     def assign(self, fake: torch.Tensor, name: str, value: Any) -> bool:
         """Set an attribute of the real tensor, and say whether there is one."""
         state = self.state
+        state.irregularities += 1
         if id(fake) not in state.real_tensors:
             state.tensor_attributes.setdefault(id(fake), (fake, set()))[1].add(name)
             return False
@@ -110,10 +112,13 @@ class TensorState:
 
     def note_requires_grad(self, fake: torch.Tensor) -> None:
         if id(fake) in self.state.real_tensors:
+            self.state.irregularities += 1
             self.state.requires_grad_origins[id(fake)] = self.state.locate()
 
     def read_autograd_state(self, fake: torch.Tensor, name: str, frame: FrameType) -> None:
         state = self.state
+        if state.reads is not None and acts_for_program(frame):
+            state.irregularities += 1
         if id(fake) not in state.real_tensors or not state.is_watching or is_own_frame(frame):
             return
         real, place = state.real_tensors[id(fake)]
@@ -129,6 +134,7 @@ class TensorState:
     def _read_grad(self, fake: torch.Tensor) -> None:
         """Guard that an input has no gradient yet, since its fake has none."""
         state = self.state
+        state.irregularities += 1
         real, place = state.real_tensors[id(fake)]
         if not real.is_leaf and not real.retains_grad:
             return
@@ -155,6 +161,7 @@ class TensorState:
 
     def attribute_names(self, fake: torch.Tensor) -> list[str]:
         """The keys that its `__dict__` would have in eager."""
+        self.state.irregularities += 1
         if id(fake) not in self.state.real_tensors:
             return sorted(vars(fake).keys() & self.state.tensor_attributes.get(id(fake), (fake, ()))[1])
         real, place = self.state.real_tensors[id(fake)]
@@ -166,6 +173,7 @@ class TensorState:
 
     def note_inference_read(self, function: Any) -> None:
         """Guard or refuse a question about inference mode, which tracing turns off."""
+        self.state.irregularities += 1
         real, place = self.state.real_tensors.get(id(function.__self__), (None, None))
         if self.state.namespaces.is_in_inference_mode or (real is not None and real.is_inference()):
             cause = "forward asks about inference mode, in which a step cannot be traced."

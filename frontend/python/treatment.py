@@ -28,9 +28,13 @@ _WALKED += (functools.partial, weakref.ref, bytearray, array.array, *_RECORDS)
 
 
 class Transparent:
-    """A wrapper that does nothing under capture but call what it wraps, which may be in `wrapped`."""
+    """A wrapper that does nothing under capture but call what it wraps, which may be in `wrapped`.
+
+    Otherwise it is the `forward` of the class of `module`.
+    """
 
     wrapped: Any = None
+    module: Any = None
 
 
 def is_opaque(value: Any) -> bool:

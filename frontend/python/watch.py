@@ -120,6 +120,7 @@ class _Watcher:
             self.state.enter(frame.f_code, frozenset())
         else:
             info = code_info(frame.f_code)
+            self.state.looks_behind |= info.looks_behind
             self._called.enter(frame.f_code, frame.f_globals)
             self._read_globals(frame.f_globals, info)
             self._read_imports(frame, info)
@@ -176,12 +177,18 @@ class _Watcher:
     def on_read(self, module: nn.Module, name: str, frame: FrameType) -> None:
         by_library = is_library_frame(frame)
         appends = not by_library and frame.f_lasti in code_info(frame.f_code).appending_offsets
+        if (reads := self.state.reads) is not None:
+            if name != "__dict__" and not appends:
+                reads.setdefault(id(module), {})[name] = None
+            elif frame.f_code is not internals.FIND_IN_TABLES:
+                self.state.irregularities += 1
         if not (name == "__dict__" and by_library) and (key := (id(module), name, appends)) not in self._read:
             self._read.add(key)
             with self.state.working():
                 self.state.read_attribute(module, name, appends)
 
     def on_write(self, module: nn.Module, name: str) -> None:
+        self.state.irregularities += 1
         if name in (entries := self.state.modules[id(module)][0]).target:
             entries.assigned[name] = None
 
