@@ -152,7 +152,7 @@ class _Run:
 
         Each op runs on its own, split and whole, from the operands of an unsplit run.
         """
-        info, block = self.compilation.stages["propagate"]
+        info, block = self.compilation.stages["propagate"].unrolled()
         if self.compilation.capture.symbols.late:
             return "Its ops cannot be tried on their own, since some sizes depend on values."
         values: dict[Value, Tensor] = dict(zip(block.args, self.arguments))

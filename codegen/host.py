@@ -240,6 +240,8 @@ class _HostWriter(LineWriter):
 
 
 def write_host_program(func: FuncOp) -> HostProgram:
+    if func.info.loops:
+        raise IRError(f"cannot generate code for @{func.symbol}, which has loops.\n  Add -p sw-lower.")
     if not func.info.partitioned:
         raise IRError(
             f"cannot generate code for @{func.symbol}, which is not partitioned.\n  Add -p sw-lower."

@@ -74,6 +74,27 @@ class AxisPlan:
 
 
 @dataclass(frozen=True)
+class LoopTurn:
+    """One layer of a loop: its module's path, the slots of its own outputs, and its random streams."""
+
+    module: str
+    slots: tuple[int, ...] = ()
+    streams: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Equal layers, of which a function holds the first. Each has the `arguments` named by its path and these."""
+
+    turns: tuple[LoopTurn, ...]
+    arguments: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len({(len(turn.slots), len(turn.streams)) for turn in self.turns}) != 1:
+            raise IRError("a loop needs turns, all with as many slots and streams")
+
+
+@dataclass(frozen=True)
 class ProgramInfo:
     """`sizes` are typical values of the symbols. Once `partitioned`, types are a rank's own."""
 
@@ -82,6 +103,7 @@ class ProgramInfo:
     plan: tuple[AxisPlan, ...] = ()
     sizes: tuple[tuple[str, int], ...] = ()
     partitioned: bool = False
+    loops: tuple[Loop, ...] = ()
 
     @property
     def costs(self) -> CostModel:

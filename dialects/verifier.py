@@ -1,6 +1,6 @@
 """What must hold across the ops of a function. Each op checks its own result types."""
 
-from itertools import product
+from itertools import product, zip_longest
 
 from xdsl.ir import Block
 
@@ -24,7 +24,18 @@ from .ops import (
     types_of,
 )
 from .pieces import PieceVerifier, is_piece
-from .primitives import Average, Backward, Grad, LayoutStep, Output, Reshard, Wait
+from .primitives import (
+    Average,
+    Backward,
+    Grad,
+    LayoutStep,
+    LoopBegin,
+    LoopEdge,
+    LoopEnd,
+    Output,
+    Reshard,
+    Wait,
+)
 from .primitives.boundary import Boundary
 from .program_info import ProgramInfo
 
@@ -78,6 +89,7 @@ def verify_body(func: LocatedOp, block: Block, info: ProgramInfo) -> None:
     kernels = [op for op in everything if isinstance(op, KernelOp)]
     _verify_boundaries([op for op in ops if isinstance(op.primitive, Boundary)], block, info)
     _verify_waits(ops)
+    _verify_loops(func, [op for op in ops if isinstance(op.primitive, LoopEdge)], info)
     verify_bindings(func, block, info)
     ops = list(distinct(ops))
     if info.partitioned:
@@ -143,6 +155,22 @@ def _verify_boundaries(ops: list[Op], block: Block, info: ProgramInfo) -> None:
         if key in seen:
             op.fail(f"the function has {what} already")
         seen.add(key)
+
+
+def _verify_loops(func: LocatedOp, edges: list[Op], info: ProgramInfo) -> None:
+    """Require that each loop ends before the next begins, and that a turn hands on the types that it gets."""
+    for begin, end in zip_longest(edges[::2], edges[1::2]):
+        number = begin.primitive.loop
+        if not 0 <= number < len(info.loops):
+            begin.fail(f"its function has no loop {number}")
+        if end is None or (begin.primitive, end.primitive) != (LoopBegin(number), LoopEnd(number)):
+            begin.fail("each sw.loop_begin needs its sw.loop_end, before any other")
+        if [value.type for value in begin.results] != [value.type for value in end.operands]:
+            end.fail("what a turn hands on must have the types that it gets")
+    names = {argument.name for argument in info.arguments}
+    for loop in info.loops:
+        for name in sorted({turn.module + name for turn in loop.turns for name in loop.arguments} - names):
+            func.fail(f"a loop needs the argument {name!r}")
 
 
 def _verify_waits(ops: list[Op]) -> None:

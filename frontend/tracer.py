@@ -224,7 +224,7 @@ class Tracer(internals.TorchDispatchMode):
             return func(*args, **kwargs)
         # The profile hook is there to see the user's code, and it would slow torch's own.
         with patches.profile_hook(None):
-            self._origin = self._current_origin()
+            self._origin = self._current_origin(args)
             return self.call(func, *args, **kwargs)
 
     def call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -278,14 +278,18 @@ class Tracer(internals.TorchDispatchMode):
         """Give the ops of the newest autograd node's backward this origin, unless they have one."""
         self._forward_origins.setdefault(internals.last_autograd_node(), origin)
 
-    def _current_origin(self) -> Origin:
+    def _current_origin(self, args: Any) -> Origin:
         node = internals.running_autograd_node()
         if self.calls is self.trace.forward or node is None:
             self.irregularities += node is not None
             self.note_node_origin(origin := self._locate())
             return origin
         origin = self._locate() if torch.is_grad_enabled() else Origin()
-        return origin if origin.module else self._forward_origins.get(node, self._origin)
+        if origin.module or node in self._forward_origins:
+            return origin if origin.module else self._forward_origins[node]
+        # A leaf's node has no line of its own, and takes that of its gradient.
+        alias = self._aliases.get(id(args[0])) if args else None
+        return alias.value.call.origin if alias and alias.value.call else self._origin
 
     def _run(self, func: Any, args: Any, kwargs: Any, is_dynamic: bool = False) -> Any:
         kernel: Any = (KERNELS_WITH_NEW_SIZES if is_dynamic else FAKE_KERNELS).get(func, func)

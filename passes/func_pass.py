@@ -9,6 +9,7 @@ from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ParameterType
 
 from ..dialects.func import FuncOp
+from ..dialects.loops import unroll
 from ..dialects.ops import Op
 from ..dialects.sw import functions
 from ..errors import IRError
@@ -38,7 +39,17 @@ class FuncPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in functions(op):
-            self.run(func)
+            self.run_on_any(func)
+
+    def keeps_loops(self, func: FuncOp) -> bool:
+        """Whether what it makes of a loop's first turn is right for every turn, and as good as without one."""
+        return False
+
+    def run_on_any(self, func: FuncOp) -> None:
+        """Run it on a function that may have loops."""
+        if func.info.loops and not self.keeps_loops(func):
+            unroll(func)
+        self.run(func)
 
     def run(self, func: FuncOp) -> None:
         raise NotImplementedError

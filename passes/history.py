@@ -9,9 +9,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
 from ..dialects.func import FuncOp
+from ..dialects.loops import unroll
 from ..dialects.ops import VerifyError
 from ..dialects.program_info import ProgramInfo
-from ..dialects.sw import print_module
+from ..dialects.sw import functions, print_module
 from ..errors import IRError
 from . import progress
 from .func_pass import FuncPass
@@ -31,6 +32,14 @@ class Snapshot(NamedTuple):
         values = dict(zip(self.block.args, block.args))
         block.add_ops([op.clone(values) for op in self.block.ops])  # pyright: ignore[reportArgumentType]
         return ModuleOp([FuncOp.of("step", self.info, block)])
+
+    def unrolled(self) -> "Snapshot":
+        """The function with all of its loops' turns."""
+        if not self.info.loops:
+            return self
+        (func,) = functions(self.module())
+        unroll(func)
+        return Snapshot(func.info, func.block)
 
     def text(self) -> str:
         return print_module(self.module())
@@ -57,7 +66,7 @@ class PassHistory(Runner):
         start = time.perf_counter()
         for rewrite in passes:
             progress.note(f"running {rewrite.name}")
-            rewrite.run(func)
+            rewrite.run_on_any(func)
             self.passes.append(rewrite)
             self._unverified.append((rewrite, Snapshot(func.info, func.block)))
         self.stages[stage] = Snapshot(func.info, func.block)

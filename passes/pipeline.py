@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ..dialects.func import FuncOp
+from ..dialects.loops import unroll
 from ..dialects.ops import type_of
 from ..dialects.program_info import ProgramInfo
 from .budget import keep_bytes_within, least_recomputation, recomputing
@@ -64,6 +65,7 @@ class Pipeline:
         """Run the stage "plan"."""
         options = self.options
         if (goal := self.goal) is not None:
+            unroll(func)
             inputs = [type_of(value) for value, argument in func.arguments if argument.role == "input"]
             load = sum(map(func.info.costs.local_bytes, inputs))
             recipe = decider.by_one_rank(RECIPE, lambda: self._search(func, goal), load)
@@ -132,6 +134,9 @@ class LowerPass(FuncPass):
     float8: tuple[str, ...] = ()
     reduce: str = ""
     memory: int | None = None
+
+    def keeps_loops(self, func: FuncOp) -> bool:
+        return True
 
     def run(self, func: FuncOp) -> None:
         if not func.has_kernels:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from ..dialects.func import FuncOp
 from .func_pass import FuncPass
 from .fuse.fuse import FusePass
+from .loops.roll import RollPass
+from .loops.unroll import UnrollPass
 from .lower.bucket import DEFAULT_BUCKET_BYTES, BucketPass
 from .lower.decompose_reshards import DecomposeReshardsPass
 from .lower.interleave import InterleavePass
@@ -67,6 +69,18 @@ def in_turn(plan: Sequence[RolePass], func: FuncOp) -> tuple[RolePass, ...]:
     return tuple(sorted(plan, key=lambda step: (step.turn, func.mesh.index(step.axis))))
 
 
+def _roll(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
+    """A search for layouts weighs all layers together, so loops help only where a plan needs none."""
+    settled = {step.axis for step in options.plan if step.keeps_loops(func)}
+    if not options.float8 and all(axis in settled or func.mesh.size(axis) == 1 for axis in func.mesh.axes):
+        yield RollPass()
+
+
+def _unroll(func: FuncOp) -> Iterator[FuncPass]:
+    if func.info.loops:
+        yield UnrollPass()
+
+
 def _reshards(func: FuncOp) -> Iterator[FuncPass]:
     if narrow_sums(func):
         yield WidenSumsPass()
@@ -97,12 +111,12 @@ def _interleave(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
 
 # Each stage's passes, given the function as the stage before has left it. One with none is left out.
 STAGES: dict[str, Callable[[StageOptions, FuncOp], Sequence[FuncPass]]] = {
-    "import": lambda options, func: [SimplifyPass(), RecoverCausalPass()],
+    "import": lambda options, func: [*_roll(options, func), SimplifyPass(), RecoverCausalPass()],
     "plan": lambda options, func: [PlaceArgumentsPass(), *in_turn(options.plan, func)],
     "propagate": lambda options, func: [PropagatePass()],
     "float8": lambda options, func: [Float8Pass(options.float8)] if options.float8 else [],
     "decompose-reshards": lambda options, func: [*_reshards(func)],
-    "partition": lambda options, func: [PartitionPass(), RecoverGroupsPass()],
+    "partition": lambda options, func: [PartitionPass(), RecoverGroupsPass(), *_unroll(func)],
     "precision": lambda options, func: [*_precision(options, func)],
     "recompute": lambda options, func: [options.recompute] if options.recompute else [],
     "interleave": lambda options, func: [*_interleave(options, func)],
@@ -117,7 +131,7 @@ class Runner:
 
     def run_stage(self, stage: str, passes: Sequence[FuncPass], func: FuncOp) -> None:
         for rewrite in passes:
-            rewrite.run(func)
+            rewrite.run_on_any(func)
 
     def run(self, func: FuncOp, options: StageOptions, first: str, last: str = "fuse") -> None:
         """Run the stages from `first` through `last`."""

@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor
 
 from ... import patches
 from ...codegen.host import HostProgram, write_host_program
+from ...dialects.loops import output_ops
 from ...dialects.ops import type_of, types_of
-from ...dialects.primitives import Output
 from ...dialects.program_info import Argument, Given, Pin
 from ...errors import ShardingError, UnsupportedError
 from ...frontend.capture import Capture
@@ -104,8 +104,7 @@ class Compilation:
             tensor if example is None else tensor._replace(dtype=type_with(example).dtype)
             for tensor, example in zip(types_of(self.func.block.args), self.examples)
         )
-        outputs = [(op.primitive, op) for op in self.func.ops() if isinstance(op.primitive, Output)]
-        self.output_types = {primitive.slot: type_of(op.operands[0]) for primitive, op in outputs}
+        self.output_types = {slot: type_of(op.operands[0]) for slot, op in output_ops(self.func).items()}
         self._refuse_diverging_writes()
 
     @property
@@ -151,10 +150,8 @@ class Compilation:
         return (planned.in_use(tensor) if argument.role == "param" else tensor).canonical(mesh)
 
     def _refuse_diverging_writes(self) -> None:
-        for op in self.func.ops():
-            written = (
-                self.capture.outputs[op.primitive.slot].input if isinstance(op.primitive, Output) else None
-            )
+        for slot, op in output_ops(self.func).items():
+            written = self.capture.outputs[slot].input
             varies = (
                 written is not None and VARYING in dict(type_of(underlying(op.operands[0])).layout).values()
             )

@@ -45,7 +45,10 @@ class Report:
         progress.note("predicting")
         self._stages = compilation.stages
         self.source, self.kernels, self.stages = program.source, kernels_of(program), tuple(self._stages)
-        self.collectives, self.fallbacks = collectives_of(func), fallbacks_of(self._stages["propagate"])
+        self.collectives, self.fallbacks = (
+            collectives_of(func),
+            fallbacks_of(self._stages["propagate"].unrolled()),
+        )
         self.mesh, self.eager = settings.mesh, [*map(EagerModule.of, estimate.refusals)]
         arguments = zip(func.info.arguments, compilation.argument_types)
         self.layouts = {argument.name: tensor for argument, tensor in arguments if argument.role == "param"}

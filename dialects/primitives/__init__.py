@@ -7,6 +7,7 @@ from .factories import Constant, Iota
 from .float8 import ScaledMatmul
 from .linalg import Matmul, Reduce
 from .lookups import CheckLabels, CrossEntropyGrad, Embedding, EmbeddingBackward, Pick, SumExp
+from .loops import LoopBegin, LoopEdge, LoopEnd
 from .norms import LayerNorm, LayerNormBackward, Softmax, SoftmaxBackward
 from .opaque import Opaque
 from .pointwise import Cast, Pointwise, Random
@@ -34,6 +35,9 @@ __all__ = [
     "LayerNorm",
     "LayerNormBackward",
     "LayoutStep",
+    "LoopBegin",
+    "LoopEdge",
+    "LoopEnd",
     "Matmul",
     "Opaque",
     "Output",

@@ -18,6 +18,9 @@ class DecomposeReshardsPass(FuncPass):
 
     name = "sw-decompose-reshards"
 
+    def keeps_loops(self, func: FuncOp) -> bool:
+        return True
+
     def run(self, func: FuncOp) -> None:
         if not any(isinstance(op.primitive, Reshard) for op in func.ops()):
             return

@@ -18,6 +18,9 @@ class PartitionPass(FuncPass):
 
     name = "sw-partition"
 
+    def keeps_loops(self, func: FuncOp) -> bool:
+        return True
+
     def run(self, func: FuncOp) -> None:
         if func.info.partitioned:
             return

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, type_of
-from ...dialects.primitives import Output
+from ...dialects.primitives import LoopEdge, Output
 from ...dialects.program_info import Argument, AxisPlan, ProgramInfo
 from ...errors import ShardingError
 from ...sharding.placement import VARYING, WHOLE, Placement, split
@@ -47,7 +47,8 @@ def _use_local_batches(func: FuncOp, info: ProgramInfo, axis: str) -> None:
         return tensor if argument.role in ("constant", "shared") else tensor.placed(axis, VARYING)
 
     def choose(op: Op) -> Option | None:
-        return Option((VARYING,), ()) if isinstance(op.primitive, Output) else None
+        is_boundary = isinstance(op.primitive, (Output, LoopEdge))
+        return Option((VARYING,) * len(op.operands), (VARYING,) * len(op.results)) if is_boundary else None
 
     def require(tensor: TensorType, name: str, *allowed: Placement) -> None:
         if tensor.placement(axis) not in allowed:
@@ -83,6 +84,9 @@ class DataParallelPass(RolePass):
     @property
     def plan(self) -> AxisPlan:
         return AxisPlan(self.axis, self.chosen_for[0], self.batch == "local")
+
+    def keeps_loops(self, func: FuncOp) -> bool:
+        return self.batch == "local" or func.mesh.size(self.axis) == 1
 
     def lay_out(self, func: FuncOp, info: ProgramInfo) -> None:
         for value, argument in func.arguments:

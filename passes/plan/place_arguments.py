@@ -15,6 +15,9 @@ class PlaceArgumentsPass(FuncPass):
 
     name = "sw-place-arguments"
 
+    def keeps_loops(self, func: FuncOp) -> bool:
+        return True
+
     def run(self, func: FuncOp) -> None:
         types, arguments, moves = [], [], False
         for value, argument in func.arguments:

@@ -36,6 +36,9 @@ class PropagatePass(FuncPass):
 
     name = "sw-propagate"
 
+    def keeps_loops(self, func: FuncOp) -> bool:
+        return not _open_axes(func)
+
     def run(self, func: FuncOp) -> None:
         axes = _open_axes(func) if is_plannable(func) else []
         for index, axis in enumerate(axes):

@@ -40,6 +40,9 @@ class RecoverCausalPass(FuncPass):
 
     name = "sw-recover-causal"
 
+    def keeps_loops(self, func: FuncOp) -> bool:
+        return True
+
     def run(self, func: FuncOp) -> None:
         analysis = AffineAnalysis()
         masked = [op for op in func.ops() if _has_mask(op)]
@@ -86,6 +89,9 @@ class RecoverGroupsPass(FuncPass):
     """
 
     name = "sw-recover-groups"
+
+    def keeps_loops(self, func: FuncOp) -> bool:
+        return True
 
     def run(self, func: FuncOp) -> None:
         if all(_first_input(op) is None for op in func.ops()):

@@ -80,6 +80,9 @@ class SimplifyPass(FuncPass):
 
     name = "sw-simplify"
 
+    def keeps_loops(self, func: FuncOp) -> bool:
+        return True
+
     def run(self, func: FuncOp) -> None:
         rewriter = Simplifier(func)
         for op in self.unfused_ops(func):
