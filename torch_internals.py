@@ -4,6 +4,7 @@ Those that it replaces or adds to are in `patches`.
 """
 
 import re
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -352,7 +353,12 @@ def records_guards(environment: Any) -> bool:
 def shape_environment() -> Any:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    return ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+    environment: Any = ShapeEnv(
+        allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
+    )
+    # To find the line behind each symbol and guard, which only its logs show, it would import all of Inductor.
+    environment._get_user_frame = lambda: sys._getframe(1)
+    return environment
 
 
 def new_symbol(environment: Any, value: int, name: str, is_size: bool) -> Any:

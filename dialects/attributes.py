@@ -157,14 +157,32 @@ class Origin(NamedTuple):
 def location_of(origin: Origin) -> LocationAttr:
     if origin == Origin():
         return UnknownLoc()
-    line = FileLineColLoc(StringAttr(origin.file), IntAttr(origin.line), IntAttr(0))
-    return NameLoc(StringAttr(origin.module), line) if origin.module else line
+    if origin.module:
+        return NameLoc(StringAttr(origin.module), _line_location(origin.file, origin.line))
+    return _line_location(origin.file, origin.line)
+
+
+@lru_cache(maxsize=1 << 12)
+def _line_location(file: str, line: int) -> FileLineColLoc:
+    return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(0))
+
+
+# By id, the locations that have been read, each after its origin.
+_ORIGINS: dict[int, tuple[Origin, object]] = {}
 
 
 def origin_of(location: object) -> Origin:
-    module = ""
-    if type(location) is NameLoc:
-        module, location = location.desc.data, location.location
-    if type(location) is FileLineColLoc:
-        return Origin(location.filename.data, location.line.data, module)
-    return origin_of(location)._replace(module=module) if type(location) is NameLoc else Origin("", 0, module)
+    # A location's own hash takes longer than reading it.
+    if (known := _ORIGINS.get(id(location))) is None:
+        if len(_ORIGINS) > 1 << 14:
+            _ORIGINS.clear()
+        known = _ORIGINS[id(location)] = _read_origin(location), location
+    return known[0]
+
+
+def _read_origin(location: object) -> Origin:
+    if isinstance(location, NameLoc):
+        return _read_origin(location.location)._replace(module=location.desc.data)
+    if isinstance(location, FileLineColLoc):
+        return Origin(location.filename.data, location.line.data)
+    return Origin()

@@ -26,7 +26,9 @@ class _OpForm(NamedTuple):
     """What a primitive makes of operands of some types. It keeps those alive, since their ids are its key."""
 
     cls: type[Op]
-    primitive: PrimitiveAttr
+    primitive: Primitive
+    # All such ops share it, so it is replaced and never changed.
+    properties: dict[str, Attribute]
     results: Sequence[Attribute]
     given: list[Attribute]
 
@@ -54,9 +56,9 @@ class Builder:
         key = primitive, len(operands), *[id(value._type) for value in (*operands, *like)]
         if (form := self._forms.get(key)) is None:
             form = self._forms[key] = self._infer(primitive, operands, like)
-        cls, attribute, types, _ = form
+        cls, primitive, properties, types, _ = form
         op = append_op(self.block, cls, operands, types)
-        op.properties, op.primitive, op.location = {"primitive": attribute}, attribute.data, self.location
+        op.properties, op.primitive, op.location = properties, primitive, self.location
         return op.results
 
     def _infer(self, primitive: Primitive, operands: tuple[Value, ...], like: Sequence[Value]) -> _OpForm:
@@ -68,7 +70,7 @@ class Builder:
         else:
             types = piece_types(primitive, operands, results)
         given = [value.type for value in (*operands, *like)]
-        return _OpForm(op_class(primitive.name), PrimitiveAttr(primitive), types, given)
+        return _OpForm(op_class(primitive.name), primitive, {"primitive": PrimitiveAttr(primitive)}, types, given)
 
     def one(self, primitive: Primitive, *operands: Value) -> Value:
         return self.emit(primitive, *operands)[0]

@@ -5,6 +5,7 @@ They are still its own classes, so its parser, printer and rewriter work on them
 
 import abc
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +50,10 @@ class QuickOp(Operation, metaclass=_WithoutVirtualSubclasses):
     if not TYPE_CHECKING:
         operands = property(attrgetter("_operands"), _set_operands)
 
+        @cached_property
+        def attributes(self) -> dict[str, Attribute]:
+            return {}
+
 
 def append_op(
     block: Block, cls: type[QuickOp], operands: Sequence[SSAValue], types: Sequence[Attribute]
@@ -66,7 +71,7 @@ def append_op(
         result.first_use, result._type, result.op, result.index = None, attribute, op, index
         results.append(result)
     op._operands, op._operand_uses, op.results = _Values(operands), tuple(uses), _Values(results)
-    op.attributes, op.parent, op._prev_op, op._next_op = {}, block, block._last_op, None
+    op.parent, op._prev_op, op._next_op = block, block._last_op, None
     if block._last_op is None:
         block._first_op = op
     else:

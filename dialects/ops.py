@@ -168,7 +168,7 @@ class Op(InferTypesInterface):
 
     def set_primitive(self, primitive: Primitive) -> None:
         """Change it in place, for one that gives the same types."""
-        self.properties["primitive"], self.primitive = PrimitiveAttr(primitive), primitive
+        self.properties, self.primitive = {"primitive": PrimitiveAttr(primitive)}, primitive
 
     @property
     def form(self) -> tuple[int, ...]:

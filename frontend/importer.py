@@ -3,11 +3,13 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from xdsl.ir import Block
+
 from ..dialects.analysis.bindings import remove_unused_bindings
-from ..dialects.attributes import location_of
+from ..dialects.attributes import location_of, tensor_attr
 from ..dialects.builder import remove_dead_ops
 from ..dialects.func import FuncOp
-from ..dialects.ops import Value, type_of
+from ..dialects.ops import Value, type_of, types_of
 from ..dialects.primitives import Backward, BindSize, Check, Grad, Output
 from ..dialects.program_info import Argument, ProgramInfo
 from ..errors import IRError
@@ -43,7 +45,7 @@ class _Importer(Context):
 
     def _adds_to_nothing(self, call: AtenCall) -> bool:
         left, right, scale = call.arguments
-        if self.absent.isdisjoint(call.operands()) or not isinstance(right, Traced) or scale != 1:
+        if not self.absent or self.absent.isdisjoint(call.operands()) or not isinstance(right, Traced) or scale != 1:
             return False
         return self.type_of(left) == self.type_of(right)
 
@@ -58,7 +60,9 @@ class _Importer(Context):
             if isinstance(call.op, str):
                 raise
             made = None
-        results = [made] if isinstance(made, Value) else made
+        results = made if made is None or isinstance(made, (list, tuple)) else [made]
+        if results is not None and types_of(results) == tuple(wanted):
+            return results
         if results is not None and len(results) == len(wanted):
             pairs = list(zip(results, wanted))
             if all(self.same_but_for_spelling(type_of(value), tensor) for value, tensor in pairs):
@@ -85,9 +89,11 @@ def import_capture(
     importer.absent = trace.absent_without(slots)
     inputs: list[int | None] = []
     arguments = []
-    for index in _used_inputs(trace):
+    used = _used_inputs(trace)
+    importer.block = Block(arg_types=[tensor_attr(importer.type_of(trace.inputs[index])) for index in used])
+    for index, value in zip(used, importer.block.args):
         item = capture.inputs[index]
-        importer.values[trace.inputs[index]] = importer.add_argument(importer.type_of(trace.inputs[index]))
+        importer.values[trace.inputs[index]] = value
         inputs.append(index)
         arguments.append(Argument(item.role, item.name))
 

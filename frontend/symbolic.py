@@ -107,7 +107,7 @@ class Symbols:
             self._at_least_two.append(symbol)
         # What is asked about a value that was read from a tensor depends on the line that asks.
         return (
-            self.env.create_symintnode(symbol, hint=value) if is_read else self._nodes.symbol(symbol, value)
+            self.env.create_symintnode(symbol, hint=value) if is_read else self._nodes.symbol(symbol, value, is_size)
         )
 
     def _size(self, size: int, dim: int, source: str, is_held: bool) -> Any:
@@ -255,9 +255,9 @@ class Symbols:
         if not isinstance(value, torch.SymInt):
             return value
         expression = value.node.expr
-        if expression not in self._converted:
-            self._converted[expression] = self._convert(self.env.simplify(expression))
-        return self._converted[expression]
+        if (size := self._converted.get(expression)) is None:
+            size = self._converted[expression] = self._convert(self.env.simplify(expression))
+        return size
 
     def _convert(self, expression: Any) -> Size:
         if expression.is_Integer:

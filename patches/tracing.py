@@ -3,7 +3,7 @@
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from types import FrameType, FunctionType
@@ -118,28 +118,35 @@ def disguised_fakes(answer: Callable[[Any, str, Any, FrameType], Any]) -> Iterat
 
 
 @contextmanager
-def redirected_symbols(names: Iterable[str], call: Callable[..., Any], adds: bool = False) -> Iterator[None]:
+def redirected_symbols(
+    names: Iterable[str], call: Callable[..., Any], adds: bool = False, for_torch: Container[str] = ()
+) -> Iterator[None]:
     """Turn these methods of symbolic numbers into `call(caller's frame, name, plain method, *arguments)`.
 
-    If it only `adds` to an earlier redirection, that one still sees the same caller.
+    If it only `adds` to an earlier redirection, that one still sees the same caller. Torch's own code, which
+    makes nearly all such calls, is redirected only for the names in `for_torch`.
     """
     import torch
 
     def redirected(name: str, plain: Any) -> Any:
+        unpatched = getattr(plain, "unpatched", plain)
+
         def called_by(frame: Any, symbol: Any, *args: Any) -> Any:
             inner = partial(plain.called_by, frame) if adds and hasattr(plain, "called_by") else plain
             return call(frame, name, inner, symbol, *args)
 
         def method(symbol: Any, *args: Any) -> Any:
-            return called_by(sys._getframe(1), symbol, *args)
+            if (frame := sys._getframe(1)).f_globals.get("__name__", "")[:6] == "torch." and name not in for_torch:
+                return unpatched(symbol, *args)
+            return called_by(frame, symbol, *args)
 
-        vars(method)["called_by"] = called_by
+        vars(method).update(called_by=called_by, unpatched=method if name in for_torch else unpatched)
 
         def get_attribute(symbol: Any, attribute: str) -> Any:
             # Torch reads `node` all the time.
-            if attribute == "node":
+            if attribute == "node" or (frame := sys._getframe(1)).f_globals.get("__name__", "")[:6] == "torch.":
                 return plain(symbol, attribute)
-            return call(sys._getframe(1), name, plain, symbol, attribute)
+            return call(frame, name, plain, symbol, attribute)
 
         return get_attribute if name == "__getattribute__" else method
 

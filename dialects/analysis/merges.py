@@ -10,6 +10,7 @@ from ..ops import Op, Value, primitive_of, type_of
 from ..primitives import Constant, Matmul, Pointwise, Reduce, Reshape, Transpose
 
 _ADD, _SWAP = Pointwise("add"), Transpose((1, 0))
+_ENDS = ("sw.reshape", "sw.add", "sw.matmul")
 
 
 class Merged(NamedTuple):
@@ -60,7 +61,7 @@ def _added_product(op: Op) -> Merged | None:
 
 def merged(op: Operation) -> Merged | None:
     """The call that ends in `op`, if it is one of these."""
-    if not isinstance(op, Op) or len(op.results) != 1 or not is_float(type_of(op.results[0]).dtype):
+    if op.name not in _ENDS or not isinstance(op, Op) or not is_float(type_of(op.results[0]).dtype):
         return None
     if isinstance(op.primitive, Reshape):
         return _sum(op)
@@ -81,7 +82,8 @@ def tensors_read(op: Operation) -> Sequence[Value]:
         return op.operands
     if found := merged(op):
         return found.reads
-    inlined = number_port(op)
+    if (inlined := number_port(op)) is None:
+        return op.operands
     return [value for port, value in enumerate(op.operands) if port != inlined]
 
 

@@ -74,6 +74,7 @@ class Context(Builder):
         self.absent: set[Traced] = set()
         # What one handler leaves for another, by the call that it was made for.
         self.notes: dict[AtenCall, Any] = {}
+        self._types: dict[object, tuple[TensorType, object]] = {}
         self._hints = symbols.typical
         self._late = set(map(symbols.name, symbols.late))
 
@@ -86,7 +87,11 @@ class Context(Builder):
         return self.type_of(next(filter(None, self.call.results)))
 
     def type_of(self, tensor: Traced) -> TensorType:
-        return TensorType(dtype_name(tensor.dtype), tuple(map(self.symbols.size, tensor.shape)))
+        # Equal layers' values have the very same shapes.
+        if (known := self._types.get(key := (id(tensor.shape), tensor.dtype))) is None:
+            found = TensorType(dtype_name(tensor.dtype), tuple(map(self.symbols.size, tensor.shape)))
+            known = self._types[key] = found, tensor.shape
+        return known[0]
 
     def hint(self, size: Size) -> int:
         """Its value in the traced call. What tracing compared is guarded, and so holds for all calls."""
@@ -109,11 +114,12 @@ class Context(Builder):
         return self.values[tensor]
 
     def lifted(self, argument: Any) -> Any:
-        if isinstance(argument, Traced):
+        kind = type(argument)
+        if kind is Traced:
             return self.value(argument)
-        if isinstance(argument, list | tuple):
-            return [self.lifted(item) for item in argument]
-        return self.symbols.size(argument) if isinstance(argument, torch.SymInt) else argument
+        if kind is list or issubclass(kind, tuple):
+            return [item if type(item) is int else self.lifted(item) for item in argument]
+        return self.symbols.size(argument) if kind is torch.SymInt else argument
 
     def along(self, vector: Value, dim: int, rank: int) -> Value:
         """A vector, shaped to broadcast along `dim` of a tensor of this rank."""

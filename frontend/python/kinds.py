@@ -27,7 +27,7 @@ _INERT += (_thread.LockType, _thread.RLock, torch.finfo, torch.iinfo, torch.qsch
 # These have state, and the calls that use it are watched.
 _INERT += (logging.Logger, type(os.environ), torch.Generator)
 _INERT_MODULES = re.compile(
-    r"(typing|operator|_struct|struct|dataclasses|inspect|__future__|uuid|sympy|triton|numpy\.dtypes"
+    r"(typing|operator|_struct|struct|dataclasses|inspect|__future__|uuid|sympy|mpmath|triton|numpy\.dtypes"
     r"|torch\.(_\w+|library|distributed|fx|jit|nn\.attention|utils\._\w+|cuda\.streams))(\..*)?"
     r"|numpy(\._core\.getlimits)?|sys"
 )

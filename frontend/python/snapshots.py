@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
+from itertools import repeat
 from operator import is_
 from types import CellType, ModuleType
 from typing import Any
@@ -127,8 +128,16 @@ class Entries:
             all(map(is_, dict.values(target), entries.values())) and all(map(is_, dict.keys(target), entries))
         )
 
+    def _holds_watched(self) -> bool:
+        """Whether a namespace has gained no keys, and those that are watched have their values."""
+        if self.accessor is ITEMS:
+            values = map(dict.get, repeat(self.target), self.seen, repeat(MISSING))
+        else:
+            values = map(self.accessor.get, repeat(self.target), self.seen)
+        return all(map(is_, values, self.seen.values())) and self._first_keys.issuperset(self._contents)
+
     def changes(self) -> Iterator[tuple[Any, Any]]:
-        if not self.assigned and self._holds_just(self.seen):
+        if not self.assigned and (self._holds_just(self.seen) if self.whole else self._holds_watched()):
             return
         for key in self._keys():
             value = self.accessor.get(self.target, key)

@@ -73,7 +73,7 @@ class SpecialMethods:
                 names = (*_COMPARISONS, *_AS_TEXT) if history.has_late_symbols else _AS_TEXT
                 stack.enter_context(patches.redirected_symbols(names, self._on_method))
                 names = (*_DIVISIONS, "__pow__", *_ROUNDINGS)
-                stack.enter_context(patches.redirected_symbols(names, self._on_arithmetic, adds=True))
+                stack.enter_context(patches.redirected_symbols(names, self._on_arithmetic, True, _ROUNDINGS))
             try:
                 yield
             except Exception as error:
