@@ -4,9 +4,10 @@ Those that it replaces or adds to are in `patches`.
 """
 
 import re
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -22,13 +23,19 @@ from torch._utils import _set_obj_state
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.fx.experimental.sym_node import SymNode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "StridedShard",
+    "SymNode",
     "TorchDispatchMode",
     "enable_python_dispatcher",
     "tree_flatten",
@@ -43,10 +50,12 @@ VALUE_DEPENDENT = (fake_tensor.DataDependentOutputException,)
 SHAPE_DEPENDENT = (fake_tensor.DynamicOutputShapeException,)
 NO_FAKE_KERNEL = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
 OPERATORS = (OpOverload, OpOverloadPacket)
-# The code that runs a module's hooks and forward, and the attributes that hold its contents.
+# The code that runs a module's hooks and forward, that which looks up its contents, and what holds those.
 CALL_MODULE = torch.nn.Module._call_impl.__code__
+FIND_IN_TABLES = torch.nn.Module.__getattr__.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
+DEVICE_OF = torch.ops.prim.device.default
 GROUPED_MM = _aten._grouped_mm.default
 UNIQUE = _aten._unique.default
 READ_SCALAR = _aten._local_scalar_dense.default
@@ -64,6 +73,8 @@ COND_WRAPPER, FLEX_WRAPPER = "_cond_op_wrapper", "_flex_attention_hop_wrapper"
 any_autocast_enabled = _C._is_any_autocast_enabled
 without_transforms = _C._DisableFuncTorch
 without_torch_function = _C.DisableTorchFunctionSubclass
+without_function_modes = _C.DisableTorchFunction
+_tensor_attributes = next(vars(c)["__dict__"] for c in FakeTensor.__mro__ if "__dict__" in vars(c)).__get__
 leaves_of = tree_leaves
 without_autocast = _C._DisableAutocast
 is_profiling = _C._autograd._profiler_enabled
@@ -242,6 +253,11 @@ def has_dispatch_mode() -> bool:
     return _C._len_torch_dispatch_stack() > 0
 
 
+def is_only_mode(mode: TorchDispatchMode) -> bool:
+    """Whether no dispatch mode but this one and the fake one is in force."""
+    return [x for x in _get_current_dispatch_mode_stack() if not isinstance(x, FakeTensorMode)] == [mode]
+
+
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # pyright: ignore
 
@@ -313,10 +329,63 @@ def mark_parameter(fake: Any) -> None:
     fake._is_param = True
 
 
+def fake_mode(environment: Any) -> FakeTensorMode:
+    """A new mode. With symbolic sizes, torch's cache of results costs more than it saves."""
+    mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
+    mode.cache_enabled &= environment is None
+    return mode
+
+
+def device_of_fake(fake: Any) -> torch.device:
+    return torch.device("meta") if fake.fake_mode.in_kernel_invocation else fake.fake_device
+
+
+def is_plain_fake(fake: Any) -> bool:
+    """Whether its sizes, strides, type and device are all that a kernel can tell of it."""
+    is_dense = fake.layout == torch.strided and not (fake.is_nested or fake.is_quantized)
+    return is_dense and fake.constant is None and not (fake.is_conj() or fake.is_neg())
+
+
+def new_fake(
+    mode: Any, shape: Any, strides: Any, offset: Any, dtype: torch.dtype, device: torch.device, base: Any
+) -> FakeTensor:
+    """A fake that no mode sees being made: in the memory of `base`, or with None in its own."""
+    with _C._DisableTorchDispatch(), _C._DisablePythonDispatcher(), _C.DisableTorchFunction():
+        if base is None:
+            meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        else:
+            meta = torch.empty(0, dtype=dtype, device="meta")
+            with mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
+                meta.set_(base.untyped_storage(), offset, shape, strides)
+    # The constructor sets a dozen attributes, each through our own `__setattr__`.
+    blanks = vars(mode).setdefault("blank_attributes", {})
+    if device not in blanks:
+        blanks[device] = dict(_tensor_attributes(FakeTensor(mode, meta, device)))
+    fake = torch.Tensor._make_subclass(
+        FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=device
+    )
+    if mode._allow_unsafe_data_ptr_access:
+        _C._set_warn_deprecated_on_mutable_data_ptr(fake)
+    else:
+        _C._set_throw_on_mutable_data_ptr(fake)
+    _tensor_attributes(fake).update(blanks[device])
+    return fake
+
+
+def records_guards(environment: Any) -> bool:
+    """False while torch asks a ShapeEnv only to fill in what it has already decided."""
+    return not environment._suppress_guards_tls()
+
+
 def shape_environment() -> Any:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    return ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+    environment: Any = ShapeEnv(
+        allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
+    )
+    # To find the line behind each symbol and guard, which only its logs show, it would import all of Inductor.
+    environment._get_user_frame = lambda: sys._getframe(1)
+    return environment
 
 
 def new_symbol(environment: Any, value: int, name: str, is_size: bool) -> Any:

@@ -19,6 +19,7 @@ from ..errors import ShardwrightError
 from . import schemas
 from .errors import EagerError, EagerIndexError, located, refusal, value_dependence
 from .fake_kernels import FAKE_KERNELS, KERNELS_WITH_NEW_SIZES
+from .kernel_results import KernelResults
 from .trace import AFTER, CAPTURE_SEED, WRITE_VIEW, AtenCall, Trace, Traced, aten
 
 _SAME_VALUE = (aten.detach.default, aten.alias.default)
@@ -78,6 +79,11 @@ class Alias:
     storage: int
 
 
+def draw_stream(generator: torch.Generator | None = None) -> int:
+    """The next random stream, from torch's own generator by default. It must be called outside tracing."""
+    return int(torch.randint(1 << 62, (), device="cpu", generator=generator))
+
+
 class Tracer(internals.TorchDispatchMode):
     """The dispatch mode that records a `Trace`.
 
@@ -101,6 +107,9 @@ class Tracer(internals.TorchDispatchMode):
         self._forward_origins: dict[int, Origin] = {}
         self._origin = Origin()
         self._paused = False
+        # How many ops were not just recorded: reads of values, and those of a backward inside forward.
+        self.irregularities = 0
+        self._results = KernelResults()
         # A handler takes an op and its arguments. It gives the result, or NotImplemented for the usual way.
         self.handlers: dict[Any, Callable[..., Any]] = {}
         # It takes a call whose shapes depend on values, and its fake kernel, and gives its results.
@@ -208,12 +217,14 @@ class Tracer(internals.TorchDispatchMode):
         return copy
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is internals.DEVICE_OF and type(args[0]) is internals.FakeTensor:
+            return internals.device_of_fake(args[0])
         kwargs = kwargs or {}
         if self._paused or func.namespace == "prim" or func.namespace == "profiler":
             return func(*args, **kwargs)
         # The profile hook is there to see the user's code, and it would slow torch's own.
         with patches.profile_hook(None):
-            self._origin = self._current_origin()
+            self._origin = self._current_origin(args)
             return self.call(func, *args, **kwargs)
 
     def call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -221,10 +232,12 @@ class Tracer(internals.TorchDispatchMode):
         if handler := self.handlers.get(func):
             with self._raising_as_eager():
                 if (result := handler(func, *args, **kwargs)) is not NotImplemented:
+                    self.irregularities += 1
                     return result
         try:
             return self._dispatch(func, args, kwargs)
         except _ShapeFromValues:
+            self.irregularities += 1
             return self._dispatch_dynamic(func, args, kwargs)
 
     def _dispatch_dynamic(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -261,19 +274,27 @@ class Tracer(internals.TorchDispatchMode):
         except (RuntimeError, IndexError) as error:
             raise self.eager_error(error) from error
 
-    def _current_origin(self) -> Origin:
+    def note_node_origin(self, origin: Origin) -> None:
+        """Give the ops of the newest autograd node's backward this origin, unless they have one."""
+        self._forward_origins.setdefault(internals.last_autograd_node(), origin)
+
+    def _current_origin(self, args: Any) -> Origin:
         node = internals.running_autograd_node()
         if self.calls is self.trace.forward or node is None:
-            origin = self._locate()
-            self._forward_origins.setdefault(internals.last_autograd_node(), origin)
+            self.irregularities += node is not None
+            self.note_node_origin(origin := self._locate())
             return origin
         origin = self._locate() if torch.is_grad_enabled() else Origin()
-        return origin if origin.module else self._forward_origins.get(node, self._origin)
+        if origin.module or node in self._forward_origins:
+            return origin if origin.module else self._forward_origins[node]
+        # A leaf's node has no line of its own, and takes that of its gradient.
+        alias = self._aliases.get(id(args[0])) if args else None
+        return alias.value.call.origin if alias and alias.value.call else self._origin
 
     def _run(self, func: Any, args: Any, kwargs: Any, is_dynamic: bool = False) -> Any:
         kernel: Any = (KERNELS_WITH_NEW_SIZES if is_dynamic else FAKE_KERNELS).get(func, func)
         try:
-            return kernel(*args, **kwargs)
+            return self._results.call(func, kernel, args, kwargs)
         except ShardwrightError:
             raise
         except internals.SHAPE_DEPENDENT:
@@ -389,7 +410,7 @@ class Tracer(internals.TorchDispatchMode):
         with internals.real_tensors():
             seed = torch.initial_seed()
             just_seeded = torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state())
-            stream = int(torch.randint(1 << 62, (), device="cpu"))
+            stream = draw_stream()
         is_seeded = seed != CAPTURE_SEED
         return {"stream": seed % (1 << 63) if is_seeded and just_seeded else stream, "is_seeded": is_seeded}
 
