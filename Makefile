@@ -73,7 +73,9 @@ bench: .venv/installed
 	$(BIN)/python bench/host.py
 	$(BIN)/python bench/update.py
 	$(BIN)/python bench/planning.py
+	$(BIN)/python bench/compiles.py
 	$(BIN)/python bench/predictions.py
+	$(BIN)/python bench/published.py
 	$(BIN)/python bench/traffic.py
 
 bench-training: .venv/installed

@@ -71,7 +71,10 @@ def main() -> None:
         totals = [statistics.median(map(sum, runs)) for runs in zip(*rounds)]
         for count, first, total in zip(options.layers, firsts, totals):
             times = f"{first:5.2f} s {total:12.2f} s {total / first:8.2f}"
-            print(f"{variant:14} {count:6} {times} {first / firsts[0]:10.2f} {total / totals[0]:6.2f}", flush=True)
+            print(
+                f"{variant:14} {count:6} {times} {first / firsts[0]:10.2f} {total / totals[0]:6.2f}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

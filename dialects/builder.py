@@ -70,7 +70,9 @@ class Builder:
         else:
             types = piece_types(primitive, operands, results)
         given = [value.type for value in (*operands, *like)]
-        return _OpForm(op_class(primitive.name), primitive, {"primitive": PrimitiveAttr(primitive)}, types, given)
+        return _OpForm(
+            op_class(primitive.name), primitive, {"primitive": PrimitiveAttr(primitive)}, types, given
+        )
 
     def one(self, primitive: Primitive, *operands: Value) -> Value:
         return self.emit(primitive, *operands)[0]

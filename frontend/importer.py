@@ -45,7 +45,12 @@ class _Importer(Context):
 
     def _adds_to_nothing(self, call: AtenCall) -> bool:
         left, right, scale = call.arguments
-        if not self.absent or self.absent.isdisjoint(call.operands()) or not isinstance(right, Traced) or scale != 1:
+        if (
+            not self.absent
+            or self.absent.isdisjoint(call.operands())
+            or not isinstance(right, Traced)
+            or scale != 1
+        ):
             return False
         return self.type_of(left) == self.type_of(right)
 

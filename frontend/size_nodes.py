@@ -106,7 +106,9 @@ class SizeNodes:
 
 
 def _settle_properties(node: SizeNode) -> None:
-    vars(node).update({name: repeat(getattr(internals.SymNode, name)(node)).__next__ for name in _properties(node)})
+    vars(node).update(
+        {name: repeat(getattr(internals.SymNode, name)(node)).__next__ for name in _properties(node)}
+    )
 
 
 def _properties(node: SizeNode) -> tuple[str, ...]:
@@ -158,7 +160,12 @@ def _decision(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _add_methods() -> None:
-    kinds = {_binary: _BINARY, _of_layout: _OF_LAYOUT, _unary: ("neg", "sym_not", "wrap_bool"), _decision: _DECISIONS}
+    kinds = {
+        _binary: _BINARY,
+        _of_layout: _OF_LAYOUT,
+        _unary: ("neg", "sym_not", "wrap_bool"),
+        _decision: _DECISIONS,
+    }
     for remembering, names in kinds.items():
         for name in names:
             if plain := getattr(internals.SymNode, name, None):

@@ -107,7 +107,9 @@ class Symbols:
             self._at_least_two.append(symbol)
         # What is asked about a value that was read from a tensor depends on the line that asks.
         return (
-            self.env.create_symintnode(symbol, hint=value) if is_read else self._nodes.symbol(symbol, value, is_size)
+            self.env.create_symintnode(symbol, hint=value)
+            if is_read
+            else self._nodes.symbol(symbol, value, is_size)
         )
 
     def _size(self, size: int, dim: int, source: str, is_held: bool) -> Any:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from typing import Protocol
 
 from xdsl.ir import Block
 
 from ..dialects.func import FuncOp
 from ..dialects.program_info import ProgramInfo
-from .stages import Runner, StageOptions
+from .stages import Runner, Schedule, StageOptions
 
 _BISECTIONS = 3
 
@@ -26,21 +27,33 @@ def trial(func: FuncOp) -> Iterator[None]:
         func.replace_body(block)
 
 
+class Lowering(Protocol):
+    """Lowers a function with these sizes, and with the schedule that `tune` finds for them."""
+
+    def __call__(
+        self,
+        keep_bytes: int,
+        bucket_bytes: int | None,
+        tune: Callable[[StageOptions], Schedule] | None = None,
+    ) -> None: ...
+
+
 @contextmanager
-def lowering_trials(
-    func: FuncOp, options: StageOptions, first: str
-) -> Iterator[Callable[[int, int | None], None]]:
-    """Give a function of `keep_bytes` and `bucket_bytes` that lowers `func` from the stage `first` on."""
+def lowering_trials(func: FuncOp, options: StageOptions, first: str) -> Iterator[Lowering]:
+    """Give a function that lowers `func` from the stage `first` on."""
 
     @cache
     def before_buckets() -> tuple[ProgramInfo, Block]:
         Runner().run(func, options, first, "recompute")
         return func.info, func.block
 
-    def lower(keep_bytes: int, bucket_bytes: int | None) -> None:
+    def lower(
+        keep_bytes: int, bucket_bytes: int | None, tune: Callable[[StageOptions], Schedule] | None = None
+    ) -> None:
         func.info, block = before_buckets()
         func.replace_body(block)
-        Runner().run(func, replace(options, keep_bytes=keep_bytes, bucket_bytes=bucket_bytes), "bucket")
+        sized = replace(options, keep_bytes=keep_bytes, bucket_bytes=bucket_bytes, recompute=None)
+        Runner().run(func, replace(sized, schedule=tune(sized)) if tune else sized, "bucket")
 
     with trial(func):
         yield lower

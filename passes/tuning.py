@@ -53,7 +53,8 @@ class Prediction(NamedTuple):
 Change: TypeAlias = Callable[[Schedule, float], Schedule]
 
 
-def _saves(seconds: float, than: float) -> bool:
+def saves(seconds: float, than: float) -> bool:
+    """Whether a step is so much faster than another as to be worth a compile."""
     return than - seconds > max(LEAST_SHARE * than, LEAST_SECONDS)
 
 
@@ -128,10 +129,9 @@ class _Tuner:
         if self.options.bucket_bytes is None and (self.parameters or self.gradients):
             yield lambda s, _: _rescaled(s, 0.5)
             yield lambda s, _: _rescaled(s, 2)
-        for last in [self.gradients[a.name] for a in self.func.info.arguments if a.name in self.gradients][
-            :1
-        ]:
-            yield lambda s, _, last=last: replace(
+        names = (a.name for a in self.func.info.arguments)
+        if last := next(filter(None, map(self.gradients.get, names)), 0):
+            yield lambda s, _: replace(
                 s, late_bytes=min(2 * s.late_bytes or last, 4 * last), reductions=max(2, s.reductions)
             )
 
@@ -147,17 +147,17 @@ class _Tuner:
                 schedule, best = changed, other
         return schedule
 
-    def run(self, compute_seconds: float | None, memory: float | None, to_beat: float) -> Schedule:
+    def run(self, compute_seconds: float | None, memory: float | None) -> Schedule:
         usual, fuse, hardware = self.options.schedule, self.options.fuse, self.hardware
         if compute_seconds is None:
             # Fusing takes long, so the search goes without, on hardware that is faster by as much.
             rough = self.predicted(usual, False, hardware)
-            if not _saves(rough.timeline.least_seconds, rough.seconds):
+            if not saves(rough.timeline.least_seconds, rough.seconds):
                 return usual
         else:
             hardware = self.scaled(fuse, compute_seconds)
         before = self.predicted(usual, fuse, hardware)
-        if not _saves(least := before.timeline.least_seconds, before.seconds) or least >= to_beat:
+        if not saves(before.timeline.least_seconds, before.seconds):
             return usual
         unfused = self.scaled(False, before.timeline.compute_seconds)
         start = self.like_fsdp2() if memory is None else usual
@@ -167,18 +167,15 @@ class _Tuner:
         )
         after = self.predicted(found, fuse, hardware)
         fits = memory is None or after.peak <= max(memory, before.peak)
-        return found if fits and _saves(after.seconds, before.seconds) else usual
+        return found if fits and saves(after.seconds, before.seconds) else usual
 
 
-def tuned_schedule(
-    func: FuncOp, options: StageOptions, machine: Machine, memory: float | None, to_beat: float = float("inf")
-) -> Schedule:
+def tuned_schedule(func: FuncOp, options: StageOptions, machine: Machine, memory: float | None) -> Schedule:
     """The fastest schedule that was found, if it is clearly faster than the usual one in `options`.
 
     Its peak is within `memory` or the usual one's. With None, it holds about as much as FSDP2 would.
-    There is no search if no schedule can take less than `to_beat` seconds.
     """
     if func.phases()[1] is None or not any(map(collective_of, func.ops())):
         return options.schedule
     with trial(func):
-        return _Tuner(func, options, machine).run(machine.compute_seconds, memory, to_beat)
+        return _Tuner(func, options, machine).run(machine.compute_seconds, memory)

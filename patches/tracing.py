@@ -136,7 +136,9 @@ def redirected_symbols(
             return call(frame, name, inner, symbol, *args)
 
         def method(symbol: Any, *args: Any) -> Any:
-            if (frame := sys._getframe(1)).f_globals.get("__name__", "")[:6] == "torch." and name not in for_torch:
+            if (frame := sys._getframe(1)).f_globals.get("__name__", "")[
+                :6
+            ] == "torch." and name not in for_torch:
                 return unpatched(symbol, *args)
             return called_by(frame, symbol, *args)
 
@@ -144,7 +146,10 @@ def redirected_symbols(
 
         def get_attribute(symbol: Any, attribute: str) -> Any:
             # Torch reads `node` all the time.
-            if attribute == "node" or (frame := sys._getframe(1)).f_globals.get("__name__", "")[:6] == "torch.":
+            if (
+                attribute == "node"
+                or (frame := sys._getframe(1)).f_globals.get("__name__", "")[:6] == "torch."
+            ):
                 return plain(symbol, attribute)
             return call(frame, name, plain, symbol, attribute)
 

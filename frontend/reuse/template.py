@@ -285,5 +285,5 @@ def reached(output: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[int]:
     nodes = {node for node, _ in edges_behind([output])}
     leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
     return [
-        i for i, x in enumerate(tensors) if x.requires_grad and (x.grad_fn or 0) in nodes or id(x) in leaves
+        i for i, x in enumerate(tensors) if (x.requires_grad and (x.grad_fn or 0) in nodes) or id(x) in leaves
     ]

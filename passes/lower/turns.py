@@ -1,4 +1,4 @@
-"""The order in which two halves of the work take turns, so that each computes while the other communicates."""
+"""The order in which two halves of the work take turns: each computes while the other communicates."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ class Task:
 
 
 class Turns:
-    """Collects tasks, and then emits them. The tasks of a half keep their order, and so do those of neither."""
+    """Collects tasks, and then emits them. Those of a half keep their order, as do those of neither."""
 
     def __init__(self) -> None:
         self._queues: dict[int | None, deque[Task]] = {FIRST: deque(), SECOND: deque(), None: deque()}

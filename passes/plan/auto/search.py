@@ -43,11 +43,13 @@ class Estimate(NamedTuple):
     """A guess from the short copies.
 
     `fastest` is the time with all gathered parameters kept, and `peak` the least that was seen.
+    No schedule takes less than `least`.
     """
 
     seconds: float
     peak: float
     fastest: float
+    least: float
 
 
 @dataclass(frozen=True)
@@ -132,12 +134,13 @@ class _Search:
             self.outcomes[candidate] = self.full.best(self._steps(candidate), self.memory, to_beat)
         return self.outcomes[candidate]
 
-    def _extrapolated(self, candidate: Candidate, keep_bytes: int) -> tuple[float, float]:
+    def _extrapolated(self, candidate: Candidate, keep_bytes: int) -> tuple[float, float, float]:
         first, second = (trials.outcome(self._steps(candidate), keep_bytes) for trials in self.short)
         reach = (self.full.size - self.short[0].size) / (self.short[1].size - self.short[0].size)
         return (
             first.seconds + reach * (second.seconds - first.seconds),
             first.peak + reach * (second.peak - first.peak),
+            first.least_seconds + reach * (second.least_seconds - first.least_seconds),
         )
 
     def _estimate(self, candidate: Candidate) -> Estimate:
@@ -145,16 +148,16 @@ class _Search:
             return self.estimates[candidate]
         if not self.short:
             outcome = self._confirm(candidate)
-            estimate = Estimate(outcome.seconds, outcome.peak, outcome.seconds)
+            estimate = Estimate(outcome.seconds, outcome.peak, outcome.seconds, outcome.least_seconds)
         else:
             progress.note(f"trying plan {len(self.estimates) + 1}: {_described(candidate)}")
             given = self.options.keep_bytes
-            fast, large = self._extrapolated(candidate, sys.maxsize if given is None else given)
-            estimate = Estimate(fast, large, fast)
+            fast, large, least = self._extrapolated(candidate, sys.maxsize if given is None else given)
+            estimate = Estimate(fast, large, fast, least)
             if large > self.memory and given is None:
-                slow, small = self._extrapolated(candidate, 0)
+                slow, small, _ = self._extrapolated(candidate, 0)
                 kept = min(1, max(0, (self.memory - small) / max(1, large - small)))
-                estimate = Estimate(slow + kept * (fast - slow), small, fast)
+                estimate = Estimate(slow + kept * (fast - slow), small, fast, least)
         self.estimates[candidate] = estimate
         return estimate
 
@@ -249,7 +252,7 @@ class _Search:
                 may_win = estimate.peak < best.peak * (PEAK_MARGIN if is_hand_plan else 1)
             else:
                 seconds = (
-                    estimate.fastest / TIME_MARGIN if is_hand_plan else estimate.seconds * TIME_MARGIN**0.2
+                    estimate.least / TIME_MARGIN**0.5 if is_hand_plan else estimate.seconds * TIME_MARGIN**0.2
                 )
                 may_win = seconds < best.seconds and estimate.peak <= self.memory * PEAK_MARGIN
             if may_win:

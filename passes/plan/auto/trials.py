@@ -2,9 +2,9 @@
 
 import gc
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from xdsl.ir import Block
 
@@ -17,8 +17,9 @@ from ...analysis.timing import timeline_of
 from ...func_pass import FuncPass
 from ...lower.bucket import DEFAULT_BUCKET_BYTES
 from ...lower.regather import DEFAULT_KEEP_BYTES
-from ...stages import StageOptions
+from ...stages import Schedule, StageOptions
 from ...trials import largest_keep, lowering_trials, trial
+from ...tuning import Machine, saves, tuned_schedule
 from ..choice import Layouts
 
 Steps: TypeAlias = tuple[FuncPass, ...]
@@ -30,10 +31,15 @@ class Outcome(NamedTuple):
     keep_bytes: int
     bucket_bytes: int | None
     # What the peak consists of.
-    account: str = ""
+    account: str
+    # No schedule takes less.
+    least_seconds: float
 
 
-Measure: TypeAlias = Callable[[int, int | None], Outcome]
+class Measure(Protocol):
+    """Predicts a plan that is lowered with these sizes."""
+
+    def __call__(self, keep_bytes: int, bucket_bytes: int | None, is_tuned: bool = False) -> Outcome: ...
 
 
 class Trials:
@@ -43,7 +49,7 @@ class Trials:
         self.func, self.options, self.hardware = func, options, hardware
         self.size = len(func.block.ops)
         self._planned: dict[Steps, tuple[ProgramInfo, Block]] = {(): (func.info, func.block)}
-        self._outcomes: dict[Hashable, dict[tuple[int, int | None], Outcome]] = {}
+        self._outcomes: dict[Hashable, dict[tuple[int, int | None, bool], Outcome]] = {}
 
     @contextmanager
     def _applied(self, steps: Steps) -> Iterator[None]:
@@ -81,16 +87,23 @@ class Trials:
             known = self._outcomes.setdefault(program, {})
             with lowering_trials(func, self.options, "propagate") as lower:
 
-                def measure(keep_bytes: int, bucket_bytes: int | None) -> Outcome:
-                    if (keep_bytes, bucket_bytes) not in known:
-                        lower(keep_bytes, bucket_bytes)
-                        memory, seconds = memory_of(func), timeline_of(func, self.hardware).seconds
-                        account = f"{memory}.\n  The largest tensor then is {largest_tensor(func, memory)}"
-                        outcome = Outcome(seconds, memory.peak, keep_bytes, bucket_bytes, account)
-                        known[keep_bytes, bucket_bytes] = outcome
-                    return known[keep_bytes, bucket_bytes]
+                def measure(keep_bytes: int, bucket_bytes: int | None, is_tuned: bool = False) -> Outcome:
+                    if (key := (keep_bytes, bucket_bytes, is_tuned)) not in known:
+                        lower(keep_bytes, bucket_bytes, self._tuned if is_tuned else None)
+                        known[key] = self._predicted(keep_bytes, bucket_bytes)
+                    return known[key]
 
                 yield measure
+
+    def _tuned(self, options: StageOptions) -> Schedule:
+        return tuned_schedule(self.func, options, Machine(self.hardware), memory=0)
+
+    def _predicted(self, keep_bytes: int, bucket_bytes: int | None) -> Outcome:
+        memory, timeline = memory_of(self.func), timeline_of(self.func, self.hardware)
+        account = f"{memory}.\n  The largest tensor then is {largest_tensor(self.func, memory)}"
+        return Outcome(
+            timeline.seconds, memory.peak, keep_bytes, bucket_bytes, account, timeline.least_seconds
+        )
 
     def outcome(self, steps: Steps, keep_bytes: int) -> Outcome:
         with self._measuring(steps) as measure:
@@ -98,23 +111,32 @@ class Trials:
 
     def best(self, steps: Steps, memory: float, to_beat: float) -> Outcome:
         """The fastest lowering within `memory`, or else the smallest. Sizes that were asked for stay."""
-        usual, keep_bytes = self.options.bucket_bytes, self.options.keep_bytes
         with self._measuring(steps) as measure:
-            seen = [measure(sys.maxsize if keep_bytes is None else keep_bytes, usual)]
-            if seen[0].peak <= memory or seen[0].seconds >= to_beat:
-                return seen[0]
-            # Smaller buckets hold less in flight, and pay more latency.
-            smaller = min(DEFAULT_BUCKET_BYTES, seen[0].peak // 64), 0
-            for bucket_bytes in dict.fromkeys((usual, *smaller) if usual is None else (usual,)):
+            best = self._best_sizes(measure, memory, to_beat)
+            may_gain = best.least_seconds < to_beat and saves(best.least_seconds, best.seconds)
+            return (
+                measure(best.keep_bytes, best.bucket_bytes, True)
+                if may_gain and best.peak <= memory
+                else best
+            )
 
-                def peak_with(keep: int, bucket_bytes: int | None = bucket_bytes) -> int:
-                    seen.append(measure(keep, bucket_bytes))
-                    return seen[-1].peak
+    def _best_sizes(self, measure: Measure, memory: float, to_beat: float) -> Outcome:
+        usual, keep_bytes = self.options.bucket_bytes, self.options.keep_bytes
+        seen = [measure(sys.maxsize if keep_bytes is None else keep_bytes, usual)]
+        if seen[0].peak <= memory or seen[0].least_seconds >= to_beat:
+            return seen[0]
+        # Smaller buckets hold less in flight, and pay more latency.
+        smaller = min(DEFAULT_BUCKET_BYTES, seen[0].peak // 64), 0
+        for bucket_bytes in dict.fromkeys((usual, *smaller) if usual is None else (usual,)):
 
-                if peak_with(keep_bytes or 0) <= memory:
-                    if keep_bytes is None and largest_keep(memory, peak_with) < DEFAULT_KEEP_BYTES:
-                        peak_with(DEFAULT_KEEP_BYTES)
-                    break
+            def peak_with(keep: int, bucket_bytes: int | None = bucket_bytes) -> int:
+                seen.append(measure(keep, bucket_bytes))
+                return seen[-1].peak
+
+            if peak_with(keep_bytes or 0) <= memory:
+                if keep_bytes is None and largest_keep(memory, peak_with) < DEFAULT_KEEP_BYTES:
+                    peak_with(DEFAULT_KEEP_BYTES)
+                break
         return min(seen, key=lambda outcome: merit(outcome, memory))
 
 
