@@ -383,7 +383,7 @@ def shape_environment() -> Any:
     environment: Any = ShapeEnv(
         allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
     )
-    # To find the line behind each symbol and guard, which only its logs show, it would import all of Inductor.
+    # It would import all of Inductor to find the line behind each symbol and guard, for its logs.
     environment._get_user_frame = lambda: sys._getframe(1)
     return environment
 

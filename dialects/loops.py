@@ -1,11 +1,11 @@
 """What a loop over equal layers means: the function that `unroll` makes of it.
 
 The ops between `sw.loop_begin` and `sw.loop_end` are the first layer's. They run once for each turn: in order
-in forward, and last first in backward. Each turn has its own arguments, random streams, outputs and gradients.
-An op that depends on none of these, nor on what is handed on, runs only once.
+in forward, and last first in backward. Each turn has its own arguments, random streams, outputs and
+gradients. An op that depends on none of these, nor on what is handed on, runs only once.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -38,7 +38,7 @@ def output_ops(func: FuncOp) -> dict[int, Op]:
 class _TurnValues:
     """What stands in one turn of a loop for the first turn's values, names and numbers."""
 
-    def __init__(self, loop: Loop, index: int, old: dict[str, Value], new: dict[str, Value]) -> None:
+    def __init__(self, loop: Loop, index: int, old: Mapping[str, Value], new: Mapping[str, Value]) -> None:
         first, own = loop.turns[0], loop.turns[index]
         self._modules = first.module, own.module
         self._names = {first.module + name: own.module + name for name in loop.arguments}

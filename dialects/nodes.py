@@ -16,8 +16,8 @@ _xdsl_operands: Any = Operation.operands
 
 
 class _Result(OpResult):
-    __hash__, __eq__ = object.__hash__, object.__eq__
     if not TYPE_CHECKING:
+        __hash__, __eq__ = object.__hash__, object.__eq__
         type, owner = property(attrgetter("_type")), property(attrgetter("op"))
 
 
@@ -46,8 +46,8 @@ class _WithoutVirtualSubclasses(abc.ABCMeta):
 class QuickOp(Operation, metaclass=_WithoutVirtualSubclasses):
     """An op that is hashed, compared and asked for its class and operands without a call of Python code."""
 
-    __hash__, __eq__ = object.__hash__, object.__eq__
     if not TYPE_CHECKING:
+        __hash__, __eq__ = object.__hash__, object.__eq__
         operands = property(attrgetter("_operands"), _set_operands)
 
         @cached_property

@@ -84,7 +84,7 @@ class LoopTurn:
 
 @dataclass(frozen=True)
 class Loop:
-    """Equal layers, of which a function holds the first. Each has the `arguments` named by its path and these."""
+    """Equal layers, of which a function holds the first. `arguments` are each one's, named below its path."""
 
     turns: tuple[LoopTurn, ...]
     arguments: tuple[str, ...] = ()

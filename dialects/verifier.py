@@ -1,6 +1,7 @@
 """What must hold across the ops of a function. Each op checks its own result types."""
 
-from itertools import product, zip_longest
+from itertools import product
+from typing import cast
 
 from xdsl.ir import Block
 
@@ -159,8 +160,8 @@ def _verify_boundaries(ops: list[Op], block: Block, info: ProgramInfo) -> None:
 
 def _verify_loops(func: LocatedOp, edges: list[Op], info: ProgramInfo) -> None:
     """Require that each loop ends before the next begins, and that a turn hands on the types that it gets."""
-    for begin, end in zip_longest(edges[::2], edges[1::2]):
-        number = begin.primitive.loop
+    for begin, end in zip(edges[::2], [*edges[1::2], None]):
+        number = cast(LoopEdge, begin.primitive).loop
         if not 0 <= number < len(info.loops):
             begin.fail(f"its function has no loop {number}")
         if end is None or (begin.primitive, end.primitive) != (LoopBegin(number), LoopEnd(number)):

@@ -256,9 +256,14 @@ class Capturer:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         try:
-            with self.mode, self.tracer, watching(self.state), self.special_methods.watching():
-                with self.reuse.watching():
-                    yield
+            with (
+                self.mode,
+                self.tracer,
+                watching(self.state),
+                self.special_methods.watching(),
+                self.reuse.watching(),
+            ):
+                yield
         except ShardwrightError:
             raise
         except Exception as error:

@@ -1,7 +1,7 @@
 """Turns a trace into an `sw.func` in which everything is whole."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xdsl.ir import Block
 
@@ -65,7 +65,7 @@ class _Importer(Context):
             if isinstance(call.op, str):
                 raise
             made = None
-        results = made if made is None or isinstance(made, (list, tuple)) else [made]
+        results: Any = made if made is None or isinstance(made, (list, tuple)) else [made]
         if results is not None and types_of(results) == tuple(wanted):
             return results
         if results is not None and len(results) == len(wanted):

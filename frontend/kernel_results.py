@@ -38,6 +38,10 @@ class _Result(NamedTuple):
     device: torch.device
     base: int | None
 
+    def as_fake(self, mode: Any, operands: list[Any]) -> torch.Tensor:
+        base = None if self.base is None else operands[self.base]
+        return internals.new_fake(mode, self.shape, self.strides, self.offset, self.dtype, self.device, base)
+
 
 @cache
 def _is_function_of_metadata(op: Any) -> bool:
@@ -99,11 +103,7 @@ class KernelResults:
         if not known:
             return args[0]
         mode, container, results = known
-        made = [
-            result
-            and internals.new_fake(mode, *result[:-1], None if result.base is None else tensors[result.base])
-            for result in results
-        ]
+        made = [result and result.as_fake(mode, tensors) for result in results]
         return container(made) if container else made[0]
 
     def _described(self, returned: Any, operands: list[Any]) -> tuple[Any, Any, list[_Result | None]]:

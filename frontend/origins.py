@@ -9,7 +9,9 @@ from .. import torch_internals as internals
 from ..dialects.attributes import Origin
 
 _PACKAGE = __name__.partition(".")[0]
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "mpmath", "triton", _PACKAGE}
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "triton", _PACKAGE}
+# Torch calls these, which would be taken for the program's code.
+_LIBRARIES |= {"sympy", "mpmath", "typing_extensions"}
 # What these read, such as source files and the clock, is their own business and not their caller's.
 _SELF_CONTAINED = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "inspect", "linecache"}
 _SELF_CONTAINED |= {"logging", "platform", "traceback", "warnings", "_py_warnings"}

@@ -1,7 +1,7 @@
 """Compares sums and products of sizes that are each at least 2.
 
-Each size is written as 2 plus a number that is not negative. A polynomial in those whose coefficients all have
-one sign has that sign itself.
+Each size is written as 2 plus a number that is not negative. A polynomial in those whose coefficients all
+have one sign has that sign itself.
 """
 
 from collections import Counter

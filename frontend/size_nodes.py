@@ -1,8 +1,8 @@
 """Symbolic sizes that work each sum and each comparison out once.
 
 Torch asks the same few questions about a capture's sizes some hundred thousand times, and goes to sympy for
-each. Here equal sizes are one object, which remembers its answers until a guard may have simplified them. Where
-it can, it answers through a native function, which is quicker and runs past the profile hook.
+each. Here equal sizes are one object, which remembers its answers until a guard may have simplified them.
+Where it can, it answers through a native function, which is quicker and runs past the profile hook.
 """
 
 import operator

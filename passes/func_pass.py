@@ -42,7 +42,7 @@ class FuncPass(ModulePass):
             self.run_on_any(func)
 
     def keeps_loops(self, func: FuncOp) -> bool:
-        """Whether what it makes of a loop's first turn is right for every turn, and as good as without one."""
+        """Whether what it makes of a loop's first turn is right for every turn, and loses nothing."""
         return False
 
     def run_on_any(self, func: FuncOp) -> None:

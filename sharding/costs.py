@@ -117,8 +117,9 @@ class CostModel:
     def seconds(self, kind: str, axis: str, before: float, after: float) -> float:
         if kind == "shard":
             return 0.0
-        link = self.network.link(self.mesh, axis, kind)
-        return link.latency + sent_bytes(kind, before, after, self.mesh.size(axis)) / link.bandwidth
+        # Small messages share a bucket's latency, so a tree's lower one must not buy more bytes.
+        latency, link = self.network.link(self.mesh, axis).latency, self.network.link(self.mesh, axis, kind)
+        return latency + sent_bytes(kind, before, after, self.mesh.size(axis)) / link.bandwidth
 
 
 def format_bytes(count: float) -> str:

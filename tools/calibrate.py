@@ -12,13 +12,15 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..api.entry import compile as compile_module
-from ..api.explain import explain
+from ..api.entry import owner_of
+from ..api.explain import dry_run
 from ..api.plans import FSDP, OneAxis, TensorParallel
+from ..api.reporting.report import Report
 from ..errors import ShardwrightError
 from ..runtime import ops
 from ..runtime.comm.communicator import Communicator
 from ..runtime.comm.sections import SECTIONS
-from ..sharding.costs import Link, Network, format_bytes, format_seconds
+from ..sharding.costs import NETWORK_HOP, NVLINK_HOP, Link, Network, format_bytes, format_seconds
 from ..sharding.hardware import PROFILES, Hardware, calibration_path
 from ..sharding.paths import local_path
 from .measure import device_type, launch, seconds_of
@@ -71,8 +73,8 @@ def _bandwidth(count: int, copies: int, device: torch.device) -> float:
     return 3 * count * (copies - 1) / _time(lambda: [a * b for a, b in pairwise(tensors)])
 
 
-def _link(rt: Communicator, axis: str, work: Callable[[], object]) -> tuple[Link, float]:
-    """The link along `axis`, and the fraction of a transfer that `work` can hide."""
+def _link(rt: Communicator, axis: str, work: Callable[[], object], hop: float) -> tuple[Link, float]:
+    """The link along `axis`, and the fraction of a transfer that `work` can hide. Its `hop` is assumed."""
     ways = rt.mesh.size(axis)
 
     def exchange(piece: torch.Tensor, between: Callable[[], object] = tuple) -> None:
@@ -91,7 +93,9 @@ def _link(rt: Communicator, axis: str, work: Callable[[], object]) -> tuple[Link
     )
     latency, alone = _time(lambda: exchange(small)) / 2, _time(lambda: exchange(large)) / 2
     hidden = alone + (busy := _time(work)) - _time(lambda: exchange(large, work)) / 2
-    link = Link(latency, large.nbytes * (ways - 1) / max(alone - latency, alone / 10))
+    # What was measured includes this ring's hops.
+    hop = min(hop, latency / (ways - 1))
+    link = Link(latency - (ways - 2) * hop, large.nbytes * (ways - 1) / max(alone - latency, alone / 10), hop)
     return link, min(1.0, max(0.0, hidden / min(alone, busy)))
 
 
@@ -99,11 +103,11 @@ def _fitted(
     model: nn.Module, x: torch.Tensor, mesh: DeviceMesh, plan: OneAxis, profile: Callable[[float], Hardware]
 ) -> float:
     """The seconds at which `profile` predicts what the model's compiled step really takes."""
-    without, with_one = (
-        explain(model, mesh, plan, example_inputs=x, hardware=profile(seconds)).step_seconds
-        for seconds in (0.0, 1.0)
-    )
-    compile_module(model, mesh, plan)
+    # Both have the usual schedule, since one that is tuned would hide the cost.
+    run = dry_run(model, mesh, plan, x, {}, None)
+    without, with_one = (Report("", *run, profile(seconds)).step_seconds for seconds in (0.0, 1.0))
+    if owner := owner_of(compile_module(model, mesh, plan)):
+        owner.learner.is_learning = False
     seconds = _time(lambda: (model(x).sum().backward(), model.zero_grad()))
     return max(0.0, (seconds - without) / (with_one - without))
 
@@ -145,7 +149,9 @@ def measure(node_ranks: int) -> Hardware:
     tiny, square = torch.ones(4, 4, device=device), torch.ones(rows, rows, device=device, dtype=usual)
     bandwidth = _bandwidth(1 << 28, 3, device) if on_gpu else _bandwidth(1 << 22, 24, device)
     links = {
-        axis: _link(rt, axis, lambda: square @ square) for axis in rt.mesh.axes if rt.mesh.size(axis) > 1
+        axis: _link(rt, axis, lambda: square @ square, hop)
+        for axis, hop in (("nodes", NETWORK_HOP), ("node", NVLINK_HOP))
+        if rt.mesh.size(axis) > 1
     }
     # A link that these ranks do not have is taken from the H100 cluster.
     shipped = PROFILES["h100"]

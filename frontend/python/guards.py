@@ -11,7 +11,7 @@ import torch
 
 from ... import torch_internals as internals
 from ..symbolic import Symbols
-from .source import FunctionWriter, inlined, tuple_text
+from .source import FunctionWriter, inlined, joined_exits, tuple_text
 
 # The tensors, the symbols' values and the objects that the effects need; or None if a guard fails.
 Match: TypeAlias = tuple[list[torch.Tensor], tuple[int, ...], tuple[Any, ...]]
@@ -173,5 +173,7 @@ class GuardWriter(FunctionWriter):
     def _function(self, lines: list[str]) -> Guard:
         handler = ["except (LookupError, AttributeError, ValueError, ArithmeticError):", "    return None"]
         return self.build(
-            "guard", "args, kwargs", ["try:", *(f"    {line}" for line in inlined(lines)), *handler]
+            "guard",
+            "args, kwargs",
+            ["try:", *(f"    {line}" for line in joined_exits(inlined(lines))), *handler],
         )

@@ -57,7 +57,7 @@ def _changes(snapshot: Entries | Items) -> list[tuple[Any, ...]]:
 
 
 def _parts_of_key(key: Any) -> Iterable[object]:
-    return [key()] if isinstance(key, weakref.ref) else [key.__self__] if callable(key) else key
+    return [key()] if isinstance(key, weakref.ref) else key if isinstance(key, Iterable) else [key.__self__]
 
 
 class PythonState:
@@ -88,9 +88,9 @@ class PythonState:
         self.known: dict[int, tuple[object, str]] = {}
         self.held: set[int] = set()
         self._replacements: dict[int, object] = {}
-        # What decides whether a layer can stand for another: the ids of the objects that the program can reach
-        # in two ways, how often it has used what no description of a layer holds, and whether any of its code
-        # looks past what is watched. While `reads` is set, it collects the attributes read, by module.
+        # What decides whether a layer can stand for another: the ids of the objects that the program can
+        # reach in two ways, how often it has used what no description of a layer holds, and whether any of
+        # its code looks past what is watched. While set, `reads` collects the attributes read, by module.
         self.reached_twice: set[int] = set()
         self.irregularities = 0
         self.looks_behind = False

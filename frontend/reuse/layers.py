@@ -1,8 +1,8 @@
 """Decides for each call of a module whether to trace it, or to record an equal one's calls again.
 
-The first of a kind is traced as ever, and shows what such a call reads. If it did nothing but compute, the next
-one in an equal situation is traced as a template, and later ones run no Python. A template is checked as
-strictly again. If that fails, or backward does more than compute, the capture starts again without reuse.
+The first of a kind is traced as ever, and shows what such a call reads. If it did nothing but compute, the
+next one in an equal situation is traced as a template, and later ones run no Python. A template is checked
+as strictly again. If that fails, or backward does more than compute, the capture starts again without reuse.
 """
 
 import math

@@ -52,7 +52,7 @@ class Observation:
             self._state.reads = None
 
     def finish(self, repeated_streams: Any = ()) -> bool:
-        """Whether nothing happened but `calls`, whose streams are the generator's next or `repeated_streams`."""
+        """Whether only `calls` happened, with the generator's next streams or `repeated_streams`."""
         self.calls = self._tracer.calls[self._start :]
         with internals.real_tensors():
             generator = torch.Generator().set_state(self._generator)

@@ -65,7 +65,7 @@ def with_own_graph(tracer: Tracer, call: Call) -> tuple[Call, dict[int, torch.Te
     """The call on tensors from which no gradient goes further, and those by the ids of the given ones."""
     entries: dict[int, torch.Tensor] = {}
 
-    def entry(tensor: Any) -> torch.Tensor:
+    def entry(tensor: Any) -> Any:
         if tensor.requires_grad and id(tensor) not in entries:
             geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
             fake = internals.new_fake(tensor.fake_mode, *geometry, tensor.dtype, tensor.device, tensor)
@@ -135,7 +135,7 @@ class Template:
             observation = Observation(state, tracer, self.situation.modules)
         watch, frames = sys.getprofile(), set()
 
-        def note_program(frame: FrameType, event: str, argument: Any) -> None:
+        def note_program(frame: FrameType, event: Any, argument: Any) -> None:
             if event == "call" and not is_library_frame(frame):
                 frames.add(frame.f_code)
             watch(frame, event, argument)  # pyright: ignore[reportOptionalCall]
@@ -272,7 +272,7 @@ def has_read(situation: Situation, observation: Observation) -> bool:
 def shared_memories(
     tracer: Tracer, calls: Sequence[AtenCall], given: Sequence[Any], results: Sequence[Traced] = ()
 ) -> list[Any] | None:
-    """The inputs that the calls read besides `given`, or None if they read anything that may need a gradient."""
+    """The inputs that the calls read besides `given`, or None if they read what may need a gradient."""
     known = {*given, *(result for call in calls for result in call.results)}
     others = {x for call in calls for x in call.operands() if x not in known} | (set(results) - known)
     memories = [m for value, m in zip(tracer.trace.inputs, tracer.input_memories) if value in others]

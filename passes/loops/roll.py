@@ -212,7 +212,7 @@ def _wiring(func: FuncOp, ops: Sequence[Op], run: Sequence[LayerOps], least: int
 
 @dataclass(frozen=True)
 class RollPass(FuncPass):
-    """Makes a loop of each run of at least `least` sibling modules with the same ops, one feeding the next."""
+    """Makes a loop of each run of `least` or more sibling modules with equal ops, one feeding the next."""
 
     name = "sw-roll"
     least: int = 4

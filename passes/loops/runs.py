@@ -76,7 +76,7 @@ class RunFinder:
             yield from () if child in taken else self.runs(least, child)
 
     def _stretch(self, phase: int, module: str, before: str | None, after: str | None) -> range:
-        """From the module's first op to that of the one `after`. The last is taken to be like the one `before`."""
+        """From the module's first op to that of the one `after`, or else as long as the one `before`."""
         starts = self._starts[phase]
         if (start := starts.get(module)) is None:
             return range(0)

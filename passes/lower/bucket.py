@@ -133,7 +133,10 @@ class _Bucketer(Rewriter):
         return list(chains.values())
 
     def chain_size(self, chain: Chain) -> int:
-        return max(map(self.size, chain))
+        """Steps along other axes come and go with the batch, so they count only where there are no others."""
+        axes = self.func.info.batch_axes
+        along_data = [op for op in chain if (step := collective_of(op)) and step.axes[0] in axes]
+        return max(map(self.size, along_data or chain))
 
     def limit(self, chains: Sequence[Chain]) -> int:
         options = self.options

@@ -153,7 +153,7 @@ class Relayout(Rewriter):
     def _way_to_run(
         self, op: Op, axis: str, option: Option | None, given: Sequence[TensorType]
     ) -> tuple[Primitive, list[TensorType]]:
-        """The primitive for `op` on operands that are now of the `given` types, and the types that it wants."""
+        """The primitive for `op` on operands of the `given` types, and the types that it wants."""
         ports = [tensor.without(self.cleared) for tensor in types_of((*op.operands, *op.results))]
         attempts = [ports, [tensor.whole for tensor in ports]]
         if option is not None:

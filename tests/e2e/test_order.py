@@ -8,6 +8,7 @@ import torch.distributed as dist
 from models import gpt2, text_batch
 from ranks import on_ranks
 from reference import assert_same_gradients, compiled_beside_eager
+from schedules import BUSY, use_schedule
 from strict import use_strict_transport
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -33,13 +34,17 @@ def test_the_strict_transport_fails_ranks_that_differ():
     on_ranks({"dp": 2}, work)
 
 
-def test_other_lengths_along_the_data_axis_change_no_order():
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_other_lengths_along_the_data_axis_change_no_order(monkeypatch, is_busy):
     """The tensor axis gets other layouts for a short batch than for a long one."""
+    if is_busy:
+        use_schedule(monkeypatch, BUSY)
 
     def work(mesh):
         use_strict_transport()
         torch.manual_seed(0)
-        plan = [sw.FSDP("dp", bucket_bytes=0, keep_gathered=False), sw.TensorParallel("tp", sequence=True)]
+        options = {} if is_busy else {"bucket_bytes": 0, "keep_gathered": False}
+        plan = [sw.FSDP("dp", **options), sw.TensorParallel("tp", sequence=True)]
         model, eager = compiled_beside_eager(gpt2(n_layer=1), mesh, plan, batch="local")
         batches = [text_batch(2, 7), text_batch(4, 64)]
         with mock.patch.object(meetings, "_StepwiseCommunicator", side_effect=AssertionError("they differ")):
