@@ -38,9 +38,14 @@ class Builder:
 
     def __init__(self, mesh: Mesh, argument_types: Iterable[TensorType] = (), is_local: bool = False) -> None:
         self.mesh, self.is_local = mesh, is_local
-        self.block = Block(arg_types=[tensor_attr(tensor) for tensor in argument_types])
+        self.begin(argument_types)
         self.location: LocationAttr = UnknownLoc()
         self._forms: dict[tuple[object, ...], _OpForm] = {}
+
+    def begin(self, argument_types: Iterable[TensorType]) -> Sequence[Value]:
+        """Start a new block, and give its arguments."""
+        self.block = Block(arg_types=[tensor_attr(tensor) for tensor in argument_types])
+        return self.block.args
 
     def _type_like(self, tensor: TensorType, model: Value | None) -> Attribute:
         if model is None or not self.is_local:

@@ -3,10 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from xdsl.ir import Block
-
 from ..dialects.analysis.bindings import remove_unused_bindings
-from ..dialects.attributes import location_of, tensor_attr
+from ..dialects.attributes import location_of
 from ..dialects.builder import remove_dead_ops
 from ..dialects.func import FuncOp
 from ..dialects.ops import Value, type_of, types_of
@@ -95,8 +93,7 @@ def import_capture(
     inputs: list[int | None] = []
     arguments = []
     used = _used_inputs(trace)
-    importer.block = Block(arg_types=[tensor_attr(importer.type_of(trace.inputs[index])) for index in used])
-    for index, value in zip(used, importer.block.args):
+    for index, value in zip(used, importer.begin(importer.type_of(trace.inputs[index]) for index in used)):
         item = capture.inputs[index]
         importer.values[trace.inputs[index]] = value
         inputs.append(index)

@@ -23,6 +23,8 @@ BESIDE = {name: list((ROOT / name).rglob("*.py")) for name in ("examples", "benc
 # Private names of Python, xDSL and Triton.
 NOT_TORCHS = {"_replace", "_asdict", "_fields", "_make", "_getframe", "_exit"}
 NOT_TORCHS |= {"_type", "_resume_from", "_current_token", "_implicit_cvt"}
+NOT_TORCHS |= {"_first_op", "_last_op", "_next_op", "_prev_op", "_prev_use", "_operands", "_operand_uses"}
+NOT_TORCHS |= {"_successors"}
 
 
 def nodes_of(paths):

@@ -91,7 +91,7 @@ def test_each_class_name_has_one_meaning():
 
 
 # The ops that every function is built around, and the files whose job is to rewrite particular others.
-STRUCTURAL = {"boundary", "collectives"}
+STRUCTURAL = {"boundary", "collectives", "loops"}
 PATTERNS = {
     "passes/lower/interleave.py": {"Cast", "Concat", "Pointwise", "Reshape", "Slice"},
     "passes/analysis/orders.py": {"Reshape", "Transpose"},

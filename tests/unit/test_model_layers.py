@@ -7,6 +7,7 @@ from models import build
 from torch import nn
 
 import shardwright as sw
+from shardwright.dialects.loops import unroll
 from shardwright.dialects.sw import functions, parse_module
 from shardwright.passes.analysis.layers import Layers, shortened
 
@@ -40,7 +41,9 @@ HOLDERS = {
 
 
 def imported(model, inputs):
-    return functions(parse_module(sw.explain(model, example_inputs=inputs).ir("import")))[0]
+    (func,) = functions(parse_module(sw.explain(model, example_inputs=inputs).ir("import")))
+    unroll(func)
+    return func
 
 
 def layers_in(func):
