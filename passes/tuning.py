@@ -107,11 +107,11 @@ class _Tuner:
         return self.hardware.slowed(compute_seconds / timeline.compute_seconds)
 
     def like_fsdp2(self) -> Schedule:
-        """A schedule that holds what FSDP2 does: a layer in use, the next, and a buffer for a copy."""
+        """A schedule that holds what FSDP2 does: the output layer, a layer in use, the next, and a copy."""
         if not (layer := layer_bytes(self.parameters)):
             return self.options.schedule
         scale = min(1, max(SMALLEST_SCALE, layer / DEFAULT_BUCKET_BYTES))
-        return Schedule(scale, keep_bytes=layer, prefetch=2)
+        return Schedule(scale, keep_bytes=layer + max(self.parameters.values()), prefetch=2)
 
     def changes(self) -> Iterator[Change]:
         if self.blocking:
@@ -122,6 +122,8 @@ class _Tuner:
             # What backward needs first is there at the peak anyway.
             yield lambda s, _: replace(s, keep_bytes=max(s.keep_bytes, *self.parameters.values()) * 9 // 8)
             yield lambda s, spare: replace(s, keep_bytes=min(everything, int(s.keep_bytes + spare)))
+        if self.gradients and not self.parameters and self.options.bucket_bytes is None:
+            yield lambda s, _: replace(s, bucket_scale=SMALLEST_SCALE, reductions=3)
         if self.gradients:
             yield lambda s, _: replace(s, reductions=min(DEEPEST, 2 * s.reductions))
         if self.parameters:

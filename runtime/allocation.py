@@ -26,26 +26,3 @@ def empty(shape: Sequence[int] | int, like: Tensor) -> Tensor:
 
 def large_mm(left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left, right, out=empty((len(left), right.shape[1]), left))
-
-
-class Scratch:
-    """Buffers that messages arrive in, kept from one collective to the next."""
-
-    def __init__(self) -> None:
-        self._free: list[Tensor] = []
-
-    @property
-    def kept_bytes(self) -> int:
-        return sum(map(len, self._free))
-
-    def take(self, count: int, like: Tensor) -> Tensor:
-        """A buffer of at least `count` bytes. One too small is replaced, so their number stays flat."""
-        fitting = [index for index, buffer in enumerate(self._free) if len(buffer) >= count]
-        if fitting:
-            return self._free.pop(min(fitting, key=lambda index: len(self._free[index])))
-        del self._free[-1:]
-        with torch.inference_mode(False):
-            return empty(count, like.new_empty(0, dtype=torch.uint8))
-
-    def give_back(self, buffer: Tensor) -> None:
-        self._free.append(buffer)

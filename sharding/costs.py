@@ -70,10 +70,12 @@ class Network:
 def trades_terms(ways: int, reductions: Iterable[str], count: int) -> bool:
     """Whether an all-reduce of `count` bytes on gloo is one exchange, which needs a buffer as large.
 
-    Gloo's own needs none and takes more rounds. That suits gradients, which travel beside the compute.
+    Gloo's own needs none and takes more rounds. That suits large buckets of gradients.
     """
     kinds = set(reductions)
-    return ways == 2 and (bool(kinds & {"max", "min"}) or ("avg" not in kinds and count < LARGE_BYTES))
+    return ways == 2 and (
+        bool(kinds & {"max", "min"}) or count < (2 << 20 if "avg" in kinds else LARGE_BYTES)
+    )
 
 
 def sent_bytes(kind: str, before: float, after: float, ways: int) -> float:

@@ -15,9 +15,6 @@ from torch.distributed.tensor import DTensor
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 from torch.profiler import ProfilerActivity, profile
 
-from ..api.entry import owner_of
-from ..runtime.comm.gloo_collectives import GlooCollectives
-
 
 def device_type(ranks: int) -> str:
     return "cuda" if torch.cuda.device_count() >= ranks else "cpu"
@@ -76,17 +73,10 @@ def resting_bytes(model: nn.Module) -> int:
         return sum((p.to_local() if isinstance(p, DTensor) else p).nbytes for p in model.parameters())
 
 
-def kept_bytes(model: nn.Module) -> int:
-    """The bytes of the buffers that a compiled module keeps from one step to the next."""
-    owner = owner_of(model)
-    axes = owner.communicator().collectives.values() if owner else ()
-    return sum(along.scratch.kept_bytes for along in axes if isinstance(along, GlooCollectives))
-
-
 def peak_bytes(model: nn.Module, step: Callable[[], object]) -> int:
-    """The rank's parameters and kept buffers, and the most that `step` allocates on top."""
+    """The rank's parameters, and the most that `step` allocates on top."""
     model.zero_grad()
-    resting = resting_bytes(model) + kept_bytes(model)
+    resting = resting_bytes(model)
     if next(model.parameters()).is_cuda:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

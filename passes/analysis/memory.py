@@ -1,7 +1,6 @@
 """The memory that a rank needs for a step, from the liveness of the values in the final schedule."""
 
 import itertools
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import cast
 
@@ -91,7 +90,6 @@ class _Liveness:
         self.in_flight: dict[Value, list[Allocation]] = {}
         # For each axis of two ranks, the buffers in which the other's terms of an all-reduce arrive. They
         # outlive the step, and each is listed with the result that last used it.
-        self.scratch: dict[str, dict[Allocation, Value]] = defaultdict(dict)
         for value, argument in func.arguments:
             kind = PARAMETERS if argument.role in ("param", "shared", "buffer") else ACTIVATIONS
             self.of[value] = self.hold(func.info.costs.local_bytes(type_of(value)), kind, 0, self.end, value)
@@ -152,18 +150,11 @@ class _Liveness:
         kinds = [source.placement(primitive.axes[0]).kind for source in primitive.source]
         count = sum(item.bytes for item in footprint.operands)
         if primitive.kind == "all_reduce" and trades_terms(ways, kinds, count):
-            self._receive(primitive.axes[0], count, op.results[0])
+            staged += count
         held = [*read, self.hold(staged, COMMUNICATION, position, position, op.results[0])]
         self.in_flight[op.results[0]] = held
         for value in op.results if primitive.gathers_parameters else ():
             self.of[value].kind = COMMUNICATION
-
-    def _receive(self, axis: str, count: int, result: Value) -> None:
-        users = self.scratch[axis]
-        free = sorted((b for b, user in users.items() if user not in self.in_flight), key=lambda b: b.bytes)
-        free = [buffer for buffer in free if buffer.bytes >= count] or free[-1:]
-        buffer = free[0] if free else self.hold(0, COMMUNICATION, 0, self.end, result)
-        buffer.bytes, users[buffer] = max(buffer.bytes, count), result
 
     def _hand_over(self, position: int, op: Op, footprint: Footprint) -> None:
         (value,), primitive = op.operands, op.primitive

@@ -11,11 +11,14 @@ from ...dialects.func import FuncOp
 from ...dialects.ops import Value, types_of
 from ...dialects.primitive import Primitive, Types
 from ...dialects.primitives import Collective, Grad, Wait
-from ...sharding.costs import CostModel, Link
+from ...sharding.costs import CostModel, Link, trades_terms
 from ...sharding.dtypes import DTYPES
-from ...sharding.hardware import Hardware
+from ...sharding.hardware import CPU_CORE, Hardware
 from .footprint import Footprint, footprints
 from .traffic import bytes_sent
+
+# Gloo's own all-reduce leaves the link idle while its threads wait for a core.
+_GLOO_EFFICIENCY = 0.87
 
 
 class Span(NamedTuple):
@@ -59,6 +62,12 @@ def kernel_seconds(arithmetic: float, traffic: float, hardware: Hardware) -> flo
     return hardware.op_seconds + max(arithmetic, hardware.traffic_seconds(traffic))
 
 
+def _runs_on_gloos_threads(collective: Collective, footprint: Footprint, ways: int) -> bool:
+    kinds = [source.placement(collective.axes[0]).kind for source in collective.source]
+    count = sum(item.bytes for item in footprint.operands)
+    return collective.kind == "all_reduce" and not trades_terms(ways, kinds, count)
+
+
 def timeline_of(func: FuncOp, hardware: Hardware, bandwidths: Mapping[str, float] | None = None) -> Timeline:
     """The timeline of a lowered function's forward and backward, on the first rank.
 
@@ -83,6 +92,10 @@ def timeline_of(func: FuncOp, hardware: Hardware, bandwidths: Mapping[str, float
             axis = min((link_of(name, primitive.kind).bandwidth, name) for name in primitive.axes)[1]
             link, wire = link_of(axis, primitive.kind), network.crosses_nodes(mesh, axis)
             duration = link.latency + bytes_sent(primitive, costs) / link.bandwidth
+            if hardware.name == CPU_CORE.name and _runs_on_gloos_threads(
+                primitive, footprint, mesh.size(axis)
+            ):
+                duration /= _GLOO_EFFICIENCY
             now += len(op.operands) * hardware.tensor_seconds
             start = max(now, free[wire])
             free[wire] = arrivals[op.results[0]] = start + duration

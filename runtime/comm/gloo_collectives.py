@@ -1,12 +1,11 @@
 """Collectives for gloo, and for any other backend whose own are not known to be good."""
 
-import itertools
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from ...sharding.costs import trades_terms
-from ..allocation import Scratch
+from ..allocation import empty
 from .backend_collectives import BackendCollectives, in_order
 from .collectives import (
     OWN_MESSAGE_BYTES,
@@ -16,17 +15,10 @@ from .collectives import (
     message_plan,
     packed,
 )
-from .torch_transport import TorchTransport
-
-_ALIGN = 64
 
 
 class GlooCollectives(BackendCollectives):
     """Messages between pairs of ranks, and gloo's own all-reduce where that is better."""
-
-    def __init__(self, transport: TorchTransport) -> None:
-        super().__init__(transport)
-        self.scratch = Scratch()
 
     def all_reduce(
         self, tensors: Sequence[Tensor], reductions: Sequence[str], tag: int, spent: Sequence[int]
@@ -38,9 +30,7 @@ class GlooCollectives(BackendCollectives):
         # Two ranks trade their terms in one round, and each adds them up.
         plan = message_plan([(t.numel(), t.dtype) for t in tensors], OWN_MESSAGE_BYTES, reductions)
         own = [packed([tensors[index] for index in members]) for members in plan]
-        starts = [0, *itertools.accumulate(-(-message.nbytes // _ALIGN) * _ALIGN for message in own)]
-        buffer = self.scratch.take(starts[-1], own[0])
-        theirs = [buffer[at : at + m.nbytes].view(m.dtype).view(m.shape) for at, m in zip(starts, own)]
+        theirs = [empty(message.shape, message) for message in own]
         sends, receives = ([(self.peers[0], m) for m in side if m.numel()] for side in (own, theirs))
         wait = self.transport.transfer(sends, receives, tag)
 
@@ -50,7 +40,7 @@ class GlooCollectives(BackendCollectives):
             for (first, *_), mine, other in zip(plan, own, theirs):
                 is_ours = first in spent or mine is not tensors[first]
                 totals.append(combined(reductions[first], (mine, other), out=mine if is_ours else None))
-            self.scratch.give_back(buffer)
+            theirs.clear()
             return in_order(plan, totals, tensors)
 
         return finish
