@@ -40,7 +40,10 @@ class Hardware:
     network: Network
 
     def flops(self, element_bytes: int) -> float:
-        return self.flops_16 if element_bytes <= 2 else self.flops_32 if element_bytes <= 4 else self.flops_64
+        if element_bytes <= 2:
+            # Cards that have float8 multiply it twice as fast.
+            return self.flops_16 * 2 / element_bytes
+        return self.flops_32 if element_bytes <= 4 else self.flops_64
 
     def traffic_seconds(self, count: float) -> float:
         cached = min(count, self.cache_bytes)
