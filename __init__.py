@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .api.entry import compile, no_sync, shard
     from .api.explain import explain
     from .api.join import join
-    from .api.plans import FSDP, Auto, DataParallel, TensorParallel
+    from .api.plans import FSDP, Auto, ContextParallel, DataParallel, TensorParallel
     from .api.state.checkpoint import load_checkpoint, save_checkpoint
     from .api.state.export import export
     from .api.state.materialize import materialize
@@ -23,6 +23,7 @@ released_names.install()
 # Names load on first use, which keeps torch out of `shardwright-opt`.
 _HOMES = {
     "Auto": "api.plans",
+    "ContextParallel": "api.plans",
     "DataParallel": "api.plans",
     "FSDP": "api.plans",
     "ShardwrightError": "errors",
@@ -44,6 +45,7 @@ _HOMES = {
 __all__ = [
     "FSDP",
     "Auto",
+    "ContextParallel",
     "DataParallel",
     "ShardwrightError",
     "TensorParallel",

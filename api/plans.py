@@ -11,6 +11,7 @@ import torch
 from ..dialects.program_info import AxisPlan
 from ..errors import ShardingError
 from ..passes.plan.choice import AxisChoice, RolePass
+from ..passes.plan.context_parallel import ContextParallelPass
 from ..passes.plan.data_parallel import DataParallelPass, FSDPPass
 from ..passes.plan.tensor_parallel import TensorParallelPass
 from ..sharding import roles
@@ -109,6 +110,16 @@ class TensorParallel(OneAxis):
 
     def as_pass(self, batch: Batch) -> RolePass:
         return TensorParallelPass(self.axis, self.sequence)
+
+
+@dataclass(frozen=True)
+class ContextParallel(OneAxis):
+    """Splits the sequence along `axis`, whose ranks pass the same batch. Parameters rest as under FSDP."""
+
+    axis: str
+
+    def as_pass(self, batch: Batch) -> RolePass:
+        return ContextParallelPass(self.axis)
 
 
 @dataclass(frozen=True, init=False)
@@ -217,6 +228,8 @@ def entry_by_hand(axis: str, role: roles.Role) -> OneAxis:
     """The entry that a person would write for a role."""
     if role in (roles.TENSOR, roles.SEQUENCE):
         return TensorParallel(axis, sequence=role == roles.SEQUENCE)
+    if role == roles.CONTEXT:
+        return ContextParallel(axis)
     return entry_for(AxisChoice(axis, role), role.splits_batch)
 
 

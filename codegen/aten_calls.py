@@ -98,7 +98,11 @@ def _helper(name: str, *parameters: str) -> Callable[[LineWriter, Op, Any], str]
 def _attention(w: LineWriter, op: Op, p: Attention | AttentionBackward) -> str:
     dropping = ["dropout", "stream", "start"] if p.dropout else []
     scores = ["of_scores"] if p.of_scores else []
-    return _helper(p.name, "scale", "causal", *dropping, *scores)(w, op, p)
+    if not p.formula:
+        return _helper(p.name, "scale", "causal", *dropping, *scores)(w, op, p)
+    mask = w.shared("mask", f"ops.Mask({w.literal(p.formula)}, [{w.names(op.operands[p.mask_port :])}])")
+    keywords = "".join(f", {key}={w.literal(getattr(p, key))}" for key in ("scale", *dropping))
+    return f"ops.tiled_{p.name}({w.names(op.operands[: p.mask_port])}, mask={mask}{keywords})"
 
 
 def _softmax_backward(w: LineWriter, op: Op, p: SoftmaxBackward) -> str:

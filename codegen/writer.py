@@ -44,6 +44,14 @@ class LineWriter:
         self.lines: list[str] = []
         self.size_lines: list[str] = []
         self._sizes: dict[Expr, str] = {}
+        self._shared: dict[str, str] = {}
+
+    def shared(self, stem: str, expression: str) -> str:
+        """The name of an object that is made once in a function, before its first use."""
+        if expression not in self._shared:
+            self._shared[expression] = self.namer.fresh(stem)
+            self.lines.append(f"{self._shared[expression]} = {expression}")
+        return self._shared[expression]
 
     def name(self, value: Value) -> str:
         return self.value_names[value]

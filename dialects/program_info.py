@@ -125,9 +125,18 @@ class ProgramInfo:
         return self._axes(lambda entry: entry.local)
 
     @cached_property
+    def context_axes(self) -> tuple[str, ...]:
+        """The axes that split the sequence."""
+        return self._axes(lambda entry: entry.role.splits_sequence)
+
+    @cached_property
     def resting_axes(self) -> tuple[str, ...]:
-        """The axes that split parameters between steps only."""
-        return self._axes(lambda entry: entry.role.rests_split)
+        """The axes that split parameters between steps only, outermost first.
+
+        Those with one batch add up their terms of a gradient before it is averaged over batches.
+        """
+        resting = self._axes(lambda entry: entry.role.rests_split)
+        return tuple(sorted(resting, key=lambda axis: axis not in self.context_axes))
 
     @cached_property
     def layout_axes(self) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """Fits a step into a memory budget, by recomputing values and by gathering parameters again.
 
-Both searches take a function that has been through the stage "precision", and leave it as it is.
+Both searches take a function that has been through the stage "chunk-loss", and leave it as it is.
 """
 
 import bisect

@@ -83,8 +83,8 @@ class Pipeline:
         runner.run(func, self.settled(func, runner, decider), "recompute")
 
     def settled(self, func: FuncOp, runner: Runner, decider: Decider) -> StageOptions:
-        """Run the stages after "plan" through "precision", and settle the options of the others."""
-        runner.run(func, self.options, "propagate", "precision")
+        """Run the stages after "plan" through "chunk-loss", and settle the options of the others."""
+        runner.run(func, self.options, "propagate", "chunk-loss")
         has_budget = self.memory is not None and func.phases()[1] is not None
         options = self._within_memory(func, decider) if has_budget else self.options
         if self.machine is None:

@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..dialects.func import FuncOp
+from .analysis.logits import output_layers
 from .func_pass import FuncPass
 from .fuse.fuse import FusePass
 from .loops.roll import RollPass
 from .loops.unroll import UnrollPass
 from .lower.bucket import DEFAULT_BUCKET_BYTES, BucketPass
+from .lower.chunk_loss import ChunkLossPass
 from .lower.decompose_reshards import DecomposeReshardsPass
+from .lower.gather_keys import GatherKeysPass
 from .lower.interleave import InterleavePass
 from .lower.partition import PartitionPass
 from .lower.recompute import RecomputePass
@@ -22,6 +25,8 @@ from .precision.masters import MasterWeightsPass, NarrowGathersPass, narrowed_ga
 from .precision.wide_sums import WidenSumsPass, narrow_sums
 from .propagate.propagate import PropagatePass
 from .simplify.attention import RecoverCausalPass, RecoverGroupsPass
+from .simplify.masks import RecoverMasksPass
+from .simplify.shifts import ShiftLogitsPass
 from .simplify.simplify import SimplifyPass
 
 # The share of a bucket that the first gather and the last reduction take.
@@ -82,6 +87,8 @@ def _unroll(func: FuncOp) -> Iterator[FuncPass]:
 
 
 def _reshards(func: FuncOp) -> Iterator[FuncPass]:
+    if func.info.context_axes:
+        yield GatherKeysPass()
     if narrow_sums(func):
         yield WidenSumsPass()
     yield DecomposeReshardsPass()
@@ -108,13 +115,20 @@ def _bucket(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
 
 # Each stage's passes, given the function as the stage before has left it. One with none is left out.
 STAGES: dict[str, Callable[[StageOptions, FuncOp], Sequence[FuncPass]]] = {
-    "import": lambda options, func: [*_roll(options, func), SimplifyPass(), RecoverCausalPass()],
+    "import": lambda options, func: [
+        *_roll(options, func),
+        SimplifyPass(),
+        RecoverCausalPass(),
+        RecoverMasksPass(),
+        ShiftLogitsPass(),
+    ],
     "plan": lambda options, func: [PlaceArgumentsPass(), *in_turn(options.plan, func)],
     "propagate": lambda options, func: [PropagatePass()],
     "float8": lambda options, func: [Float8Pass(options.float8)] if options.float8 else [],
     "decompose-reshards": lambda options, func: [*_reshards(func)],
     "partition": lambda options, func: [PartitionPass(), RecoverGroupsPass(), *_unroll(func)],
     "precision": lambda options, func: [*_precision(options, func)],
+    "chunk-loss": lambda options, func: [ChunkLossPass()] if any(output_layers(func)) else [],
     "recompute": lambda options, func: [options.recompute] if options.recompute else [],
     "bucket": lambda options, func: [*_bucket(options, func)],
     "schedule": lambda options, func: [SchedulePass(options.schedule.prefetch, options.schedule.reductions)],

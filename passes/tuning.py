@@ -1,6 +1,6 @@
 """Finds the `Schedule` that the timing model likes best, within a limit on memory.
 
-It takes a function that has been through the stage "precision", and leaves it as it is.
+It takes a function that has been through the stage "chunk-loss", and leaves it as it is.
 """
 
 import sys

@@ -79,6 +79,17 @@ def split(dim: int, parts: Iterable[Part] = (), ways: int = 1) -> Placement:
     return Placement("split", dim, () if plain else tuple(merged))
 
 
+def stripe_sizes(size: Size, count: int) -> list[Size]:
+    """`count` stretches of a dimension, of which the last takes the remainder."""
+    each = call("div", size, count)
+    return [*[each] * (count - 1), size - each * (count - 1)]
+
+
+def striped(dim: int, size: Size, count: int, ways: int) -> Placement:
+    """The split that gives each rank a piece of each of `count` stretches."""
+    return split(dim, [Part(1, stretch, 1) for stretch in stripe_sizes(size, count)], ways)
+
+
 def rescaled(placement: Placement, size: Size, new_size: Size, ways: int) -> Placement | None:
     """The same cut when each item becomes `new_size / size` items, if it falls between items."""
     if size == new_size:

@@ -14,6 +14,8 @@ class Role:
     title: str
     splits_batch: bool = False
     """Ranks work on different rows. They may pass their own batches, and gradients are then averaged."""
+    splits_sequence: bool = False
+    """Ranks pass one batch, and work on different positions of it."""
     rests_split: bool = False
     """Parameters rest split on dimension 0, and are gathered for use."""
     splits_parameters: bool = False
@@ -35,9 +37,10 @@ DATA = Role("data", "data parallel", splits_batch=True, usual_depth=0)
 TENSOR = Role("tensor", "tensor parallel", splits_parameters=True, usual_depth=2)
 SEQUENCE = Role("sequence", "tensor and sequence parallel", splits_parameters=True)
 AUTO = Role("auto", "a layout for each op", splits_parameters=True, weighs_memory=True)
+CONTEXT = Role("context", "context parallel", splits_sequence=True, rests_split=True)
 
 # In the order in which the planner tries them.
-ROLES = {role.name: role for role in (FSDP, DATA, TENSOR, SEQUENCE, AUTO)}
+ROLES = {role.name: role for role in (FSDP, DATA, TENSOR, SEQUENCE, AUTO, CONTEXT)}
 
 
 def role_named(name: object) -> Role:

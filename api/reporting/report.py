@@ -18,7 +18,7 @@ from ..settings import Settings
 from .kernels import kernels_of
 from .page import page_of
 from .summary import Findings, summary_of
-from .traffic import collectives_of, fallbacks_of
+from .traffic import collectives_of, dense_masks_of, fallbacks_of, unsplit_of
 
 
 class Report:
@@ -45,10 +45,9 @@ class Report:
         progress.note("predicting")
         self._stages = compilation.stages
         self.source, self.kernels, self.stages = program.source, kernels_of(program), tuple(self._stages)
-        self.collectives, self.fallbacks = (
-            collectives_of(func),
-            fallbacks_of(self._stages["propagate"].unrolled()),
-        )
+        propagated = self._stages["propagate"].unrolled()
+        self.collectives, self.fallbacks = collectives_of(func), fallbacks_of(propagated)
+        self.unsplit, self.dense_masks = unsplit_of(propagated), dense_masks_of(propagated)
         self.mesh, self.eager = settings.mesh, [*map(EagerModule.of, estimate.refusals)]
         arguments = zip(func.info.arguments, compilation.argument_types)
         self.layouts = {argument.name: tensor for argument, tensor in arguments if argument.role == "param"}
@@ -62,6 +61,8 @@ class Report:
             parameters,
             self.collectives,
             self.fallbacks,
+            self.unsplit,
+            self.dense_masks,
             memory,
             timeline,
             self.eager,

@@ -17,7 +17,7 @@ from ...sharding.tensor_type import TensorType
 from ..driver.fallback import EagerModule
 from ..plans import OneAxis
 from ..settings import Settings
-from .traffic import CollectiveCall, Fallback
+from .traffic import CollectiveCall, DenseMask, Fallback
 
 
 class Findings(NamedTuple):
@@ -31,6 +31,8 @@ class Findings(NamedTuple):
     parameters: Mapping[str, TensorType]
     collectives: Sequence[CollectiveCall]
     fallbacks: Sequence[Fallback]
+    unsplit: Sequence[Fallback]
+    dense_masks: Sequence[DenseMask]
     memory: MemoryProfile
     timeline: Timeline
     eager: Sequence[EagerModule]
@@ -121,14 +123,28 @@ def _collectives(findings: Findings) -> Table:
     return Table("Collectives", header, rows, (1, 4))
 
 
-def _fallbacks(findings: Findings) -> Table:
+def _gathering(title: str, items: Sequence[Fallback]) -> Table:
     counts, sent = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-    for item in findings.fallbacks:
+    for item in items:
         counts[item.op, source_line(item.origin)] += 1
         sent[item.op, source_line(item.origin)] += item.bytes
     rows = [(key[0], str(count), format_bytes(sent[key]), key[1]) for key, count in counts.items()]
+    return Table(title, ("op", "times", "sent to make operands whole", "source"), rows, (1, 2))
+
+
+def _fallbacks(findings: Findings) -> Table:
+    return _gathering("Ops with no sharding rule", findings.fallbacks)
+
+
+def _unsplit(findings: Findings) -> Table:
+    return _gathering("Ops that get the whole sequence", findings.unsplit)
+
+
+def _dense_masks(findings: Findings) -> Table:
+    counts = Counter((source_line(origin), count) for origin, count in findings.dense_masks)
+    rows = [(line, str(times), format_bytes(count)) for (line, count), times in counts.items()]
     return Table(
-        "Ops with no sharding rule", ("op", "times", "sent to make operands whole", "source"), rows, (1, 2)
+        "Masks and scores that are square in the length", ("source", "times", "each holds"), rows, (1, 2)
     )
 
 
@@ -152,9 +168,8 @@ def _omissions(findings: Findings) -> Table:
 
 
 def tables_of(findings: Findings) -> list[Table]:
-    tables = (
-        make(findings) for make in (_eager, _omissions, _axes, _memory, _layouts, _collectives, _fallbacks)
-    )
+    makers = _eager, _omissions, _axes, _memory, _layouts, _collectives, _fallbacks, _unsplit, _dense_masks
+    tables = (make(findings) for make in makers)
     return [table for table in tables if table.rows]
 
 

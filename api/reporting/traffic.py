@@ -1,14 +1,20 @@
-"""What a program sends: its collectives, and what ops with no sharding rule add to them."""
+"""What a program sends: its collectives, and the ops that add to them or to its memory."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...dialects.attributes import Origin
 from ...dialects.func import FuncOp
-from ...dialects.ops import Op, collective_of, primitive_of, type_of, types_of
-from ...dialects.primitives import Backward, Collective, Opaque, Reshard
+from ...dialects.ops import Op, Value, collective_of, primitive_of, type_of, types_of
+from ...dialects.primitives import Backward, Collective, Opaque, Reshard, Softmax
+from ...dialects.primitives.attention import AttentionBase
+from ...dialects.primitives.boundary import Boundary
 from ...passes.analysis.traffic import bytes_sent, held_bytes
 from ...passes.history import Snapshot
+from ...passes.propagate.relayout import underlying
+from ...passes.simplify.attention import has_dense_mask
+from ...passes.simplify.masks import is_square
 from ...sharding.costs import CostModel, sent_bytes
 from ...sharding.reshard import find_chain
 from ...sharding.tensor_type import TensorType
@@ -27,7 +33,7 @@ class CollectiveCall:
 
 
 class Fallback(NamedTuple):
-    """An op with no sharding rule, and the bytes that a rank sends to give it whole operands."""
+    """An op that cannot work on shards, and the bytes that a rank sends to give it its operands."""
 
     op: str
     origin: Origin
@@ -55,20 +61,71 @@ def collectives_of(func: FuncOp) -> list[CollectiveCall]:
     return calls
 
 
-def fallbacks_of(propagated: Snapshot) -> list[Fallback]:
-    """The ops with no sharding rule. A reshard that several of them share counts for the first."""
-    found, counted, costs = [], set(), propagated.info.costs
-    for op in propagated.block.ops:
-        if isinstance(op, Op) and isinstance(op.primitive, Opaque) and not op.primitive.factors:
-            sent = 0
-            for value in set(op.operands) - counted:
-                if isinstance(primitive_of(value), Reshard) and isinstance(value.owner, Op):
-                    (before,) = types_of(value.owner.operands)
-                    for step in find_chain(before, type_of(value), costs):
-                        sent, before = (
-                            sent + _sent(step.kind, step.axes[0], before, step.result, costs),
-                            step.result,
-                        )
-            counted.update(op.operands)
-            found.append(Fallback(op.primitive.target, op.origin, sent))
+def _with_reshards(ops: Iterable[Op], costs: CostModel) -> list[Fallback]:
+    """A reshard that several of the ops share counts for the first."""
+    found, counted = [], set()
+    for op in ops:
+        sent = 0
+        for value in set(op.operands) - counted:
+            if isinstance(primitive_of(value), Reshard) and isinstance(value.owner, Op):
+                (before,) = types_of(value.owner.operands)
+                for step in find_chain(before, type_of(value), costs):
+                    sent += _sent(step.kind, step.axes[0], before, step.result, costs)
+                    before = step.result
+        counted.update(op.operands)
+        name = op.primitive.target if isinstance(op.primitive, Opaque) else op.name
+        found.append(Fallback(name, op.origin, sent))
     return found
+
+
+def fallbacks_of(propagated: Snapshot) -> list[Fallback]:
+    """The ops with no sharding rule."""
+    ops = [op for op in propagated.block.ops if isinstance(op, Op)]
+    unruled = (op for op in ops if isinstance(op.primitive, Opaque) and not op.primitive.factors)
+    return _with_reshards(unruled, propagated.info.costs)
+
+
+def unsplit_of(propagated: Snapshot) -> list[Fallback]:
+    """The ops other than attention for which a split sequence is put together."""
+    info, found = propagated.info, []
+    for op in propagated.block.ops if info.context_axes else ():
+        if isinstance(op, Op) and not isinstance(op.primitive, Reshard | Boundary | AttentionBase):
+            pairs = [
+                (underlying(value), value)
+                for value in op.operands
+                if underlying(value).owner is not propagated.block
+            ]
+            sides = [
+                (type_of(a).placement(x), type_of(b).placement(x))
+                for a, b in pairs
+                for x in info.context_axes
+            ]
+            found += [op] if any(a.is_split and a.dim != b.dim for a, b in sides) else []
+    return _with_reshards(found, info.costs)
+
+
+class DenseMask(NamedTuple):
+    """A mask or scores with an entry for each query and key, and the bytes that a rank holds of it."""
+
+    origin: Origin
+    bytes: int
+
+
+def dense_masks_of(propagated: Snapshot) -> list[DenseMask]:
+    """The masks that are no formula, and the scores of attention that is written out, in forward."""
+    found: dict[Value, DenseMask] = {}
+    for op in (op for op in propagated.block.ops if isinstance(op, Op)):
+        if isinstance(op.primitive, Backward):
+            break
+        value = op.operands[-1] if op.operands else None
+        is_masked = value and has_dense_mask(op) and is_square(value)
+        if value and (is_masked or (isinstance(op.primitive, Softmax) and _has_scores(op))):
+            found.setdefault(
+                underlying(value), DenseMask(op.origin, propagated.info.costs.local_bytes(type_of(value)))
+            )
+    return list(found.values())
+
+
+def _has_scores(op: Op) -> bool:
+    shape = type_of(op.results[0]).shape
+    return len(shape) > 2 and shape[-1] == shape[-2] != 1

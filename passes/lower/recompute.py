@@ -11,6 +11,7 @@ from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, collective_of, producer, types_of
 from ...dialects.primitives import Output
+from ...dialects.primitives.collectives import ACTIVATION
 from ...errors import IRError
 from ..analysis.layers import Layers, is_heavy
 from ..func_pass import FuncPass
@@ -35,8 +36,9 @@ def _can_repeat(func: FuncOp, op: Op) -> bool:
     Gathers of parameters are left to `sw-regather`, and a sum over ranks is cheaper to keep.
     """
     if collective := collective_of(op):
-        data_axes = {*func.info.batch_axes, *func.info.resting_axes}
-        return not collective.reduces and data_axes.isdisjoint(collective.axes)
+        is_along_data = not set(func.info.batch_axes).isdisjoint(collective.axes)
+        fetches = collective.purpose != ACTIVATION and collective.axes[0] in func.info.resting_axes
+        return not (collective.reduces or is_along_data or fetches)
     return op.primitive.is_repeatable
 
 

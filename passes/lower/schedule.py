@@ -137,7 +137,7 @@ class _Scheduler(Rewriter):
             # What overlaps the other axes' collectives depends on the batch, and NCCL has no tags.
             order = _fixed_order(ops, deliveries, self.prefetch)
             self.previous = dict(zip(order[1:], order))
-        ops = _hoisted(ops, {op for op in blocking if not self._reads_parameters(op, gathers)})
+        ops = _hoisted(ops, {op for op in blocking if not self._holds_much(op, gathers)})
         self._prefetch()
         buckets = 0
         for op in _overlapped(ops, blocking) if is_backward else ops:
@@ -159,8 +159,11 @@ class _Scheduler(Rewriter):
         for op in list(self.in_flight):
             self.wait(op)
 
-    def _reads_parameters(self, op: Op, gathers: set[Op]) -> bool:
-        """Whether starting it early would hold a whole parameter for long."""
+    def _holds_much(self, op: Op, gathers: set[Op]) -> bool:
+        """Whether starting it early would hold a whole parameter, or a whole sequence, for long."""
+        step = collective_of(op)
+        if step and step.kind == "all_gather" and step.axes[0] in self.func.info.context_axes:
+            return True
         return any(not isinstance(value.owner, Op) or value.owner in gathers for value in op.operands)
 
     def _advance(self, last: int) -> None:

@@ -63,8 +63,9 @@ class RolePass(FuncPass):
 
     @property
     def turn(self) -> int:
-        """When it runs among the others. The axes that split the batch come first."""
-        return 0 if self.plan.role.splits_batch else 1
+        """When it runs among the others. The axes that split the batch come first, and then the sequence."""
+        role = self.plan.role
+        return 0 if role.splits_batch else 1 if role.splits_sequence else 2
 
     def run(self, func: FuncOp) -> None:
         info = func.info.planning(self.plan)

@@ -90,7 +90,7 @@ class LayOutPass(RolePass):
     @property
     def turn(self) -> int:
         """Its turn, after the axes that were planned by hand, which the planner took as given."""
-        return 2
+        return 3
 
     def lay_out(self, func: FuncOp, info: ProgramInfo) -> None:
         role, layouts = self.plan.role, _read_layouts(self.layouts)

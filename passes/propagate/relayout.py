@@ -139,7 +139,8 @@ class Relayout(Rewriter):
     def _gradient(self, gradient: Value, argument: Value) -> Value:
         rest, local = type_of(argument), self.info.local_axes
         if argument in self._parameters and local:
-            own = self.converted(gradient, varying_along(self.info.in_use(rest), local))
+            others = set(self.info.resting_axes) - set(self.info.context_axes)
+            own = self.converted(gradient, varying_along(rest.without(others), local))
             return self.reshard(self.one(Average(local), own), rest)
         return self.converted(gradient, rest)
 

@@ -13,11 +13,14 @@ from ..seeding import seeded_generator
 from .checks import Checks
 from .cpu_linear import wide_linear
 from .float8 import scaled_matmul
+from .masks import Mask
 from .sdpa import attention, attention_backward
+from .tiled_sdpa import tiled_attention, tiled_attention_backward
 from .vocabulary import check_labels, cross_entropy_grad, embedding, embedding_backward, pick, sum_exp
 
 __all__ = [
     "Checks",
+    "Mask",
     "attention",
     "attention_backward",
     "check_labels",
@@ -31,6 +34,8 @@ __all__ = [
     "scaled_matmul",
     "silu",
     "sum_exp",
+    "tiled_attention",
+    "tiled_attention_backward",
     "wide_linear",
 ]
 

@@ -1,0 +1,162 @@
+"""A loss whose logits are not returned gives eager's answer from a few of their rows at a time."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import decoder, llama, text_batch
+from reference import assert_close, assert_same_gradients, plan_for
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+from transformers.trainer_pt_utils import LabelSmoother
+
+import shardwright as sw
+from shardwright.passes.analysis import logits as analysis
+from shardwright.passes.lower import chunk_loss
+
+ENTRIES, WIDTH = 97, 8
+
+
+@pytest.fixture(autouse=True)
+def _small_sizes(monkeypatch):
+    monkeypatch.setattr(analysis, "LEAST_ENTRIES", 90)
+    monkeypatch.setattr(chunk_loss, "LEAST_ROWS", 16)
+
+
+def flat(logits, labels, **options):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
+
+
+def picked(logits, labels):
+    return logits.log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-1, 1)
+
+
+# Each loss, and how often the output layer's products run.
+LOSSES = {
+    "mean": (flat, 3),
+    "sum": (lambda x, y: flat(x, y, reduction="sum") / 7, 3),
+    "smoothed": (lambda x, y: flat(x, y, label_smoothing=0.1), 3),
+    "class weights": (lambda x, y: flat(x, y, weight=torch.arange(ENTRIES) / 9.0), 3),
+    "capped": (lambda x, y: flat((x / 3).tanh() * 3, y), 3),
+    "shifted": (lambda x, y: flat(x[:, :-1], y[:, 1:]), 3),
+    "capped and shifted": (lambda x, y: flat(((x / 3).tanh() * 3).float()[:, :-1].contiguous(), y[:, 1:]), 3),
+    "with a z-loss": (lambda x, y: flat(x, y) + 0.1 * x.logsumexp(-1).square().mean(), 3),
+    "the trainer's smoother": (lambda x, y: LabelSmoother(0.1)({"logits": x}, y, shift_labels=True), 3),
+    "each token's": (lambda x, y: flat(x, y, reduction="none"), 4),
+    "preferences": (lambda x, y: F.logsigmoid(picked(x, y).mean(1).diff()).sum(), 4),
+    "squared": (lambda x, y: flat(x, y) ** 2, 4),
+    "a clipped gradient": (lambda x, y: Clipped.apply(flat(x, y)), 4),
+}
+
+
+class Tied(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.table, self.head, self.loss = nn.Embedding(ENTRIES, WIDTH), nn.Linear(WIDTH, ENTRIES), loss
+        self.head.weight = self.table.weight
+
+    def forward(self, ids, labels):
+        return self.loss(self.head(self.table(ids).tanh()), labels)
+
+
+def batch(rows=3, length=23):
+    found = text_batch(rows, length)
+    return found["input_ids"], found["labels"]
+
+
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        self.elements = max([self.elements, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))])
+        return result
+
+
+def step(model, inputs, factor=2.5):
+    model.zero_grad()
+    loss = model(*inputs)
+    (loss.sum() * factor).backward()
+    return loss
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_is_eagers_and_never_holds_the_logits(name):
+    eager = Tied(LOSSES[name][0])
+    model = sw.compile(copy.deepcopy(eager))
+    for inputs in (batch(), batch(4, 21), batch(2, 3), batch(5, 19)):
+        assert_close(step(model, inputs), step(eager, inputs))
+        assert_same_gradients(model, eager)
+    with Largest() as seen, FlopCounterMode(display=False) as counter:
+        step(model, batch(4, 21))
+    assert seen.elements <= 4 * 21 * ENTRIES / 3
+    assert counter.get_total_flops() <= LOSSES[name][1] * 2 * 4 * 21 * ENTRIES * WIDTH
+
+
+@pytest.mark.parametrize("name", ["smoothed", "capped and shifted", "preferences"])
+@pytest.mark.parametrize("mesh", [{"dp": 2, "tp": 2}, {"cp": 2, "tp": 2}], ids=str)
+def test_with_a_split_vocabulary(name, mesh):
+    plan = plan_for(mesh, {"table": torch.distributed.tensor.Shard(0)})
+    sw.check(Tied(LOSSES[name][0]), mesh, plan, example_inputs=batch(4, 35))
+    report = sw.explain(Tied(LOSSES[name][0]), mesh, plan, example_inputs=batch(4, 35))
+    assert report.ir("chunk-loss").count("sw.matmul") >= 8
+
+
+def test_logits_that_are_returned_stay_whole():
+    eager = Tied(lambda x, y: x * flat(x, y))
+    model = sw.compile(copy.deepcopy(eager))
+    assert_close(step(model, batch()), step(eager, batch()))
+    assert_same_gradients(model, eager)
+
+
+def test_a_second_backward_gives_the_gradients_again():
+    eager = Tied(flat)
+    model = sw.compile(copy.deepcopy(eager))
+    for module in (model, eager):
+        loss = module(*batch())
+        (3 * loss).backward(retain_graph=True)
+        (2 * loss).backward()
+    assert_same_gradients(model, eager)
+
+
+def test_fp16_gradients_get_the_scalers_scale_before_they_can_underflow():
+    eager = Tied(lambda x, y: flat(x.float(), y) * 1e-7)
+    model = sw.compile(copy.deepcopy(eager))
+    for module in (model, eager):
+        with torch.autocast("cpu", torch.float16):
+            loss = module(*batch())
+        (loss * 2.0**24).backward()
+    assert eager.head.bias.grad.abs().min() > 0
+    assert_same_gradients(model, eager, tolerance=5e-3)
+
+
+@pytest.mark.parametrize("kernels", ["aten", "triton"])
+def test_gemmas_capped_logits(kernels):
+    sizes = {"hidden_size": 16, "head_dim": 8, "num_hidden_layers": 1, "intermediate_size": 16}
+    eager, inputs = decoder("gemma2", **sizes, final_logit_softcapping=2.0), text_batch(2, 17)
+    model = sw.compile(copy.deepcopy(eager), outputs="loss", kernels=kernels)
+    for module in (model, eager):
+        module(**inputs).loss.backward()
+    assert_same_gradients(model, eager)
+
+
+def test_the_activations_of_a_large_vocabulary_are_a_fraction_of_its_logits(monkeypatch):
+    monkeypatch.undo()
+    with torch.device("meta"):
+        model = llama(vocab_size=131072, hidden_size=512, use_cache=False)
+        ids = torch.ones(1, 16384, dtype=torch.long)
+    report = sw.explain(model, example_inputs={"input_ids": ids, "labels": ids}, outputs="loss")
+    assert report.memory["activations"] <= 0.2 * 16384 * 131072 * 4
