@@ -12,10 +12,11 @@ from ..dialects.func import FuncOp
 from ..dialects.loops import unroll
 from ..dialects.ops import type_of
 from ..dialects.program_info import ProgramInfo
+from ..errors import ShardingError
 from .budget import keep_bytes_within, least_recomputation, recomputing
 from .func_pass import FuncPass
 from .plan.auto.search import Goal, Recipe, search
-from .stages import Runner, StageOptions
+from .stages import Runner, Schedule, StageOptions
 from .trials import trial
 from .tuning import Machine, tuned_schedule
 
@@ -86,11 +87,20 @@ class Pipeline:
         """Run the stages after "plan" through "precision", and settle the options of the others."""
         runner.run(func, self.options, "propagate", "precision")
         has_budget = self.memory is not None and func.phases()[1] is not None
-        options = self._within_memory(func, decider) if has_budget else self.options
+        try:
+            options = self._within_memory(func, decider) if has_budget else self.options
+        except ShardingError:
+            if self.options.schedule == Schedule():
+                raise
+            # It was learned for another batch.
+            usual = replace(self, options=replace(self.options, schedule=Schedule()))
+            options = usual._within_memory(func, decider)
         if self.machine is None:
             return options
-        # Whoever has chosen what stays gathered has counted on the peak that this gives.
-        memory = self.memory if self.options.keep_bytes is None else 0
+        # Whoever has chosen what stays gathered has counted on this peak. A running model's next batch may
+        # need what the budget leaves now.
+        is_running = self.memory is not None and self.machine.compute_seconds is not None
+        memory = self.memory if self.options.keep_bytes is None and not is_running else 0
         return replace(options, schedule=tuned_schedule(func, options, self.machine, memory))
 
     def lowering_decides(self, info: ProgramInfo, decided: Container[str]) -> bool:

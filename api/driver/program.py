@@ -91,9 +91,10 @@ class Program:
         return self._parameter_layouts() == self._layouts
 
     def _current(self) -> Executable:
-        last = self._last_gradient_slots
+        last, is_hooked = self._last_gradient_slots, internals.has_saved_tensor_hooks()
         # When `checkpoint` repeats a call it must save the same tensors, whatever has happened since.
-        follows_last = last and not internals.has_saved_tensor_hooks()
+        self._learner.must_stay |= is_hooked
+        follows_last = last and not is_hooked
         return self.executable(last.get(self._outputs, self._assumed) if follows_last else self._assumed)
 
     def executable(self, slots: tuple[int, ...]) -> Executable:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import torch_internals as internals
 from ...passes.stages import Schedule
 from ...passes.tuning import LEAST_SECONDS, LEAST_SHARE, Machine
 from ...runtime.comm.rank_group import RankGroup
@@ -82,8 +81,6 @@ class ProgramTimer:
         learner = self.learner
         if not learner.is_learning:
             return phase(rt)
-        # When `checkpoint` repeats a call, it must find the program that ran the first time.
-        learner.must_stay |= internals.has_saved_tensor_hooks()
         is_known = self in learner.timed and len(self.last) == 2 and not learner.is_review_near
         if is_known or not rt.syncing or _is_capturing_graph(rt.device):
             return phase(rt)

@@ -24,7 +24,7 @@ class CodeInfo(NamedTuple):
     assertion_offsets: frozenset[int]
     # Those at which an error is made that is about to be raised.
     raising_offsets: frozenset[int]
-    # Whether it may read its callers' variables, or an object's address or attributes unobserved.
+    # Whether it may read its callers' variables, or an object's address, memory or attributes unobserved.
     looks_behind: bool
     # The offsets of the calls in `table.get(id(name))`.
     key_offsets: frozenset[int]
@@ -65,11 +65,12 @@ def _key_offsets(steps: list[dis.Instruction]) -> Iterator[int]:
             yield from range(name.offset, outer.offset)
 
 
+_LOOKING_BEHIND = ("f_locals", "hash", "__hash__", "gc", "_base", "_is_view")
+
+
 def _looks_behind(names: set[str]) -> bool:
     is_raw = "object" in names and not names.isdisjoint(("__getattribute__", "__setattr__", "__repr__"))
-    return (
-        is_raw or {"builtins", "id"} <= names or not names.isdisjoint(("f_locals", "hash", "__hash__", "gc"))
-    )
+    return is_raw or {"builtins", "id"} <= names or not names.isdisjoint(_LOOKING_BEHIND)
 
 
 @lru_cache(maxsize=4096)

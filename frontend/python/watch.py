@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import functools
 import importlib.util
+import inspect
 import logging
 import sys
 import threading
@@ -115,6 +116,7 @@ class _Watcher:
         if handler := self._outside.handlers.get(frame.f_code):
             handler(frame)
         elif is_library_frame(frame):
+            self.state.looks_behind |= frame.f_code is inspect.getattr_static.__code__
             if frame.f_back is not None and not is_library_frame(frame.f_back):
                 self._outside.on_library_entry(frame)
             self.state.enter(frame.f_code, frozenset())

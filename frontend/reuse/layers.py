@@ -200,7 +200,7 @@ class LayerReuse:
             template = Template(
                 state, tracer, call, situation, tensors, observation.calls, result, self.give_up, self._gate
             )
-            if template.described(call) != situation.facts or state.looks_behind:
+            if not template.is_as_in(situation) or state.looks_behind:
                 self.give_up()
             kind.template, kind.settings = template, state.settings()
             self._tries[type(call.module)] -= 1

@@ -95,6 +95,10 @@ class Situation:
     def reads(self) -> Reads:
         return Reads(tuple(self.names), tuple(self.others))
 
+    def has_objects_of(self, other: "Situation") -> bool:
+        """Whether the very same objects are in the same places, and not just like ones."""
+        return list(self._numbers) == list(other._numbers)
+
     def _add_identity(self, value: object) -> None:
         self.facts.append(_Identity(value))
 
@@ -167,7 +171,7 @@ class Situation:
         kind, is_known = type(value), id(value) in self._state.known
         if id(value) in self._state.reached_twice:
             self._add_identity(value)
-        if kind in _MAPPINGS:
+        if kind in _MAPPINGS and not getattr(value, "__dict__", None):
             self._add_all(kind, value.items())
         elif kind is list or kind is set:
             self._add_all(kind, value)
@@ -180,6 +184,8 @@ class Situation:
         elif _is_record(kind) and not is_compared_by_identity(value):
             slots = [SLOTS.get(value, name) for name in slot_names(value)]
             self._add_all(kind, (*slots, *getattr(value, "__dict__", {}).items()))
+        elif kind in _MAPPINGS:
+            raise Indescribable
         elif is_known or kinds.is_inert(value) or _is_library_code(value):
             self._add_identity(value)
         else:
@@ -189,7 +195,7 @@ class Situation:
         state = self._state
         if not self._is_new(module):
             return
-        if id(module) not in state.modules:
+        if id(module) not in state.modules or slot_names(module):
             raise Indescribable
         names = tuple(self._names_of(len(self.modules), module))
         self.modules.append(module)

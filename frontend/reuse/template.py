@@ -114,11 +114,16 @@ class Template:
         self._writes = writes_to(tracer, situation.tensors)
         self.shared = shared_memories(tracer, calls, situation.values)
 
-    def described(self, call: Call) -> list[object]:
+    def described(self, call: Call) -> Situation:
         try:
-            return Situation.given(self.state, self.tracer, call, self.situation.reads).facts
+            return Situation.given(self.state, self.tracer, call, self.situation.reads)
         except Indescribable:
             self.give_up()
+
+    def is_as_in(self, before: Situation) -> bool:
+        """Whether its own call has left all that it can reach as it was."""
+        now = self.described(self.call)
+        return now.facts == before.facts and now.has_objects_of(before)
 
     def trace_backward(self, like: torch.Tensor) -> None:
         """Trace backward apart from the capture's own, for a gradient that is laid out as `like`."""
@@ -149,12 +154,12 @@ class Template:
         finally:
             tracer.calls = calls
 
-    def _accept_backward(self, observation: Observation, before: list[object], runs_python: bool) -> None:
+    def _accept_backward(self, observation: Observation, before: Situation, runs_python: bool) -> None:
         streams = {call.stream for call in self.forward}
         is_plain = observation.finish(streams) and all(
             call.stream in streams | {None} for call in observation.calls
         )
-        if not is_plain or not has_read(self.situation, observation) or self.described(self.call) != before:
+        if not is_plain or not has_read(self.situation, observation) or not self.is_as_in(before):
             self.give_up()
         given = [*self.situation.values, self.incoming, *(x for call in self.forward for x in call.results)]
         gradients = [gradient[1] for gradient in self.gradients if gradient]
@@ -162,7 +167,7 @@ class Template:
         if shared is None or self.shared is None:
             self.give_up()
         self.shared += shared
-        self.backward, self.backward_facts = observation.calls, before if runs_python else None
+        self.backward, self.backward_facts = observation.calls, before.facts if runs_python else None
 
     @property
     def is_current(self) -> bool:
@@ -220,7 +225,7 @@ class Instance:
                 template.give_up()
             if (
                 template.backward_facts is not None
-                and template.described(self._call) != template.backward_facts
+                and template.described(self._call).facts != template.backward_facts
             ):
                 template.give_up()
             self._own[template.incoming] = tracer.read(gradient)

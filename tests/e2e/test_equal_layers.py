@@ -1,9 +1,11 @@
 """Equal layers are traced once, and layers that differ in anything that they read are not equal."""
 
+import collections
 import contextlib
 import contextvars
 import copy
 import functools
+import inspect
 import sys
 import types
 import weakref
@@ -501,6 +503,60 @@ def deleting_an_attribute():
         return layer(x) * (2 if hasattr(layer, "mark") else 1)
 
     return each(Stack(extra, call), "mark", [1] * DEPTH)
+
+
+@none_equal
+def replacing_an_entry_by_a_like_one():
+    def call(layer, index, x):
+        layer.notes["y"] = torch.zeros_like(x)
+        return layer(x) + layer.notes["y"]
+
+    model = Stack(lambda self, y, x: (self.notes.update(y=y.detach()), y)[1], call)
+    return each(model, "notes", [collections.OrderedDict() for _ in range(DEPTH)])
+
+
+@none_equal
+def swapping_children():
+    def extra(self, y, x):
+        self.pair["a"], self.pair["b"] = self.pair["b"], self.pair["a"]
+        return self.pair["a"](y) + 2 * self.pair["b"](y)
+
+    def call(layer, index, x):
+        return layer.pair["a"](layer(x))
+
+    pairs = [nn.ModuleDict({"a": nn.Linear(4, 4), "b": nn.Linear(4, 4)}) for _ in range(DEPTH)]
+    return each(Stack(extra, call), "pair", pairs)
+
+
+@none_equal
+def slot():
+    class Slotted(Block):
+        __slots__ = ("scale",)
+
+    model = Stack()
+    model.layers = nn.ModuleList(Slotted() for _ in range(DEPTH))
+    return each(model, "scale", one_odd(2.0, 3.0))
+
+
+@none_equal
+def static_lookup():
+    return each(Stack(lambda self, y, x: y * inspect.getattr_static(self, "gain")), "gain", one_odd(2, 3))
+
+
+@none_equal
+def attribute_of_a_dict():
+    tables = [collections.OrderedDict() for _ in range(DEPTH)]
+    for table, gain in zip(tables, one_odd(2, 3)):
+        table.gain = gain
+    return each(Stack(lambda self, y, x: y * self.table.gain), "table", tables)
+
+
+@none_equal
+def being_a_view():
+    return Stack(
+        lambda self, y, x: y * (1 + (x._base is None)),
+        lambda layer, index, x: layer(x.view(-1, 4) if index == ODD else x),
+    )
 
 
 @none_equal

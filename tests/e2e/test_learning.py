@@ -10,6 +10,7 @@ import torch.distributed as dist
 from models import llama, text_batch
 from ranks import on_ranks
 from reference import assert_same_gradients, compiled_beside_eager
+from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
 from shardwright.api.entry import owner_of
@@ -63,3 +64,29 @@ def test_deterministic_algorithms_keep_the_usual_schedule():
         yield
 
     assert on_ranks({"x": 2}, learned, sw.FSDP("x"), deterministic) == [None, None]
+
+
+class Skips(torch.nn.Sequential):
+    def forward(self, x, skip=False):
+        return self[2](self[0](x) if skip else self[1](self[0](x)).tanh()).sum()
+
+
+def test_a_checkpoint_finds_its_program_again_after_ranks_took_different_paths():
+    def work(mesh):
+        torch.manual_seed(0)
+        layers = (torch.nn.Linear(512, 512) for _ in range(3))
+        model, eager = compiled_beside_eager(Skips(*layers), mesh, batch="local")
+        x = torch.ones(2, 512, requires_grad=True)
+
+        def loss(module, rank):
+            return checkpoint(module, x, rank == 1, use_reentrant=False) + module(x)
+
+        with mock.patch.object(Stopwatch, "times", behind_a_slow_link):
+            model(x).backward()
+            model.zero_grad()
+            loss(model, dist.get_rank()).backward()
+        ((loss(eager, 0) + loss(eager, 1)) / 2).backward()
+        assert_same_gradients(model, eager)
+        return owner_of(model).learner.must_stay
+
+    assert all(on_ranks({"dp": 2}, work))

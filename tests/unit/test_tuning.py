@@ -1,5 +1,6 @@
 """A schedule is tuned only where the timing model says that it pays, and within the memory."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -8,9 +9,12 @@ from models import llama
 from planning import SLOW
 
 import shardwright as sw
+from shardwright.api import explain as explaining
 from shardwright.api.explain import dry_run
 from shardwright.api.ranks.learning import conclusion
 from shardwright.api.reporting.report import Report
+from shardwright.api.settings import Settings
+from shardwright.passes.stages import Schedule
 from shardwright.runtime.comm.stopwatch import PhaseTimes, Transfer, least_bandwidth
 from shardwright.sharding.costs import Link, Network
 
@@ -44,6 +48,16 @@ def test_spare_memory_buys_time_within_the_budget():
     _, plain = usual_and_tuned(sw.FSDP("x"), machine(2e8))
     _, roomy = usual_and_tuned(sw.FSDP("x"), machine(2e8), memory=1.3 * plain.peak_bytes)
     assert roomy.step_seconds < plain.step_seconds and roomy.peak_bytes <= 1.3 * plain.peak_bytes
+
+
+def test_a_learned_schedule_gives_way_to_the_budget(monkeypatch):
+    plan, hardware = sw.DataParallel("x", bucket_bytes=0), machine(1e12)
+    with pytest.raises(sw.ShardwrightError, match="even with recomputation") as error:
+        usual_and_tuned(plan, hardware, memory=1)
+    least = (float(re.search(r"needs ([\d.]+) MiB", str(error.value))[1]) + 0.1) * MIB
+    learned = Schedule(late_bytes=1 << 30, reductions=1000)
+    monkeypatch.setattr(explaining, "Settings", lambda *a, **k: Settings(*a, **k | {"schedule": learned}))
+    assert usual_and_tuned(plan, hardware, memory=least)[0].peak_bytes <= least
 
 
 def test_a_late_rank_or_a_late_wait_does_not_lower_the_bandwidth():
