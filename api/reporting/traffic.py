@@ -85,22 +85,21 @@ def fallbacks_of(propagated: Snapshot) -> list[Fallback]:
     return _with_reshards(unruled, propagated.info.costs)
 
 
+def _refuses_split(op: Op, axis: str, ways: int) -> bool:
+    held = [type_of(value).placement(axis) for value in map(underlying, op.operands)]
+    rule = op.primitive.rule(types_of(op.operands), types_of(op.results))
+    return any(
+        cut.is_split and cut != type_of(value).placement(axis) and not any(rule.spread(port, cut, ways))
+        for port, (value, cut) in enumerate(zip(op.operands, held))
+        if isinstance(underlying(value).owner, Op)
+    )
+
+
 def unsplit_of(propagated: Snapshot) -> list[Fallback]:
     """The ops other than attention for which a split sequence is put together."""
-    info, found = propagated.info, []
-    for op in propagated.block.ops if info.context_axes else ():
-        if isinstance(op, Op) and not isinstance(op.primitive, Reshard | Boundary | AttentionBase):
-            pairs = [
-                (underlying(value), value)
-                for value in op.operands
-                if underlying(value).owner is not propagated.block
-            ]
-            sides = [
-                (type_of(a).placement(x), type_of(b).placement(x))
-                for a, b in pairs
-                for x in info.context_axes
-            ]
-            found += [op] if any(a.is_split and a.dim != b.dim for a, b in sides) else []
+    info, ops = propagated.info, (op for op in propagated.block.ops if isinstance(op, Op))
+    ops = (op for op in ops if not isinstance(op.primitive, Reshard | Boundary | AttentionBase))
+    found = (op for op in ops if any(_refuses_split(op, x, info.mesh.size(x)) for x in info.context_axes))
     return _with_reshards(found, info.costs)
 
 

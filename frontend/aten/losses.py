@@ -60,11 +60,36 @@ def _row_weights(b: Context, labels: Value, weight: Value | None, ignore: int, d
     return b.apply("where", kept, b.reshape(found, type_of(labels).shape), 0)
 
 
+def _labels_for(b: Context, labels: Value, logits: Value) -> Value:
+    """The labels with the logits' number of rows, which symbols may spell otherwise."""
+    return b.reshape(b.cast(labels, "i64"), type_of(logits).shape[:1])
+
+
+def _row_scales(
+    b: Context, grad: Value, labels: Value, weight: Any, reduction: int, ignore: int, count: Value
+) -> Value:
+    """The gradient of each row's loss."""
+    dtype = type_of(grad).dtype
+    scale = b.reshape(grad, type_of(labels).shape) if reduction == _NONE else grad
+    scale = b.apply("div", scale, b.cast(count, dtype)) if reduction == _MEAN else scale
+    scale = scale if weight is None else b.apply("mul", scale, _row_weights(b, labels, weight, ignore, dtype))
+    return b.apply("where", b.apply("ne", labels, ignore), scale, 0)
+
+
+@imports(aten.nll_loss_backward.default)
+def _nll_loss_backward(b: Context, grad: Value, x: Value, labels: Value, *options: Any) -> Value | None:
+    if type_of(x).rank != 2 or not isinstance(options[2], int):
+        return None
+    (rows, entries), labels = type_of(x).shape, _labels_for(b, labels, x)
+    scale = b.reshape(b.apply("neg", _row_scales(b, grad, labels, *options)), (rows, 1))
+    return b.apply("where", b.apply("eq", b.reshape(labels, (rows, 1)), b.iota(entries)), scale, 0)
+
+
 @imports(aten.nll_loss_forward.default)
 def _nll_loss(b: Context, x: Value, labels: Value, weight: Any, reduction: int, ignore: Size) -> Any:
     if type_of(x).rank != 2 or not isinstance(ignore, int):
         return None
-    labels, pick = b.cast(labels, "i64"), Pick(type_of(x).shape[1], ignore)
+    labels, pick = _labels_for(b, labels, x), Pick(type_of(x).shape[1], ignore)
     if call := _log_softmax_call(b.call.arguments[0]):
         logits, shift, sums = _normalizer(b, call)
         shift, sums = (b.reshape(column, type_of(labels).shape) for column in (shift, sums))
@@ -88,11 +113,8 @@ def _log_softmax_backward(b: Context, grad: Value, output: Value, dim: int, dtyp
         return softmax_backward(b, grad, output, dim, dtype)
     incoming, _, labels, weight, reduction, ignore, count = b.lifted(loss.arguments)
     logits, shift, sums = _normalizer(b, forward)
-    wide, labels = type_of(logits).dtype, b.cast(labels, "i64")
-    scale = b.cast(incoming, wide)
-    scale = b.apply("div", scale, b.cast(count, wide)) if reduction == _MEAN else scale
-    scale = scale if weight is None else b.apply("mul", scale, _row_weights(b, labels, weight, ignore, wide))
-    scale = b.apply("where", b.apply("ne", labels, ignore), scale, 0)
+    wide, labels = type_of(logits).dtype, _labels_for(b, labels, logits)
+    scale = _row_scales(b, b.cast(incoming, wide), labels, weight, reduction, ignore, count)
     return b.cast(b.one(CrossEntropyGrad(), logits, shift, sums, labels, scale), b.result.dtype)
 
 

@@ -15,7 +15,6 @@ from ...dialects.primitives import (
     Softmax,
     SumExp,
 )
-from ...sharding.sizes import Size
 from ...sharding.tensor_type import TensorType
 from .rows import RowDims, RowForm, row_form
 
@@ -52,9 +51,15 @@ def _normalizes(op: Op) -> bool:
     return is_maximum or is_named or isinstance(primitive, SumExp | Softmax)
 
 
+def is_large(value: Value, layer: Op) -> bool:
+    """Whether it is as large as the layer's result, or as that is with its vocabulary gathered."""
+    logits = layer.results[0]
+    rows, whole = type_of(logits).shape[0], global_type_of(logits) or type_of(logits)
+    return type_of(value).numel in (type_of(logits).numel, rows * whole.shape[1])
+
+
 def ops_on_logits(layer: Op) -> dict[Op, RowForm]:
     """The ops that make or read a tensor as large as the layer's result, each with its rows."""
-    size: Size = type_of(layer.results[0]).numel
     forms: dict[Op, RowForm] = {}
     queue: list[tuple[Op, int, RowDims]] = [(layer, 2, (0,))]
     while queue:
@@ -64,7 +69,7 @@ def ops_on_logits(layer: Op) -> dict[Op, RowForm]:
         if op not in forms:
             forms[op] = form
             for value, rows in zip((*op.operands, *op.results), form.ports):
-                if rows and type_of(value).numel == size and isinstance(maker := value.owner, Op):
+                if rows and is_large(value, layer) and isinstance(maker := value.owner, Op):
                     queue.append((maker, len(maker.operands) + maker.results.index(value), rows))
                     queue += [(user, index, rows) for user, index in _users(value)]
     if not any(map(_normalizes, forms)):

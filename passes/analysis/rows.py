@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from ...dialects.ops import Op, types_of
-from ...dialects.primitive import Piece, Primitive
-from ...dialects.primitives import Collective, Reshape
+from ...dialects.primitive import Piece, Primitive, resized
+from ...dialects.primitives import Collective, LayoutStep, Reshape
 from ...sharding.placement import SUM, WHOLE, split
 from ...sharding.sizes import Shape, Size, product
 from ...sharding.tensor_type import TensorType
@@ -66,12 +66,21 @@ def _by_rule(op: Op, port: int, dims: RowDims) -> RowForm | None:
     return RowForm(tuple(ports), tuple(repeated))
 
 
+def _keeps_rows_apart(step: LayoutStep, dims: RowDims) -> bool:
+    """Whether it moves an activation along one axis, which alone splits any dimension that it does."""
+    if step.source[1:] or step.axes[1:] or (isinstance(step, Collective) and step.of):
+        return False
+    cuts = [(side, side.placement(step.axes[0])) for side in (*step.source, *step.to)]
+    return all(
+        cut.dim not in dims and side.axes_of(cut.dim) == step.axes for side, cut in cuts if cut.is_split
+    )
+
+
 def row_form(op: Op, port: int, dims: RowDims) -> RowForm | None:
     """How the op runs on chunks, when `port`, of its operands and then its results, has these rows."""
     primitive, types = op.primitive, types_of((*op.operands, *op.results))
-    if isinstance(primitive, Collective):
-        is_plain = primitive.kind == "all_reduce" and len(op.operands) == 1 and not primitive.of
-        return RowForm((dims, dims)) if is_plain else None
+    if isinstance(primitive, LayoutStep):
+        return RowForm((dims, dims)) if _keeps_rows_apart(primitive, dims) else None
     if primitive.has_effect or primitive.bound_symbols or getattr(primitive, "stream", None) is not None:
         return None
     if isinstance(primitive, Reshape):
@@ -85,8 +94,16 @@ def on_chunk(
     primitive: Primitive, operands: Sequence[TensorType], results: Sequence[TensorType]
 ) -> Primitive:
     """The op for chunks of these types."""
-    if not isinstance(primitive, Collective):
+    if not isinstance(primitive, LayoutStep):
         return primitive.localized(Piece(operands, results, {}))
-    (axis,) = primitive.axes
-    source = operands[0].placed(axis, primitive.source[0].placement(axis))
-    return replace(primitive, source=(source,), to=(source.without([axis]),))
+
+    def along_axis(chunk: TensorType, side: TensorType) -> tuple[TensorType]:
+        cut = side.placement(primitive.axes[0])
+        shape = resized(chunk.shape, cut.dim, side.shape[cut.dim]) if cut.is_split else chunk.shape
+        return (chunk._replace(shape=shape).placed(primitive.axes[0], cut),)
+
+    return replace(
+        primitive,
+        source=along_axis(operands[0], primitive.source[0]),
+        to=along_axis(results[0], primitive.to[0]),
+    )

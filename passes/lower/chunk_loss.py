@@ -18,7 +18,15 @@ from ...dialects.primitives import Broadcast, Cast, Concat, Constant, Pointwise,
 from ...errors import IRError
 from ...sharding.dtypes import DTYPES, HALVES, accumulator, is_float
 from ...sharding.sizes import Size, call
-from ..analysis.logits import NotRowwise, Region, ops_on_logits, output_layers, region_of, scaled_values
+from ..analysis.logits import (
+    NotRowwise,
+    Region,
+    is_large,
+    ops_on_logits,
+    output_layers,
+    region_of,
+    scaled_values,
+)
 from ..analysis.rows import RowDims, RowForm, chunk_type, on_chunk
 from ..func_pass import FuncPass
 
@@ -35,9 +43,9 @@ def chunk_count(layer: Op, func: FuncOp) -> int:
 
 
 class _Chunker(Rewriter):
-    def __init__(self, func: FuncOp, rows: Size, count: int) -> None:
+    def __init__(self, func: FuncOp, layer: Op, count: int) -> None:
         super().__init__(func)
-        self._rows, self._count = rows, count
+        self._layer, self._rows, self._count = layer, type_of(layer.results[0]).shape[0], count
         self.done: set[Op] = set()
         self._sums: dict[Value, Value] = {}
 
@@ -92,8 +100,8 @@ class _Chunker(Rewriter):
                 )
                 self._sums[old] = term if total is None else self._local(Pointwise("add"), total, term)[0]
 
-    def run_region(self, region: Region, given: Mapping[Value, Value], large: Size) -> dict[Value, Value]:
-        """The region's results that are not `large`, with sums still in f32. `given` replaces some values."""
+    def run_region(self, region: Region, given: Mapping[Value, Value]) -> dict[Value, Value]:
+        """The region's results that are not large, with sums still in f32. `given` replaces some values."""
         inner = {value for op in region.forms for value in op.results}
         outside = {}
         for op, form in region.forms.items():
@@ -108,7 +116,7 @@ class _Chunker(Rewriter):
         for op, form in region.forms.items():
             self.location = op.location
             for old, dims in zip(op.results, form.ports[len(op.operands) :]):
-                if dims and type_of(old).numel != large:
+                if dims and not is_large(old, self._layer):
                     pieces = [made[old] for made in chunks]
                     (joined,) = self._local(Concat(dims[-1]), *pieces) if pieces[1:] else pieces
                     results[old] = self._shaped(joined, type_of(old).shape)
@@ -151,14 +159,14 @@ def _ahead_of_backward(func: FuncOp, layer: Op, large: Mapping[Op, RowForm], cou
         return False
     if (found := scaled_values(region, marker)) is None:
         return False
-    (gradient, scaled), logits = found, type_of(layer.results[0])
-    chunker, results = _Chunker(func, logits.shape[0], count), None
+    gradient, scaled = found
+    chunker, results = _Chunker(func, layer, count), None
     for op in ops:
         if op in region.forms and results is None:
             (one,) = chunker.emit(Constant(type_of(gradient), Scalar.of(1.0)), like=[gradient])
             given = {gradient: one}
             chunker.run_early(region.early, given)
-            results = chunker.run_region(region, given, logits.numel)
+            results = chunker.run_region(region, given)
         if op in region.forms and results is not None:
             chunker.hand_over(
                 op, results, None if scaled.isdisjoint(op.results) else chunker.values[gradient]
@@ -171,25 +179,25 @@ def _ahead_of_backward(func: FuncOp, layer: Op, large: Mapping[Op, RowForm], cou
 
 def _in_each_phase(func: FuncOp, layer: Op, large: Mapping[Op, RowForm], count: int) -> None:
     """Run forward's ops in chunks, and backward's on logits that are made again."""
-    ops, logits, forward = list(func.ops()), type_of(layer.results[0]), set(func.forward_ops())
+    ops, forward = list(func.ops()), set(func.forward_ops())
     first = region_of({op: form for op, form in large.items() if op in forward}, ops)
     regions = [first]
     if later := {op: form for op, form in large.items() if op not in forward}:
         second, again = region_of(later, ops), dict[Op, RowForm]()
         read = {value for op in second.forms for value in op.operands}
         for op in reversed(first.forms):
-            if any(value in read and type_of(value).numel == logits.numel for value in op.results):
+            if any(value in read and is_large(value, layer) for value in op.results):
                 again[op] = first.forms[op]
                 read.update(op.operands)
         regions.append(Region(dict(reversed(again.items())) | second.forms, second.early))
-    chunker, results = _Chunker(func, logits.shape[0], count), dict[bool, dict[Value, Value]]()
+    chunker, results = _Chunker(func, layer, count), dict[bool, dict[Value, Value]]()
     for op in ops:
         is_later = op not in forward
         region = regions[-1 if is_later else 0]
         if op in region.forms:
             if is_later not in results:
                 chunker.run_early(region.early, {})
-                results[is_later] = chunker.run_region(region, {}, logits.numel)
+                results[is_later] = chunker.run_region(region, {})
             chunker.hand_over(op, results[is_later])
         elif op not in chunker.done:
             chunker.copy(op)

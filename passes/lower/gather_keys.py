@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
@@ -17,7 +18,7 @@ from ...dialects.primitives import Concat, Reshard, Slice, Split
 from ...dialects.primitives.attention import AttentionBase
 from ...dialects.primitives.formulas import formula_type
 from ...errors import IRError
-from ...sharding.placement import split, stripe_sizes, striped
+from ...sharding.placement import stripe_sizes, striped
 from ...sharding.sizes import Size
 from ...sharding.tensor_type import TensorType
 from ..func_pass import FuncPass
@@ -37,6 +38,13 @@ def gathering_axis(op: Op, func: FuncOp) -> str | None:
         if is_gathered and axis in type_of(q).axes_of(POSITIONS):
             return axis
     return None
+
+
+class _Round(NamedTuple):
+    """A rank's own keys and values of one stretch, and what the op makes of all ranks'."""
+
+    held: Sequence[Value]
+    results: Sequence[Value]
 
 
 def _stretch(tensor: TensorType, length: Size) -> TensorType:
@@ -60,7 +68,7 @@ class _KeyGatherer(Rewriter):
             return 1
         # What is gathered at a time is about as large as a layer's other activations.
         whole = costs.local_bytes(k) + costs.local_bytes(v)
-        wanted = min(MOST_ROUNDS, whole // max(LEAST_ROUND_BYTES, 2 * costs.local_bytes(q), 1))
+        wanted = min(MOST_ROUNDS, whole // max(LEAST_ROUND_BYTES, 4 * costs.local_bytes(q)))
         count = self._given_rounds or 1 << max(1, wanted).bit_length() - 1
         return max(1, min(count, costs.estimate(k.shape[POSITIONS]) // 2))
 
@@ -75,8 +83,8 @@ class _KeyGatherer(Rewriter):
             stripes = striped(POSITIONS, length, count, self.mesh.size(axis))
             return self.emit(cut, self.reshard(held, type_of(held).placed(axis, stripes)))
 
-    def _rounds(self, op: Op, attention: AttentionBase, axis: str) -> Iterator[Sequence[Value]]:
-        """The op's results for each stretch of keys. The next one travels meanwhile."""
+    def _rounds(self, op: Op, attention: AttentionBase, axis: str) -> Iterator[_Round]:
+        """The op's run on each stretch of keys. The next one travels meanwhile."""
         count, operands, at = (
             self._round_count(op, attention, axis),
             self.operands(op),
@@ -101,9 +109,10 @@ class _KeyGatherer(Rewriter):
             present, ahead = ahead, gathered(index + 1) if index + 1 < count else []
             is_cut = [count > 1 and type_of(x).shape[3:] not in ((), (1,)) for x in masks]
             own = [self.one(Slice(3, start, length), x) if cut else x for x, cut in zip(masks, is_cut)]
-            yield self.emit(
+            results = self.emit(
                 attention, *operands[:at], *present, *operands[at + 2 : attention.mask_port], *own
             )
+            yield _Round(stretches[index], results)
 
     def _merged(self, first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
         apply, wide = self.apply, type_of(first[1]).dtype
@@ -118,22 +127,20 @@ class _KeyGatherer(Rewriter):
 
     def forward(self, op: Op, attention: AttentionBase, axis: str) -> None:
         rounds = self._rounds(op, attention, axis)
-        results = next(rounds)
-        for more in rounds:
+        results = next(rounds).results
+        for _, more in rounds:
             results = self._merged(results, more)
         self.bind(op, [self.cast(new, type_of(old).dtype) for new, old in zip(results, op.results)])
 
     def backward(self, op: Op, attention: AttentionBase, axis: str) -> None:
-        targets = [type_of(underlying(x)) for x in op.operands[attention.query_port + 1 :][:2]]
         of_q, rest, rows = None, [], [list[Value](), list[Value]()]
         wide = type_of(op.results[0]).widened.dtype
-        for term, *results in self._rounds(op, attention, axis):
+        for held, (term, *results) in self._rounds(op, attention, axis):
             of_q = term if of_q is None else self.apply("add", self.cast(of_q, wide), self.cast(term, wide))
-            for row, partial, target in zip(rows, results, targets):
+            for row, partial, stretch in zip(rows, results, held):
                 # Joining the earlier ones waits for them, and so frees their terms.
                 row[:] = [self.one(Concat(POSITIONS), *row)] if row[1:] else row
-                is_all = type_of(partial).shape == target.shape
-                placement = target.placement(axis) if is_all else split(POSITIONS)
+                placement = type_of(stretch).placement(axis)
                 row.append(self.reshard(partial, type_of(partial).placed(axis, placement)))
             rest = results[2:]
         assert of_q is not None
