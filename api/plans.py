@@ -51,7 +51,7 @@ class OneAxis:
 class DataParallel(OneAxis):
     """Splits the batch along `axis`, and replicates the parameters.
 
-    Gradients travel in buckets of about `bucket_bytes`. With 0, each travels alone.
+    Gradients travel in buckets of about `bucket_bytes`, by default a layer. With 0, each travels alone.
     """
 
     axis: str

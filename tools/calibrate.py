@@ -70,7 +70,13 @@ def _attention_flops(dtype: torch.dtype, length: int, device: torch.device) -> f
 def _bandwidth(count: int, copies: int, device: torch.device) -> float:
     """The bytes a second of products of `count`-byte tensors. Many copies leave the cache between turns."""
     tensors = [torch.ones(count // 4, device=device) for _ in range(copies)]
-    return 3 * count * (copies - 1) / _time(lambda: [a * b for a, b in pairwise(tensors)])
+
+    def work() -> None:
+        # In place, since fresh pages would cost more than the products.
+        for a, b in pairwise(tensors):
+            b.mul_(a)
+
+    return 3 * count * (copies - 1) / _time(work)
 
 
 def _link(rt: Communicator, axis: str, work: Callable[[], object], hop: float) -> tuple[Link, float]:
