@@ -69,6 +69,7 @@ test-fuzz: .venv/installed
 bench: .venv/installed
 	$(BIN)/python bench/step.py
 	$(BIN)/python bench/slow_link.py
+	$(BIN)/python bench/context.py
 	$(BIN)/python bench/values.py
 	$(BIN)/python bench/host.py
 	$(BIN)/python bench/update.py

@@ -310,6 +310,11 @@ def inner_schedulers(scheduler: object) -> Sequence[object]:
     return getattr(scheduler, "_schedulers", ())
 
 
+def has_forward_hooks(module: Any) -> bool:
+    """Whether any hook sees the module's outputs."""
+    return bool(module._forward_hooks) or any(global_module_hooks())
+
+
 def global_module_hooks() -> list[dict[int, Any]]:
     kinds = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
     return [getattr(torch.nn.modules.module, f"_global_{kind}") for kind in kinds]
@@ -370,6 +375,12 @@ def new_fake(
         _C._set_throw_on_mutable_data_ptr(fake)
     _tensor_attributes(fake).update(blanks[device])
     return fake
+
+
+def are_equal_now(left: Any, right: Any) -> bool:
+    """Whether two sizes are known to be equal in the traced call. It adds no guard."""
+    hints = [size if type(size) is int else size.node.hint for size in (left, right)]
+    return hints[0] is not None and hints[0] == hints[1]
 
 
 def records_guards(environment: Any) -> bool:

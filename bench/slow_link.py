@@ -113,13 +113,8 @@ def run(options: argparse.Namespace) -> None:
         compare(kind, mesh, options)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plans", nargs="+", choices=PLANS, default=list(PLANS))
-    parser.add_argument("--rounds", type=int)
-    parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--predict", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--verbose", action="store_true", help="show what the ranks learn")
+def in_own_network(parser: argparse.ArgumentParser, work: Callable[[argparse.Namespace], int]) -> int:
+    """Start this script again in a new network namespace, and there call `work` with its options."""
     # The namespace that the first process was in. The machine's own loopback must never be throttled.
     parser.add_argument("--outside", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -131,7 +126,17 @@ def main() -> int:
         return subprocess.run(["unshare", "--map-root-user", "--net", *command], check=False).returncode
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     os.environ.update(SHARDWRIGHT_CACHE="off", CUDA_VISIBLE_DEVICES="")
-    return launch(RANKS, run, options)
+    return work(options)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plans", nargs="+", choices=PLANS, default=list(PLANS))
+    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--predict", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--verbose", action="store_true", help="show what the ranks learn")
+    return in_own_network(parser, partial(launch, RANKS, run))
 
 
 if __name__ == "__main__":

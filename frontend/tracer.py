@@ -84,6 +84,13 @@ def draw_stream(generator: torch.Generator | None = None) -> int:
     return int(torch.randint(1 << 62, (), device="cpu", generator=generator))
 
 
+def _assume_aligned(source: torch.Tensor, dim: int, index: torch.Tensor) -> None:
+    """Guard that a gather's other sizes stay equal if they are, so that it can be split along them."""
+    for at, (ours, theirs) in enumerate(zip(source.shape, index.shape)):
+        if at != dim % source.dim() and internals.are_equal_now(ours, theirs):
+            bool(ours == theirs)
+
+
 class Tracer(internals.TorchDispatchMode):
     """The dispatch mode that records a `Trace`.
 
@@ -321,6 +328,8 @@ class Tracer(internals.TorchDispatchMode):
             return self._run(func, args, kwargs)
         args, kwargs = schemas.map_tensors(lambda tensor: self.alias(tensor).tensor, (args, kwargs))
         given = schemas.in_order(func, args, kwargs)
+        if func is aten.gather.default:
+            _assume_aligned(*given[:3])
         held = self._with_tensors_for_numbers(func, given) if self.tensor_for_number else given
         arguments = [self._frozen(argument, func) for argument in held]
         written = schemas.written_tensors(func, given)

@@ -22,6 +22,7 @@ from ...frontend.capture import Capture, CaptureTarget, capture
 from ...frontend.errors import EagerError, UntraceableError
 from ...frontend.estimate import GuessedCapture, estimate
 from ...frontend.origins import origin_of_error
+from ...frontend.python.effects import SINGLE_NUMBERS
 from ...frontend.python.guards import Match
 from ...frontend.python.state import Transparent
 from ...frontend.python.watch import is_capturing
@@ -252,6 +253,13 @@ class Compiled(Transparent):
                 compiled._has_eager_caller = True
                 compiled._programs.clear()
 
+    @property
+    def _outputs(self) -> str:
+        """What the call under way returns."""
+        if self.owner.reads_only_loss and not self.path:
+            return SINGLE_NUMBERS
+        return "whole" if self._has_eager_caller else self.owner.settings.outputs
+
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Match] | None:
         """The program for a call, or None if it runs eagerly."""
         if error := mode_refusal(self.path, self.owner.settings.fullgraph):
@@ -264,8 +272,12 @@ class Compiled(Transparent):
         if len(programs) > 1 and internals.has_saved_tensor_hooks():
             # When `checkpoint` repeats a call it must find the same program, whatever has compiled since.
             programs.sort(key=lambda program: program.number)
+        outputs = self._outputs
         for program in programs:
-            if (match := program.guard(args, kwargs)) is not None:
+            if (
+                program.capture.target.outputs == outputs
+                and (match := program.guard(args, kwargs)) is not None
+            ):
                 if program.changes_seen != ParameterTracker.version and not program.still_fits_parameters():
                     programs.remove(program)
                     break
@@ -349,7 +361,7 @@ class Compiled(Transparent):
         target = target_of(
             self.module if self.module is not None else self.wrapped, self.owner.settings, self.path
         )
-        target = replace(target, outputs="whole") if self._has_eager_caller else target
+        target = replace(target, outputs=self._outputs)
         if self.owner.notes_terms:
             target = replace(target, function=loss_terms.WithTerms(target.function, _tensors_in))
 

@@ -43,6 +43,8 @@ _copies: Counter[str] = Counter()
 class Owner:
     # Whether programs say what their losses are means over, for a trainer that weighs the ranks' losses.
     notes_terms = False
+    # Whether the caller of the root, such as a trainer, now reads nothing but its loss.
+    reads_only_loss = False
     # Whether the module was compiled again after another `forward` had been wrapped around this owner's.
     is_replaced = False
 

@@ -19,6 +19,7 @@ from .batch_ranks import BatchRanks, Rows
 from .conflicts import generation_batch_size
 from .models import ModelCompiler, require_shardable
 from .trainer_files import TrainerFiles
+from .unread_logits import UnreadLogits
 from .weighting import LossWeigher
 
 
@@ -273,7 +274,7 @@ def adapt_trainer(trainer: Any, compiler: ModelCompiler) -> None:
     _connect(trainer, compiler)
     if not isinstance(trainer, ShardedSteps):
         kind = type(trainer)
-        bases = (ShardedSteps, TrainerFiles) if kind is Trainer else (ShardedSteps, kind, TrainerFiles)
+        bases = (ShardedSteps, *([] if kind is Trainer else [kind]), UnreadLogits, TrainerFiles)
         trainer.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__})
     # The count of items that a loss gets is this rank's share already.
     trainer.args.average_tokens_across_devices = False

@@ -29,6 +29,8 @@ from .snapshots import ITEMS, MISSING, SLOTS, Entries, Items, refill, slot_names
 from .source import FunctionWriter, tuple_text
 from .state import PythonState, is_plain_container
 
+# A mode like "loss", for a caller who has not asked for that, and whose loss may have dimensions of size 1.
+SINGLE_NUMBERS = "single numbers"
 # From the graph's outputs, the symbols' values and the guard's objects.
 Effects: TypeAlias = Callable[[Any, tuple[int, ...], tuple[Any, ...]], Any]
 
@@ -107,7 +109,7 @@ class EffectWriter(FunctionWriter):
     ) -> None:
         super().__init__()
         self.state, self.tracer, self.slots, self.mode, self.where = state, tracer, slots, outputs, where
-        self._late = late
+        self._late, self._drops = late, outputs in ("loss", SINGLE_NUMBERS)
         self._built: dict[int, tuple[object, str]] = {}
         self._pending: list[tuple[str, torch.Tensor, str]] = []
         self._names = {name: name for name in map(state.symbols.name, state.symbols.sources)}
@@ -117,7 +119,7 @@ class EffectWriter(FunctionWriter):
 
     def expression(self, value: Any, use: str) -> str:
         """Code that makes `value` again, with real tensors."""
-        if self.mode == "loss" and use == "returned" and self._is_dropped(value):
+        if self._drops and use == "returned" and self._is_dropped(value):
             return "None"
         if self.state.symbols.is_late_number(value):
             output = self._output(self._late.tensor_of(value))
@@ -157,9 +159,10 @@ class EffectWriter(FunctionWriter):
 
     def _is_dropped(self, value: object) -> bool:
         if isinstance(value, torch.Tensor):
-            return value.dim() > 0
+            is_single = all(type(size) is int and size == 1 for size in value.shape)
+            return not is_single if self.mode == SINGLE_NUMBERS else value.dim() > 0
         tensors = [] if is_plain_container(value) else self._tensors_in(value)
-        return bool(tensors) and all(tensor.dim() > 0 for tensor in tensors)
+        return bool(tensors) and all(map(self._is_dropped, tensors))
 
     def _new(self, value: Any, use: str) -> str:
         if isinstance(value, torch.Tensor):
@@ -174,7 +177,7 @@ class EffectWriter(FunctionWriter):
                 self._add(f"setattr({name}, {key!r}, {{}})", vars(value)[key], use)
             return name
         if (whole := whole_of_rows(value)) is not None:
-            if self.mode == "loss" and use == "returned":
+            if self._drops and use == "returned":
                 return self.variable(f"[None] * ({self.expression(whole.size(0), use)})")
             return self.variable(f"{self.constant(_rows)}({self.expression(whole, 'state')})")
         if isinstance(value, tuple):
@@ -193,7 +196,7 @@ class EffectWriter(FunctionWriter):
             return self._new_object(value, use)
         is_plain = has_state and (native_base(type(value)) in (object, types.SimpleNamespace))
         if is_plain and not is_code and (holds_tensors or not is_library(type(value).__module__)):
-            return self._new_object(value, use if self.mode == "loss" and use == "returned" else "held")
+            return self._new_object(value, use if self._drops and use == "returned" else "held")
         if holds_tensors or isinstance(value, Iterator | random.Random):
             cause = f"a {type(value).__name__} made during forward outlives it, and cannot be made again."
             raise refusal(cause, self.where, "Return tensors in tuples, lists, dicts or plain objects.")

@@ -54,6 +54,26 @@ def accuracy(prediction):
     return {"accuracy": right[counted].mean(), "rows": len(counted)}
 
 
+def test_logits_are_dropped_only_where_nothing_reads_them(tmp_path):
+    class Reads(hf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **options):
+            loss, outputs = super().compute_loss(model, inputs, True, **options)
+            loss = loss + 0 * outputs.logits.mean()
+            return (loss, outputs) if return_outputs else loss
+
+    def script(run):
+        modes = []
+        for kind in (hf.Trainer, Reads):
+            trainer = language_trainer(run, kind=kind, max_steps=1)
+            trainer.train()
+            trainer.evaluate()
+            modes.append({program.capture.target.outputs for program in trainer.model.forward._programs})
+        assert trainer.predict(texts(2)).predictions.ndim == 3
+        return modes
+
+    assert run_on({"cp": 2}, script, tmp_path) == [[{"single numbers"}, {"whole"}]] * 2
+
+
 def whole_run(run):
     options = {"compute_metrics": accuracy}
     trainer = language_trainer(
@@ -68,7 +88,7 @@ def whole_run(run):
 
 
 @pytest.mark.parametrize(
-    "axes", [BOTH, pytest.param(TP, marks=slow), pytest.param({"ddp": 4}, marks=slow)], ids=str
+    "axes", [BOTH, {"cp": 2}, pytest.param(TP, marks=slow), pytest.param({"ddp": 4}, marks=slow)], ids=str
 )
 def test_training_evaluating_and_predicting(axes, tmp_path):
     assert_as_one_process(axes, whole_run, tmp_path)

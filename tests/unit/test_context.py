@@ -1,31 +1,16 @@
 """Context parallelism gives one process's answer in each form of attention, and shares out the work."""
 
-import functools
 
 import pytest
 import torch
 import transformers as hf
 from models import bert, build, decoder, gpt2, llama, text_batch
 from reference import plan_for
+from schedules import use_form
 
 import shardwright as sw
-from shardwright.api import plans
-from shardwright.passes import stages
-from shardwright.passes.plan import context_parallel
-from shardwright.runtime.ops import masks
 
 CP = sw.ContextParallel("cp")
-
-
-def use_form(monkeypatch, form):
-    """Makes a tiny model take the forms, stripes and tiles of a long sequence."""
-    planner = functools.partial(context_parallel.ContextParallelPass, by_heads=form == "heads")
-    monkeypatch.setattr(plans, "ContextParallelPass", planner)
-    monkeypatch.setattr(
-        stages, "GatherKeysPass", functools.partial(stages.GatherKeysPass, 3 if form == "ring" else 1)
-    )
-    monkeypatch.setattr(context_parallel, "LEAST_STRIPE", 3)
-    monkeypatch.setattr(masks, "CPU_BLOCK", 4)
 
 
 def packed(length):
@@ -105,6 +90,13 @@ def test_the_form_that_sends_less_is_chosen(heads, groups, kind):
 def test_sixteen_times_the_tokens_on_sixteen_ranks_take_little_more_memory(heads, groups):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": groups}
     assert report_of(16 * 4096, 16, **sizes).peak_bytes < 1.5 * report_of(4096, 1, **sizes).peak_bytes
+
+
+def test_the_planner_splits_a_sequence_that_nothing_else_fits():
+    sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    by_hand = report_of(1 << 17, 8, **sizes)
+    chosen = report_of(1 << 17, 8, sw.Auto(memory=1.05 * by_hand.peak_bytes), **sizes)
+    assert chosen.step_seconds <= 1.01 * by_hand.step_seconds
 
 
 class Scans(torch.nn.Module):
