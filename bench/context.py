@@ -71,9 +71,7 @@ def two_ranks(mesh: DeviceMesh, options: argparse.Namespace, is_slow: bool) -> N
     def set_link() -> None:
         throttle(usual, statistics.median(alone.times) / RANKS)
 
-    say(
-        f"\n{options.length} tokens on two ranks, {'behind the slow link' if is_slow else 'on the bare loopback'}"
-    )
+    say(f"\n{options.length} tokens on two ranks, {'slow link' if is_slow else 'bare loopback'}")
     if is_slow:
         alone.take_turn()
         set_link()
@@ -92,9 +90,7 @@ def memory_by_length(options: argparse.Namespace) -> None:
         step = partial(masked_step(model), torch.randint(SIZES["small"][5], (1, length)))
         step()
         peaks.append(peak_bytes(model, step) / MIB)
-    say(
-        f"\nWith a mask, 8 times the length takes {peaks[1] / peaks[0]:.1f} times the memory: {peaks[1]:.0f} MiB"
-    )
+    say(f"\nWith a mask, 8 times the length takes {peaks[1]:.0f} MiB in place of {peaks[0]:.0f}")
 
 
 def large_vocabulary() -> Any:
@@ -115,9 +111,7 @@ def chunked_loss() -> None:
     model = sw.compile(large_vocabulary(), outputs="loss")
     peak = peak_bytes(model, partial(masked_step(model), torch.randint(131072, (1, 16384))))
     held = peak - 2 * sum(parameter.nbytes for parameter in model.parameters())
-    say(
-        f"  At 16,384 tokens, all but parameters and gradients is {held / (16384 * 131072 * 4):.2f} of the logits"
-    )
+    say(f"  At 16,384 tokens, activations take {held / (16384 * 131072 * 4):.2f} of the logits' bytes")
 
 
 def a_million_tokens() -> None:
@@ -129,9 +123,7 @@ def a_million_tokens() -> None:
     plan = [sw.FSDP("dp", param_dtype=torch.bfloat16), sw.ContextParallel("cp")]
     options = {"outputs": "loss", "kernels": "triton", "memory": 72e9}
     report = sw.explain(model, {"dp": 1, "cp": 64}, plan, example_inputs=batch, **options)
-    say(
-        f"\nLlama-3.1-8B, 2**20 tokens, 64 H100s: {report.peak_bytes / 2**30:.1f} GiB, {report.step_seconds:.0f} s"
-    )
+    say(f"\n8B, 2**20 tokens, 64 H100s: {report.peak_bytes / 2**30:.1f} GiB, {report.step_seconds:.0f} s")
 
 
 def on_two_ranks(options: argparse.Namespace) -> None:

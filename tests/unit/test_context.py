@@ -1,6 +1,5 @@
 """Context parallelism gives one process's answer in each form of attention, and shares out the work."""
 
-
 import pytest
 import torch
 import transformers as hf
