@@ -85,21 +85,22 @@ def fallbacks_of(propagated: Snapshot) -> list[Fallback]:
     return _with_reshards(unruled, propagated.info.costs)
 
 
-def _refuses_split(op: Op, axis: str, ways: int) -> bool:
-    held = [type_of(value).placement(axis) for value in map(underlying, op.operands)]
-    rule = op.primitive.rule(types_of(op.operands), types_of(op.results))
-    return any(
-        cut.is_split and cut != type_of(value).placement(axis) and not any(rule.spread(port, cut, ways))
-        for port, (value, cut) in enumerate(zip(op.operands, held))
-        if isinstance(underlying(value).owner, Op)
-    )
+def _joins_split(op: Op, axis: str, ways: int) -> bool:
+    """Whether it has a split activation gathered, or split otherwise since its rule demands that."""
+    for port, value in enumerate(op.operands):
+        held, used = (type_of(x).placement(axis) for x in (underlying(value), value))
+        if held.is_split and held != used and isinstance(underlying(value).owner, Op):
+            rule = op.primitive.rule(types_of(op.operands), types_of(op.results))
+            if not used.is_split or not any(rule.spread(port, held, ways)):
+                return True
+    return False
 
 
 def unsplit_of(propagated: Snapshot) -> list[Fallback]:
     """The ops other than attention for which a split sequence is put together."""
     info, ops = propagated.info, (op for op in propagated.block.ops if isinstance(op, Op))
     ops = (op for op in ops if not isinstance(op.primitive, Reshard | Boundary | AttentionBase))
-    found = (op for op in ops if any(_refuses_split(op, x, info.mesh.size(x)) for x in info.context_axes))
+    found = (op for op in ops if any(_joins_split(op, x, info.mesh.size(x)) for x in info.context_axes))
     return _with_reshards(found, info.costs)
 
 

@@ -120,6 +120,11 @@ def _with_formula(rewriter: Simplifier, op: Op, attention: AttentionBase) -> boo
     mask, finder, view = op.operands[-1], _FormulaFinder(rewriter), _View((0, 1, _QUERIES, _KEYS))
     *others, _ = rewriter.operands(op)
     condition, is_visible = _visible(mask) or (mask, True)
+    if attention.of_scores:
+        # Only a mask of numbers can need a gradient.
+        if condition is mask or attention.query_port:
+            return False
+        attention = replace(attention, of_scores=False)
     try:
         formula = finder.formula(condition, view)
     except _Dense:
@@ -160,7 +165,6 @@ class RecoverMasksPass(FuncPass):
         rewriter = Simplifier(func)
         for op in self.unfused_ops(func):
             attention = cast(AttentionBase, op.primitive)
-            is_open = op in masked and not attention.causal and not attention.of_scores
-            if not is_open or not _with_formula(rewriter, op, attention):
+            if op not in masked or attention.causal or not _with_formula(rewriter, op, attention):
                 rewriter.copy(op)
         rewriter.finish()

@@ -11,6 +11,7 @@ from reference import assert_close, assert_same_step, loss_of, plan_for
 from torch import nn
 
 import shardwright as sw
+from shardwright.runtime.ops import masks
 
 aten = torch.ops.aten
 
@@ -102,6 +103,27 @@ def dropped_weights(mesh, attend):
 @pytest.mark.parametrize("attend", [flash, efficient, cudnn])
 def test_attention_dropout_is_reproducible_and_backward_has_its_mask(attend):
     dropped_weights(None, attend)
+
+
+@pytest.mark.parametrize("attend", [efficient, cudnn])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_window_stays_a_formula_and_backward_has_each_tiles_dropout(monkeypatch, attend, ranks):
+    def forward(m, q, v):
+        at = torch.arange(16)
+        seen = (at <= at[:, None]) & (at[:, None] - at < 6)
+        return attend(q, q, v, torch.where(seen, 0.0, -torch.inf)[None, None], 0.5, False)
+
+    def work(mesh):
+        q, v = torch.zeros(2, 1, 16, 16), torch.eye(16).repeat(2, 1, 1, 1).requires_grad_()
+        module = sw.compile(Program(forward), mesh, sw.ContextParallel("cp"))
+        assert sw.explain(module, example_inputs=(q, v)).dense_masks == []
+        (weights := module(q, v)).sum().backward()
+        assert_close(v.grad[..., 0], weights.detach().sum(2))
+        assert not weights.triu(1).any() and not weights.tril(-6).any()
+        assert set((weights[:, :, 5:] * 3).round(decimals=4).unique().tolist()) == {0, 1}
+
+    monkeypatch.setattr(masks, "CPU_BLOCK", 4)
+    on_ranks({"cp": ranks}, work)
 
 
 def test_attention_dropout_differs_between_shards():
