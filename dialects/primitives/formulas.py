@@ -23,7 +23,7 @@ def formula_type(formula: Formula, operands: Sequence[TensorType]) -> TensorType
     if type(formula) is int:
         require(0 <= formula < len(operands), f"its mask has no operand {formula}")
         return operands[formula]
-    name, *parts = formula if type(formula) is tuple and formula else (None,)
+    name, *parts = formula if type(formula) is tuple and formula else ("",)
     if name == "cast" and len(parts) == 2 and type(parts[0]) is str:
         return Cast(parts[0]).signature([formula_type(parts[1], operands)])[0]
     require(name in MASK_FUNCTIONS and len(parts) == FUNCTIONS[name].arity, f"{name!r} cannot be in a mask")

@@ -12,7 +12,8 @@ from ...dialects.attributes import piece_attr
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
 from ...dialects.literals import Scalar
-from ...dialects.ops import Op, Value, set_type, type_of, types_of
+from ...dialects.ops import Op, Value, global_type_of, set_type, type_of, types_of
+from ...dialects.pieces import offer_global_type
 from ...dialects.primitive import Primitive
 from ...dialects.primitives import Broadcast, Cast, Concat, Constant, Pointwise, Reshape, Slice
 from ...errors import IRError
@@ -119,7 +120,7 @@ class _Chunker(Rewriter):
                 if dims and not is_large(old, self._layer):
                     pieces = [made[old] for made in chunks]
                     (joined,) = self._local(Concat(dims[-1]), *pieces) if pieces[1:] else pieces
-                    results[old] = self._shaped(joined, type_of(old).shape)
+                    results[old] = joined
         return results
 
     def hand_over(self, op: Op, results: Mapping[Value, Value], factor: Value | None = None) -> None:
@@ -132,9 +133,9 @@ class _Chunker(Rewriter):
                 (value,) = self._local(
                     Pointwise("mul"), self._as(value, wide), self._shaped(self._as(factor, wide), ())
                 )
-            self.values[old] = self._as(value, dtype)
-            if self.is_local:
-                set_type(self.values[old], old.type)
+            # A view, since the value's own op may say that it is a piece of something else.
+            (self.values[old],) = self._local(Reshape(type_of(old).shape), self._as(value, dtype))
+            offer_global_type(self.values[old], global_type_of(old), self.mesh)
 
     def run_early(self, ops: Sequence[Op], given: dict[Value, Value]) -> None:
         """Run ops ahead of their place. Those that read `given` values add to them, and run again later."""

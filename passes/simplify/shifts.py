@@ -34,9 +34,9 @@ def _only_slice(layer: Op, forward: set[Op]) -> tuple[Op, set[Value]] | None:
     operands = [x for value in values[1:] for x in producer(value).operands]
     if len(ends) != 1 or not all(x in values or _has_no_rows(x) for x in operands):
         return None
-    end = ends.pop()
-    is_rows = isinstance(end.primitive, Slice) and end.primitive.dim < type_of(end.results[0]).rank - 1
-    return (end, set(values)) if is_rows and end.primitive.step == 1 else None
+    cut = (end := ends.pop()).primitive
+    is_rows = isinstance(cut, Slice) and cut.step == 1 and cut.dim < type_of(end.results[0]).rank - 1
+    return (end, set(values)) if is_rows else None
 
 
 class _Shifter(Simplifier):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from models import decoder, llama, text_batch
 from reference import assert_close, assert_same_gradients, plan_for
 from torch import nn
+from torch.distributed.tensor import Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
@@ -109,10 +110,21 @@ def test_a_loss_is_eagers_and_never_holds_the_logits(name):
 @pytest.mark.parametrize("name", ["smoothed", "capped and shifted", "preferences"])
 @pytest.mark.parametrize("mesh", [{"dp": 2, "tp": 2}, {"cp": 2, "tp": 2}], ids=str)
 def test_with_a_split_vocabulary(name, mesh):
-    plan = plan_for(mesh, {"table": torch.distributed.tensor.Shard(0)})
+    plan = plan_for(mesh, {"table": Shard(0)})
     sw.check(Tied(LOSSES[name][0]), mesh, plan, example_inputs=batch(4, 35))
     report = sw.explain(Tied(LOSSES[name][0]), mesh, plan, example_inputs=batch(4, 35))
     assert report.ir("chunk-loss").count("sw.matmul") >= 8
+
+
+def test_ranks_whose_batches_need_no_chunks_gather_as_those_that_do():
+    mesh = {"dp": 2, "cp": 2, "tp": 2}
+    plan = [sw.FSDP("dp", keep_gathered=False, bucket_bytes=0), *plan_for(mesh, {"table": Shard(0)})[1:]]
+    sw.check(Tied(flat), mesh, plan, example_inputs=batch(2, 6))
+    short, long = (sw.explain(Tied(flat), mesh, plan, example_inputs=batch(4, n)) for n in (6, 60))
+    sent = [
+        [(call.phase, call.kind) for call in r.collectives if call.axes == ("dp",)] for r in (short, long)
+    ]
+    assert sent[0] == sent[1] and short.source.count("linear(") < long.source.count("linear(")
 
 
 def test_logits_that_are_returned_stay_whole():
