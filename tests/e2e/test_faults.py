@@ -21,7 +21,6 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 import shardwright as sw
-from shardwright.runtime.comm.backend_collectives import BackendCollectives
 from shardwright.runtime.comm.communicator import Communicator
 from shardwright.runtime.comm.host_channel import HostChannel
 from shardwright.runtime.comm.torch_transport import GlooTransport
@@ -420,8 +419,7 @@ def test_the_step_after_a_real_ctrl_c_is_right_wherever_it_finds_the_ranks(axis)
         signal.raise_signal(signal.SIGINT)
 
     # The strict transport has no messages of gloo's.
-    on_gloo = (BackendCollectives, "start_all_reduce") if axis == "ddp" else (GlooTransport, "transfer")
-    starts_a_collective = (Communicator, "_start") if IS_STRICT else on_gloo
+    starts_a_collective = (Communicator, "_start") if IS_STRICT else (GlooTransport, "transfer")
 
     def interrupting(owner, name, skipped):
         usual, calls = getattr(owner, name), itertools.count()
