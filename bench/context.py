@@ -5,6 +5,7 @@ The part "link" runs behind the slow link, where the ring's usual messages take 
 
 import argparse
 import copy
+import logging
 import statistics
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -75,7 +76,7 @@ def two_ranks(mesh: DeviceMesh, options: argparse.Namespace, is_slow: bool) -> N
     if is_slow:
         alone.take_turn()
         set_link()
-        for _ in range(2):
+        for _ in range(3):
             contenders["Shardwright"].step()
     compare(contenders, options.rounds, set_link if is_slow else tuple)
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
@@ -127,6 +128,9 @@ def a_million_tokens() -> None:
 
 
 def on_two_ranks(options: argparse.Namespace) -> None:
+    if options.verbose and dist.get_rank() == 0:
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("shardwright").setLevel(logging.INFO)
     mesh = init_device_mesh("cpu", (RANKS,), mesh_dim_names=("ranks",))
     for part in (part for part in ("ranks", "link") if part in options.parts):
         two_ranks(mesh, options, part == "link")
@@ -146,6 +150,7 @@ def main() -> int:
     )
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--length", type=int, default=4096)
+    parser.add_argument("--verbose", action="store_true", help="show what the ranks learn")
     parser.add_argument("--rounds", type=int, default=7)
     return in_own_network(
         parser, lambda options: launch(RANKS, on_two_ranks, options) or launch(1, on_one_rank, options)

@@ -28,9 +28,10 @@ from .turns import Task, Turns
 def blocking_bytes(func: FuncOp) -> dict[Op, int]:
     """The collectives that move activations among ranks with one batch, and what a rank holds of each."""
     found, info = {}, func.info
+    axes = {*info.layout_axes, *info.context_axes}
     for op in func.ops():
         collective = collective_of(op) if len(op.operands) == 1 else None
-        if collective and collective.purpose == ACTIVATION and set(collective.axes) <= set(info.layout_axes):
+        if collective and collective.purpose == ACTIVATION and axes.issuperset(collective.axes):
             found[op] = held_bytes(collective, types_of(op.operands), info.costs)
     return found
 

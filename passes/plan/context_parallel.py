@@ -13,7 +13,7 @@ from ...dialects.primitives.attention import AttentionBase
 from ...dialects.program_info import ProgramInfo
 from ...sharding.placement import WHOLE, Placement, split, striped
 from ...sharding.roles import CONTEXT
-from ...sharding.sizes import chunk
+from ...sharding.sizes import chunk, divide
 from ..propagate.assign import assign
 from ..propagate.options import Node
 from ..propagate.policy import LOCAL_COPY, Policy
@@ -56,7 +56,13 @@ class ContextPolicy(GlobalBatchPolicy):
 
     def _split(self, node: Node, attention: AttentionBase, by_heads: bool | None) -> Placement:
         if splits_by_heads(node.op, attention, self.info, self.ways) if by_heads is None else by_heads:
-            return split(HEADS)
+            k = node.op.operands[attention.query_port + 1]
+            heads, groups = (
+                self.graph.local_type(x).shape[HEADS] for x in (node.ports[0], unrepeated(k) or k)
+            )
+            # With a share of each half of the heads, one half can travel beside the other's work.
+            has_halves = divide(groups, 2 * self.ways) is not None and not attention.dropout
+            return striped(HEADS, heads, 2, self.ways) if has_halves else split(HEADS)
         length = self.graph.local_type(node.ports[0]).shape[QUERIES]
         stripes = min(MOST_STRIPES, self._estimate(length) // (self.ways * LEAST_STRIPE))
         is_uneven = attention.is_ordered and not attention.dropout and stripes > 1
