@@ -377,12 +377,6 @@ def new_fake(
     return fake
 
 
-def are_equal_now(left: Any, right: Any) -> bool:
-    """Whether two sizes are known to be equal in the traced call. It adds no guard."""
-    hints = [size if type(size) is int else size.node.hint for size in (left, right)]
-    return hints[0] is not None and hints[0] == hints[1]
-
-
 def records_guards(environment: Any) -> bool:
     """False while torch asks a ShapeEnv only to fill in what it has already decided."""
     return not environment._suppress_guards_tls()

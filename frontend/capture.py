@@ -97,6 +97,7 @@ class Capturer:
         self.target, self.symbols = target, symbols
         self.state = PythonState(symbols, self._fake_of, self._locate)
         self.tracer = Tracer(self._locate, self._lift)
+        self.tracer.on_aligned_sizes = symbols.assume_equal
         self.mode = internals.fake_mode(symbols.env)
         self.values = ValueReader(self.tracer, symbols, self, self._locate, target.failing_check)
         self.special_methods = SpecialMethods(self.values, self.tracer, symbols, self)

@@ -124,6 +124,21 @@ class Symbols:
         self.wanted |= varies
         return self._new(value, source, is_size=False) if varies and self.reach != "none" else value
 
+    def assume_equal(self, left: Any, right: Any) -> None:
+        """Guard that two sizes are made of equal ones, if they are now. They are then spelled alike."""
+        sides = [
+            internals.expression_of(x).free_symbols if type(x) is torch.SymInt else set()
+            for x in (left, right)
+        ]
+        order = {symbol: index for index, symbol in enumerate(self._at_least_two)}
+        if not order.keys() >= sides[0] | sides[1]:
+            return
+        ours, theirs = (sorted(a - b, key=order.__getitem__) for a, b in (sides, sides[::-1]))
+        if [*map(self.hints.get, ours)] == [*map(self.hints.get, theirs)]:
+            for pair in zip(ours, theirs):
+                first, second = (self._nodes.symbol(x, self.hints[x], True) for x in pair)
+                bool(first == second)
+
     def wants_symbol(self) -> bool:
         """Note that a value should be a symbol, and say whether it can be."""
         self.wanted = True

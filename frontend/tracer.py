@@ -5,7 +5,7 @@ would in eager. Each tensor is known as a chain of views of a `TracedMemory`. A 
 of the memory, and views are taken again when they are next read.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -84,11 +84,14 @@ def draw_stream(generator: torch.Generator | None = None) -> int:
     return int(torch.randint(1 << 62, (), device="cpu", generator=generator))
 
 
-def _assume_aligned(source: torch.Tensor, dim: int, index: torch.Tensor) -> None:
-    """Guard that a gather's other sizes stay equal if they are, so that it can be split along them."""
-    for at, (ours, theirs) in enumerate(zip(source.shape, index.shape)):
-        if at != dim % source.dim() and internals.are_equal_now(ours, theirs):
-            bool(ours == theirs)
+def _aligned_sizes(func: Any, given: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Pairs of sizes that count the same rows of logits and of labels. An op is split only by equal ones."""
+    if func is aten.nll_loss_forward.default:
+        return [*zip(given[0].shape[:-1], given[1].shape)]
+    if func is not aten.gather.default:
+        return []
+    source, dim, index = given[:3]
+    return [pair for at, pair in enumerate(zip(source.shape, index.shape)) if at != dim % source.dim()]
 
 
 class Tracer(internals.TorchDispatchMode):
@@ -121,6 +124,7 @@ class Tracer(internals.TorchDispatchMode):
         self.handlers: dict[Any, Callable[..., Any]] = {}
         # It takes a call whose shapes depend on values, and its fake kernel, and gives its results.
         self.on_shape: Callable[[AtenCall, Callable[[], Any]], Any] | None = None
+        self.on_aligned_sizes: Callable[[Any, Any], None] = lambda left, right: None
         self.on_record: Callable[[AtenCall], None] | None = None
         # If set, it gives the tensor that holds a symbolic number, if one does.
         self.tensor_for_number: Callable[[Any], Traced | None] | None = None
@@ -328,8 +332,8 @@ class Tracer(internals.TorchDispatchMode):
             return self._run(func, args, kwargs)
         args, kwargs = schemas.map_tensors(lambda tensor: self.alias(tensor).tensor, (args, kwargs))
         given = schemas.in_order(func, args, kwargs)
-        if func is aten.gather.default:
-            _assume_aligned(*given[:3])
+        for sizes in _aligned_sizes(func, given):
+            self.on_aligned_sizes(*sizes)
         held = self._with_tensors_for_numbers(func, given) if self.tensor_for_number else given
         arguments = [self._frozen(argument, func) for argument in held]
         written = schemas.written_tensors(func, given)

@@ -91,7 +91,7 @@ def _joins_split(op: Op, axis: str, ways: int) -> bool:
         held, used = (type_of(x).placement(axis) for x in (underlying(value), value))
         if held.is_split and held != used and isinstance(underlying(value).owner, Op):
             rule = op.primitive.rule(types_of(op.operands), types_of(op.results))
-            if not used.is_split or not any(rule.spread(port, held, ways)):
+            if not used.is_split or not (op.primitive.is_view or any(rule.spread(port, held, ways))):
                 return True
     return False
 
@@ -128,4 +128,4 @@ def dense_masks_of(propagated: Snapshot) -> list[DenseMask]:
 
 def _has_scores(op: Op) -> bool:
     shape = type_of(op.results[0]).shape
-    return len(shape) > 2 and shape[-1] == shape[-2] != 1
+    return 1 not in shape[-2:] and (len(shape) > 3 or (len(shape) == 3 and shape[1] == shape[2]))

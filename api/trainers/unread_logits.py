@@ -7,6 +7,7 @@ from typing import Any
 from transformers import Trainer
 
 from ... import torch_internals as internals
+from ..driver.compiled import Compiled
 from ..entry import owner_of
 
 
@@ -39,7 +40,9 @@ class UnreadLogits(Trainer):
     ) -> Any:
         is_read = self.label_smoother is not None or self.compute_loss_func is not None
         is_read = is_read or (return_outputs and not self._discards_outputs)
-        if (owner := owner_of(model)) is None or is_read or internals.has_forward_hooks(model):
+        # What has been put around the compiled `forward` sees its outputs too.
+        is_read = is_read or not isinstance(model.forward, Compiled) or internals.has_forward_hooks(model)
+        if is_read or (owner := owner_of(model)) is None:
             return super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
         with _set_to(owner, "reads_only_loss", True):
             return super().compute_loss(model, inputs, return_outputs, *args, **kwargs)

@@ -6,12 +6,15 @@ from ... import torch_internals as internals
 from ...dialects.ops import Value, type_of
 from ...dialects.primitives import CrossEntropyGrad, Embedding, EmbeddingBackward, Pick, SumExp
 from ...sharding.dtypes import accumulator
-from ...sharding.sizes import Size
+from ...sharding.sizes import Size, product
+from ..kernel_results import sizes_key
 from ..trace import AtenCall, Traced, aten
 from .context import Context, imports
 from .norms import as_in_eager, softmax_backward
 
 _NONE, _MEAN = 0, 1
+_NLL_BACKWARDS = (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+_VIEWS = (aten.view.default, aten._unsafe_view.default, aten.clone.default)
 
 
 @imports(aten.embedding)
@@ -36,15 +39,37 @@ class _Normalizer(NamedTuple):
     sums: Value
 
 
+def _unviewed(tensor: Traced) -> AtenCall | None:
+    """The call behind the copies and views that torch's loss makes of `[batch, classes, ...]`."""
+    while (call := tensor.call) and call.op in _VIEWS and len(tensor.shape) > 2:
+        if sizes_key(call.arguments[0].shape[:2]) != sizes_key(tensor.shape[:2]):
+            break
+        tensor = call.arguments[0]
+    return call
+
+
 def _log_softmax_call(tensor: Traced) -> AtenCall | None:
-    call = tensor.call
-    is_one = call is not None and call.op is aten._log_softmax.default
-    return call if call and is_one and len(tensor.shape) == 2 and call.arguments[1] in (1, -1) else None
+    """The log-softmax over dimension 1 that made it, if each row's classes lie together in memory."""
+    if (call := _unviewed(tensor)) is None or call.op is not aten._log_softmax.default:
+        return None
+    logits, dim = call.arguments[:2]
+    rank = len(logits.shape)
+    is_rows = rank == len(tensor.shape) == 2 or (rank > 2 and sizes_key(logits.strides[1:2]) == (1,))
+    return call if is_rows and dim % rank == 1 else None
+
+
+def _classes_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _as_rows(b: Context, logits: Value) -> Value:
+    batch, classes, *rest = type_of(logits).shape
+    return b.reshape(b.transpose(logits, _classes_last(2 + len(rest))), (batch * product(rest), classes))
 
 
 def _normalizer(b: Context, call: AtenCall) -> _Normalizer:
     if call not in b.notes:
-        logits = b.value(call.arguments[0])
+        logits = _as_rows(b, b.value(call.arguments[0]))
         logits = b.cast(logits, accumulator(type_of(logits).dtype))
         shift = b.reduce("max", logits, [1])
         b.notes[call] = _Normalizer(logits, shift, b.one(SumExp(), logits, shift))
@@ -85,12 +110,14 @@ def _nll_loss_backward(b: Context, grad: Value, x: Value, labels: Value, *option
     return b.apply("where", b.apply("eq", b.reshape(labels, (rows, 1)), b.iota(entries)), scale, 0)
 
 
-@imports(aten.nll_loss_forward.default)
+@imports(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 def _nll_loss(b: Context, x: Value, labels: Value, weight: Any, reduction: int, ignore: Size) -> Any:
-    if type_of(x).rank != 2 or not isinstance(ignore, int):
+    call = _log_softmax_call(b.call.arguments[0])
+    if (type_of(x).rank != 2 and not call) or not isinstance(ignore, int):
         return None
+    x = _normalizer(b, call).logits if call else x
     labels, pick = _labels_for(b, labels, x), Pick(type_of(x).shape[1], ignore)
-    if call := _log_softmax_call(b.call.arguments[0]):
+    if call:
         logits, shift, sums = _normalizer(b, call)
         shift, sums = (b.reshape(column, type_of(labels).shape) for column in (shift, sums))
         losses = b.apply("sub", b.apply("log", sums), b.apply("sub", b.one(pick, logits, labels), shift))
@@ -108,14 +135,17 @@ def _nll_loss(b: Context, x: Value, labels: Value, weight: Any, reduction: int, 
 @imports(aten._log_softmax_backward_data)
 def _log_softmax_backward(b: Context, grad: Value, output: Value, dim: int, dtype: object) -> Value:
     """Log-softmax's backward. With a gradient straight from the loss, it is cross-entropy's one op."""
-    loss, forward = b.call.arguments[0].call, _log_softmax_call(b.call.arguments[1])
-    if forward is None or loss is None or loss.op is not aten.nll_loss_backward.default:
+    loss, forward = _unviewed(b.call.arguments[0]), _log_softmax_call(b.call.arguments[1])
+    if forward is None or loss is None or loss.op not in _NLL_BACKWARDS:
         return softmax_backward(b, grad, output, dim, dtype)
     incoming, _, labels, weight, reduction, ignore, count = b.lifted(loss.arguments)
     logits, shift, sums = _normalizer(b, forward)
     wide, labels = type_of(logits).dtype, _labels_for(b, labels, logits)
     scale = _row_scales(b, b.cast(incoming, wide), labels, weight, reduction, ignore, count)
-    return b.cast(b.one(CrossEntropyGrad(), logits, shift, sums, labels, scale), b.result.dtype)
+    rows = b.cast(b.one(CrossEntropyGrad(), logits, shift, sums, labels, scale), b.result.dtype)
+    order = _classes_last(b.result.rank)
+    shaped = b.reshape(rows, [b.result.shape[dim] for dim in order])
+    return b.transpose(shaped, [*map(order.index, range(len(order)))])
 
 
 def _reduction_index(op: Any) -> int:

@@ -33,6 +33,8 @@ def _to_copy(b: Context, x: Value, *options: object) -> Value:
 @imports(aten.copy.default)
 def _copy(b: Context, target: object, source: Value, non_blocking: bool) -> Value:
     kept = type_of(source).shape[max(0, type_of(source).rank - b.result.rank) :]
+    # Sizes that only a guard shows to be equal are spelled as the target's.
+    kept = [1 if size == 1 else wanted for size, wanted in zip(kept[::-1], b.result.shape[::-1])][::-1]
     return b.broadcast(b.cast(b.reshape(source, kept), b.result.dtype), b.result.shape)
 
 

@@ -15,6 +15,7 @@ from ...dialects.primitives import (
     Softmax,
     SumExp,
 )
+from ...sharding.sizes import divide
 from ...sharding.tensor_type import TensorType
 from .rows import RowDims, RowForm, row_form
 
@@ -52,10 +53,12 @@ def _normalizes(op: Op) -> bool:
 
 
 def is_large(value: Value, layer: Op) -> bool:
-    """Whether it is as large as the layer's result, or as that is with its vocabulary gathered."""
-    logits = layer.results[0]
-    rows, whole = type_of(logits).shape[0], global_type_of(logits) or type_of(logits)
-    return type_of(value).numel in (type_of(logits).numel, rows * whole.shape[1])
+    """Whether it is as large as the layer's result, or has most of its whole vocabulary for each row."""
+    logits, count = layer.results[0], type_of(value).numel
+    entries = (global_type_of(logits) or type_of(logits)).shape[1]
+    width = divide(count, type_of(logits).shape[0])
+    has_most = isinstance(width, int) and isinstance(entries, int) and 2 * width > entries
+    return has_most or count == type_of(logits).numel
 
 
 def ops_on_logits(layer: Op) -> dict[Op, RowForm]:

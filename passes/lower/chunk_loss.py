@@ -119,8 +119,9 @@ class _Chunker(Rewriter):
             for old, dims in zip(op.results, form.ports[len(op.operands) :]):
                 if dims and not is_large(old, self._layer):
                     pieces = [made[old] for made in chunks]
-                    (joined,) = self._local(Concat(dims[-1]), *pieces) if pieces[1:] else pieces
-                    results[old] = joined
+                    # A collective says what its result is a piece of, so even one chunk gets an op.
+                    join = Concat(dims[-1]) if pieces[1:] else Reshape(type_of(pieces[0]).shape)
+                    (results[old],) = self._local(join, *pieces)
         return results
 
     def hand_over(self, op: Op, results: Mapping[Value, Value], factor: Value | None = None) -> None:
@@ -133,7 +134,6 @@ class _Chunker(Rewriter):
                 (value,) = self._local(
                     Pointwise("mul"), self._as(value, wide), self._shaped(self._as(factor, wide), ())
                 )
-            # A view, since the value's own op may say that it is a piece of something else.
             (self.values[old],) = self._local(Reshape(type_of(old).shape), self._as(value, dtype))
             offer_global_type(self.values[old], global_type_of(old), self.mesh)
 

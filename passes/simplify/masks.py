@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 from ...dialects.builder import Builder
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, primitive_of, producer, type_of
-from ...dialects.primitives import Broadcast, Cast, Opaque, Pointwise, Reshape, Slice, Transpose
+from ...dialects.primitives import Broadcast, Cast, LoopEdge, Opaque, Pointwise, Reshape, Slice, Transpose
 from ...dialects.primitives.attention import AttentionBase
 from ...dialects.primitives.formulas import MASK_FUNCTIONS, Formula
 from ...sharding.sizes import Size
@@ -41,8 +41,8 @@ class _View(NamedTuple):
 class _FormulaFinder:
     """Follows a mask back to the values that lack its queries or its keys. They become `operands`."""
 
-    def __init__(self, rewriter: Simplifier) -> None:
-        self._rewriter, self._terms = rewriter, 0
+    def __init__(self, rewriter: Simplifier, copies: dict[Value, Value]) -> None:
+        self._rewriter, self._copies, self._terms = rewriter, copies, 0
         self.operands: list[Value] = []
 
     def _operand(self, value: Value, view: _View) -> int:
@@ -57,6 +57,16 @@ class _FormulaFinder:
             self.operands.append(value)
         return self.operands.index(value)
 
+    def _own(self, old: Value) -> Value:
+        """The value, or a copy if it shows an input, which the caller may overwrite before backward."""
+        base, value = old, self._rewriter.values[old]
+        while (primitive := primitive_of(base)) is not None and primitive.is_view:
+            base = source(base)
+        if primitive is None and old not in self._copies:
+            function = "or" if type_of(old).dtype == "bool" else "maximum"
+            self._copies[old] = self._rewriter.apply(function, value, value)
+        return self._copies.get(old, value)
+
     def _triangle(self, value: Value, comparison: str, diagonal: Size, view: _View) -> Formula:
         builder, tensor = self._rewriter, type_of(value)
         rows = builder.apply("add", builder.iota(tensor.shape[-2]), diagonal)
@@ -68,7 +78,7 @@ class _FormulaFinder:
     def formula(self, value: Value, view: _View) -> Formula:
         view, self._terms = view.of(value), self._terms + 1
         if _QUERIES not in view.dims or _KEYS not in view.dims:
-            return self._operand(self._rewriter.values[value], view)
+            return self._operand(self._own(value), view)
         match primitive_of(value) if self._terms < _MOST_TERMS else None:
             case Pointwise(kind) if kind in MASK_FUNCTIONS:
                 return kind, *(self.formula(operand, view) for operand in producer(value).operands)
@@ -116,8 +126,10 @@ def _adds_leading_ones(value: Value) -> bool:
     return after == (1,) * (len(after) - len(before)) + before
 
 
-def _with_formula(rewriter: Simplifier, op: Op, attention: AttentionBase) -> bool:
-    mask, finder, view = op.operands[-1], _FormulaFinder(rewriter), _View((0, 1, _QUERIES, _KEYS))
+def _with_formula(rewriter: Simplifier, op: Op, finder: _FormulaFinder) -> bool:
+    mask, view, attention = op.operands[-1], _View((0, 1, _QUERIES, _KEYS)), cast(AttentionBase, op.primitive)
+    if attention.causal:
+        return False
     *others, _ = rewriter.operands(op)
     condition, is_visible = _visible(mask) or (mask, True)
     if attention.of_scores:
@@ -149,6 +161,28 @@ def is_square(mask: Value) -> bool:
     return 1 not in type_of(mask).shape[_QUERIES:]
 
 
+def _square_masked(func: FuncOp) -> set[Op]:
+    return {op for op in func.ops() if has_dense_mask(op) and is_square(op.operands[-1])}
+
+
+def _pairs(masked: set[Op]) -> list[set[Op]]:
+    """Each backward with its forward, or with all if that is not evident. They must take a mask alike."""
+    backwards = [op for op in masked if cast(AttentionBase, op.primitive).query_port]
+    makers = [cast(Op, op.operands[2].owner) for op in backwards]
+    return [{op, maker} if maker in masked else masked for op, maker in zip(backwards, makers)]
+
+
+def _comes_from_a_turn(value: Value) -> bool:
+    """Whether a loop hands it on, or something that it is pointwise in."""
+    values = [value]
+    for value in values:
+        if isinstance(primitive := primitive_of(value), LoopEdge):
+            return True
+        if primitive is not None and (primitive.is_view or primitive.is_elementwise):
+            values += [x for x in producer(value).operands if x not in values and type_of(x).rank > 1]
+    return False
+
+
 @dataclass(frozen=True)
 class RecoverMasksPass(FuncPass):
     """Gives attention the formula of each mask that is pointwise in vectors over its queries and its keys."""
@@ -156,15 +190,21 @@ class RecoverMasksPass(FuncPass):
     name = "sw-recover-masks"
 
     def keeps_loops(self, func: FuncOp) -> bool:
-        return True
+        masked = _square_masked(func)
+        is_paired = all(len(pair) == 2 for pair in _pairs(masked))
+        return is_paired and not any(_comes_from_a_turn(op.operands[-1]) for op in masked)
 
     def run(self, func: FuncOp) -> None:
-        masked = {op for op in func.ops() if has_dense_mask(op) and is_square(op.operands[-1])}
-        if not masked:
-            return
-        rewriter = Simplifier(func)
-        for op in self.unfused_ops(func):
-            attention = cast(AttentionBase, op.primitive)
-            if op not in masked or attention.causal or not _with_formula(rewriter, op, attention):
-                rewriter.copy(op)
-        rewriter.finish()
+        masked = _square_masked(func)
+        pairs = _pairs(masked)
+        while masked:
+            rewriter, copies, recovered = Simplifier(func), dict[Value, Value](), set[Op]()
+            for op in self.unfused_ops(func):
+                if op in masked and _with_formula(rewriter, op, _FormulaFinder(rewriter, copies)):
+                    recovered.add(op)
+                else:
+                    rewriter.copy(op)
+            masked = recovered.difference(*(pair for pair in pairs if not pair <= recovered))
+            if masked == recovered:
+                rewriter.finish()
+                return

@@ -27,7 +27,8 @@ def _only_slice(layer: Op, forward: set[Op]) -> tuple[Op, set[Value]] | None:
             if not isinstance(user, Op) or user not in forward:
                 continue
             keeps_rows = user.primitive.is_elementwise or isinstance(user.primitive, Reshape)
-            if keeps_rows and type_of(user.results[0]).shape[-1:] == (entries,):
+            made = type_of(user.results[0]) if keeps_rows else None
+            if made and made.shape[-1:] == (entries,) and made.numel == type_of(value).numel:
                 values += [] if user.results[0] in values else user.results
             else:
                 ends.add(user)
@@ -104,12 +105,9 @@ class _Shifter(Simplifier):
             kept = self.kept[op.operands[0]]
         elif primitive == Transpose((1, 0)):
             self._transposed[op.results[0]] = self.kept[op.operands[0]]
-        elif (
-            isinstance(primitive, Reduce)
-            and primitive.kind == "sum"
-            and product(shape[:-1]) == 1 != shape[-1]
-        ):
-            self.bind(op, [self.reshape(self.reduce("sum", self.kept[op.operands[0]], [0]), shape)])
+        elif isinstance(primitive, Reduce) and primitive.kind == "sum" and product(shape[:-1]) == 1:
+            total = self.reduce("sum", self.kept[op.operands[0]], [0, 1] if shape[-1] == 1 else [0])
+            self.bind(op, [self.reshape(total, shape)])
         elif primitive.is_elementwise and is_linear(op, ports):
             kept = (
                 self._elementwise(op) if all(x in self.kept or _has_no_rows(x) for x in op.operands) else None

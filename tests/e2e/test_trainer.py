@@ -1,5 +1,6 @@
 """An adapted `Trainer` logs, learns and predicts what one process does with the same global batch."""
 
+import functools
 import math
 
 import peft
@@ -68,6 +69,13 @@ def test_logits_are_dropped_only_where_nothing_reads_them(tmp_path):
             trainer.train()
             trainer.evaluate()
             modes.append({program.capture.target.outputs for program in trainer.model.forward._programs})
+        wrapped = language_trainer(run, max_steps=1)
+        compiled, seen = wrapped.model.forward, []
+        wrapped.model.forward = functools.wraps(compiled)(
+            lambda **inputs: (seen.append(x := compiled(**inputs)), x)[1]
+        )
+        wrapped.train()
+        assert seen[0].logits is not None
         assert trainer.predict(texts(2)).predictions.ndim == 3
         return modes
 

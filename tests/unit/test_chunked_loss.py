@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from cases import Program
 from models import decoder, llama, text_batch
 from reference import assert_close, assert_same_gradients, plan_for
 from torch import nn
@@ -54,6 +55,9 @@ LOSSES = {
     "capped": (lambda x, y: flat((x / 3).tanh() * 3, y), 3),
     "shifted": (lambda x, y: flat(x[:, :-1], y[:, 1:]), 3),
     "capped and shifted": (lambda x, y: flat(((x / 3).tanh() * 3).float()[:, :-1].contiguous(), y[:, 1:]), 3),
+    "classes second": (lambda x, y: F.cross_entropy(x.transpose(1, 2), y), 3),
+    "each of classes second": (lambda x, y: F.cross_entropy(x[:, :-1].mT, y[:, 1:], reduction="none"), 4),
+    "a padded vocabulary": (lambda x, y: flat(x[..., :96], y), 3),
     "with a z-loss": (lambda x, y: flat(x, y) + 0.1 * x.logsumexp(-1).square().mean(), 3),
     "the trainer's smoother": (lambda x, y: LabelSmoother(0.1)({"logits": x}, y, shift_labels=True), 3),
     "each token's": (lambda x, y: flat(x, y, reduction="none"), 4),
@@ -132,6 +136,35 @@ def test_logits_that_are_returned_stay_whole():
     model = sw.compile(copy.deepcopy(eager))
     assert_close(step(model, batch()), step(eager, batch()))
     assert_same_gradients(model, eager)
+
+
+def test_logits_that_broadcast_against_themselves_before_a_slice():
+    eager = Tied(lambda x, y: (x[:, None] - x[None])[:, :, :-1].logsumexp(-1).mean())
+    model = sw.compile(copy.deepcopy(eager))
+    assert_close(step(model, batch()), step(eager, batch()))
+    assert_same_gradients(model, eager)
+
+
+def test_a_learned_temperature_before_the_shift():
+    eager = Tied(None)
+    eager.loss = Program(
+        lambda m, x, y: flat((x * m.heat)[:, :-1], y[:, 1:]), heat=nn.Parameter(torch.tensor(0.7))
+    )
+    model = sw.compile(copy.deepcopy(eager))
+    assert_close(step(model, batch()), step(eager, batch()))
+    assert_same_gradients(model, eager)
+    with Largest() as seen:
+        step(model, batch())
+    assert seen.elements <= 3 * 23 * ENTRIES / 3
+
+
+def test_labels_whose_shape_differs_from_the_inputs_in_all_but_its_product():
+    eager = Tied(lambda x, y: flat(x, y, label_smoothing=0.1))
+    model = sw.compile(copy.deepcopy(eager), dynamic=True)
+    ids, labels = batch(4, 6)
+    for inputs in ((ids, labels), (ids, labels.reshape(3, 8))):
+        assert_close(step(model, inputs), step(eager, inputs))
+        assert_same_gradients(model, eager)
 
 
 def test_a_second_backward_gives_the_gradients_again():

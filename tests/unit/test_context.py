@@ -95,7 +95,7 @@ def test_the_planner_splits_a_sequence_that_nothing_else_fits():
     sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     by_hand = report_of(1 << 17, 8, **sizes)
     chosen = report_of(1 << 17, 8, sw.Auto(memory=1.05 * by_hand.peak_bytes), **sizes)
-    assert chosen.step_seconds <= 1.01 * by_hand.step_seconds
+    assert chosen.step_seconds <= 1.01 * by_hand.step_seconds and "context parallel" in str(chosen)
 
 
 class Scans(torch.nn.Module):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import bert, decoder, llama, text_batch
-from reference import assert_same_step
+from reference import assert_same_gradients, assert_same_step
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -92,6 +92,41 @@ def test_a_mask_that_is_passed_in_stays_dense_and_is_listed():
     report = sw.explain(eager, example_inputs=(inputs(LENGTH)[0], mask))
     assert [found.bytes for found in report.dense_masks] == [4 * mask.numel()]
     assert "square in the length" in str(report)
+
+
+class AttendsInItsLoop(nn.Module):
+    def __init__(self, is_made_each_time):
+        super().__init__()
+        self.layers, self.is_made_each_time = (
+            nn.ModuleList(nn.Linear(8, 24) for _ in range(6)),
+            is_made_each_time,
+        )
+
+    def forward(self, x, numbers):
+        at, mask = torch.arange(x.shape[1]), None
+        for layer in self.layers:
+            if mask is None or self.is_made_each_time:
+                mask = MASKS["left padding"](at[:, None], at, numbers)
+            q, k, v = layer(x).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+            x = x + F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+        return x
+
+
+@pytest.mark.parametrize("is_made_each_time", [False, True])
+def test_a_mask_that_equal_layers_hand_on(is_made_each_time):
+    eager = AttendsInItsLoop(is_made_each_time)
+    assert_same_step(sw.compile(copy.deepcopy(eager)), eager, *inputs(LENGTH))
+    source = sw.explain(eager, example_inputs=inputs(LENGTH)).source
+    assert source.count("ops.tiled_attention(") == source.count("ops.tiled_attention_backward(") == 6
+
+
+def test_a_masks_input_may_be_overwritten_before_backward():
+    eager = Attends(MASKS["documents"])
+    model, (x, numbers) = sw.compile(copy.deepcopy(eager)), inputs(LENGTH)
+    losses = [module(x, numbers).square().sum() for module in (model, eager)]
+    numbers.zero_()
+    sum(losses).backward()
+    assert_same_gradients(model, eager)
 
 
 def packed():
