@@ -20,7 +20,7 @@ _WIDEST = 4
 FULL, CAUSAL, MASKED = "full", "causal", "masked"
 
 
-class Tile(NamedTuple):
+class KeyTile(NamedTuple):
     """Some keys, and which of them a band's queries see."""
 
     keys: range
@@ -32,7 +32,7 @@ class Band(NamedTuple):
 
     rows: range
     queries: range
-    tiles: tuple[Tile, ...]
+    tiles: tuple[KeyTile, ...]
 
 
 def part(tensor: Tensor, rows: range, positions: range, dim: int = 2) -> Tensor:
@@ -43,16 +43,16 @@ def part(tensor: Tensor, rows: range, positions: range, dim: int = 2) -> Tensor:
     return tensor
 
 
-def _joined(tiles: Sequence[Tile]) -> tuple[Tile, ...]:
-    joined: list[Tile] = []
+def _joined(tiles: Sequence[KeyTile]) -> tuple[KeyTile, ...]:
+    joined: list[KeyTile] = []
     for tile in (tile for tile in tiles if tile.keys):
         if joined and joined[-1].kind == tile.kind == FULL and joined[-1].keys.stop == tile.keys.start:
-            tile = Tile(range(joined.pop().keys.start, tile.keys.stop), FULL)
+            tile = KeyTile(range(joined.pop().keys.start, tile.keys.stop), FULL)
         joined.append(tile)
     return tuple(joined)
 
 
-def _extended(band: Band, queries: range, tiles: tuple[Tile, ...]) -> Band | None:
+def _extended(band: Band, queries: range, tiles: tuple[KeyTile, ...]) -> Band | None:
     """The band with the next queries too, if its tiles serve them, or its causal one goes on."""
     more = range(band.queries.start, queries.stop)
     if band.tiles == tiles and all(tile.kind == FULL for tile in tiles):
@@ -60,8 +60,10 @@ def _extended(band: Band, queries: range, tiles: tuple[Tile, ...]) -> Band | Non
     if band.tiles and tiles and band.tiles[-1].kind == tiles[-1].kind == CAUSAL:
         *before, (diagonal, _) = band.tiles
         is_plain = all(tile.kind == FULL for tile in before) and diagonal.stop == tiles[-1].keys.start
-        if is_plain and _joined([*before, Tile(diagonal, FULL)]) == tiles[:-1]:
-            return Band(band.rows, more, (*before, Tile(range(diagonal.start, tiles[-1].keys.stop), CAUSAL)))
+        if is_plain and _joined([*before, KeyTile(diagonal, FULL)]) == tiles[:-1]:
+            return Band(
+                band.rows, more, (*before, KeyTile(range(diagonal.start, tiles[-1].keys.stop), CAUSAL))
+            )
     return None
 
 
@@ -78,7 +80,7 @@ class Mask:
         return evaluated(self._formula, [part(part(x, rows, queries), rows, keys, 3) for x in self._operands])
 
     def additive(
-        self, band: Band, tile: Tile, dtype: torch.dtype, is_whole: bool
+        self, band: Band, tile: KeyTile, dtype: torch.dtype, is_whole: bool
     ) -> tuple[Tensor, Tensor | None]:
         """What a masked tile adds to the scores, and the queries that see none of its keys."""
         if is_whole and dtype in self._wholes:
@@ -100,7 +102,7 @@ class Mask:
                 starts.update(jumps if len(jumps) <= 16 + count // self._block else ())
         return [*(at for a, b in pairwise(sorted(starts)) for at in range(a, b, self._block)), count]
 
-    def _exact_tiles(self, row: range, queries: range, keys: range) -> Iterator[Tile]:
+    def _exact_tiles(self, row: range, queries: range, keys: range) -> Iterator[KeyTile]:
         values = self._values(row, queries, keys)[0].expand(-1, len(queries), len(keys))
         by_some, by_all = torch.stack([values.any(1).any(0), values.all(1).all(0)]).tolist()
         if True not in by_some:
@@ -108,20 +110,20 @@ class Mask:
         first, end = by_some.index(True), len(keys) - by_some[::-1].index(True)
         diagonal = end - len(queries)
         if all(by_all[first:end]):
-            yield Tile(keys[first:end], FULL)
+            yield KeyTile(keys[first:end], FULL)
         elif diagonal >= first and all(by_all[first:diagonal]) and _is_triangle(values[..., diagonal:end]):
-            yield from (Tile(keys[first:diagonal], FULL), Tile(keys[diagonal:end], CAUSAL))
+            yield from (KeyTile(keys[first:diagonal], FULL), KeyTile(keys[diagonal:end], CAUSAL))
         else:
-            yield Tile(keys[first:end], MASKED)
+            yield KeyTile(keys[first:end], MASKED)
 
     def _row_bands(self, row: range, edges: Sequence[int], length: int, states: Any) -> list[Band]:
         """`states` has 0 for each block that is hidden, 2 for one that is visible, and 1 if that is open."""
         bands: list[Band] = []
         for (start, stop), line in zip(pairwise(edges), states):
-            queries, tiles, at, widest = range(start, stop), list[Tile](), 0, _WIDEST * self._block
+            queries, tiles, at, widest = range(start, stop), list[KeyTile](), 0, _WIDEST * self._block
             for state, run in groupby(line):
                 keys = range(at, at := min(length, at + len([*run]) * self._block))
-                tiles += [Tile(keys, FULL)] if state == 2 else []
+                tiles += [KeyTile(keys, FULL)] if state == 2 else []
                 for first in range(0, len(keys), widest) if state == 1 else ():
                     tiles += self._exact_tiles(row, queries, keys[first : first + widest])
             if bands and (longer := _extended(bands[-1], queries, _joined(tiles))):
@@ -132,12 +134,12 @@ class Mask:
 
     def _planned(self, rows: int, queries: int, keys: int) -> list[Band]:
         if queries * keys <= (2 * self._block) ** 2:
-            return [Band(range(rows), range(queries), (Tile(range(keys), MASKED),))]
+            return [Band(range(rows), range(queries), (KeyTile(range(keys), MASKED),))]
         is_captured = self._block == GPU_BLOCK and torch.cuda.is_current_stream_capturing()
         if is_captured or self._values(range(1), range(1), range(1)).dtype != torch.bool:
             # A score may be too low to add a logarithm to, so these are not merged from tiles.
             strips = (range(queries)[at : at + self._block] for at in range(0, queries, self._block))
-            return [Band(range(rows), strip, (Tile(range(keys), MASKED),)) for strip in strips]
+            return [Band(range(rows), strip, (KeyTile(range(keys), MASKED),)) for strip in strips]
         edges = self._query_edges(queries)
         blocks = torch.bucketize(torch.arange(queries), torch.tensor(edges[1:]), right=True)
         key_blocks = torch.arange(keys) // self._block

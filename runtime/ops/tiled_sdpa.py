@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..seeding import mixed
-from .masks import CAUSAL, MASKED, Band, Mask, Tile, part
+from .masks import CAUSAL, MASKED, Band, KeyTile, Mask, part
 from .sdpa import attention, attention_backward
 
 
@@ -32,7 +32,7 @@ class _Tiling:
         self.is_whole = len(self.bands) == len(first) == 1 and len(first[0].keys) == k.shape[2]
         self.wide = torch.promote_types(q.dtype, torch.float32)
 
-    def call(self, band: Band, tile: Tile) -> tuple[list[Tensor], dict[str, Any], Tensor | None]:
+    def call(self, band: Band, tile: KeyTile) -> tuple[list[Tensor], dict[str, Any], Tensor | None]:
         """The operands and options for a tile, and the queries that see none of its keys."""
         q, k, v, *seed = self._inputs
         inputs = [part(q, band.rows, band.queries), *(part(x, band.rows, tile.keys) for x in (k, v)), *seed]
@@ -44,7 +44,7 @@ class _Tiling:
         added, blind = self._mask.additive(band, tile, q.dtype, self.is_whole)
         return [*inputs, added], options, blind
 
-    def forward(self, band: Band, tile: Tile) -> tuple[Tensor, Tensor]:
+    def forward(self, band: Band, tile: KeyTile) -> tuple[Tensor, Tensor]:
         inputs, options, blind = self.call(band, tile)
         output, log_sum_exp = attention(*inputs, **options)
         if blind is None:

@@ -128,7 +128,7 @@ def test_ranks_whose_batches_need_no_chunks_gather_as_those_that_do():
     sent = [
         [(call.phase, call.kind) for call in r.collectives if call.axes == ("dp",)] for r in (short, long)
     ]
-    assert sent[0] == sent[1] and short.source.count("linear(") < long.source.count("linear(")
+    assert sent[0] == sent[1] and short.ir().count("sw.matmul") < long.ir().count("sw.matmul")
 
 
 def test_logits_that_are_returned_stay_whole():

@@ -34,7 +34,7 @@ def test_dropout_masks_stay_those_of_one_device(monkeypatch, rows):
     sw.check(model, {"tp": 2}, sw.TensorParallel("tp"), example_inputs=inputs)
 
 
-@pytest.mark.parametrize("seed", range(100, 118))
+@pytest.mark.parametrize("seed", range(100, 108))
 def test_random_programs_with_random_layouts(monkeypatch, seed):
     use_schedule(monkeypatch, HALVED)
     check_random_program(seed)

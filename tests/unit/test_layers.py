@@ -94,6 +94,26 @@ def test_each_class_name_has_one_meaning():
 STRUCTURAL = {"boundary", "collectives", "loops"}
 PATTERNS = {
     "passes/lower/interleave.py": {"Cast", "Concat", "Pointwise", "Reshape", "Slice"},
+    "passes/lower/chunk_loss.py": {
+        "Broadcast",
+        "Cast",
+        "Concat",
+        "Constant",
+        "Pointwise",
+        "Reshape",
+        "Slice",
+    },
+    "passes/lower/gather_keys.py": {"Concat", "Slice", "Split"},
+    "passes/analysis/logits.py": {
+        "Constant",
+        "CrossEntropyGrad",
+        "Matmul",
+        "Opaque",
+        "Reduce",
+        "Softmax",
+        "SumExp",
+    },
+    "passes/analysis/rows.py": {"Reshape"},
     "passes/analysis/orders.py": {"Reshape", "Transpose"},
     "passes/fuse/align.py": {"Matmul", "Pad", "Pointwise", "Reduce", "Slice", "Transpose"},
     "passes/fuse/collectives.py": {"Broadcast", "Matmul", "Pointwise", "Slice"},

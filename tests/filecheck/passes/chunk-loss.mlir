@@ -6,7 +6,8 @@
 // CHECK:         sw.backward
 // CHECK-NOT:     sw.matmul
 // CHECK:         sw.mul
-// CHECK-NEXT:    sw.grad
+// CHECK-NOT:     sw.matmul
+// CHECK:         sw.grad
 sw.func @loss(%x: !sw.tensor<f32[8, 16]>, %w: !sw.tensor<f32[16, 4096]> param) {
   %logits = sw.matmul %x, %w : !sw.tensor<f32[8, 4096]>
   %chances = sw.softmax %logits {dim = 1} : !sw.tensor<f32[8, 4096]>
