@@ -68,7 +68,9 @@ class DataParallel(OneAxis):
 
 @dataclass(frozen=True)
 class FSDP(OneAxis):
-    """Splits the batch along `axis`. Parameters, gradients and optimizer state rest split on dimension 0.
+    """Splits the batch along `axis`. Parameters, gradients and optimizer state rest split.
+
+    That is on dimension 0, unless a large parameter would split unevenly there.
 
     Parameters and gradients travel in buckets of about `bucket_bytes`. Gathered parameters stay
     until backward if `keep_gathered` is true, and are gathered again if it is false. Otherwise as

@@ -15,6 +15,7 @@ from ..dialects.primitives import (
     CrossEntropyGrad,
     Embedding,
     EmbeddingBackward,
+    GroupedMatmul,
     Iota,
     LayerNorm,
     LayerNormBackward,
@@ -147,6 +148,7 @@ CALLS: dict[type, Callable[[LineWriter, Op, Any], str]] = {
     Split: lambda w, op, p: f"{_first(w, op)}.split_with_sizes({w.shape(p.sizes)}, {p.dim})",
     Concat: lambda w, op, p: f"torch.cat([{w.names(op.operands)}], {p.dim})",
     Matmul: _matmul,
+    GroupedMatmul: _helper("grouped_matmul"),
     ScaledMatmul: lambda w, op, p: f"ops.scaled_matmul({w.names(op.operands)}, {torch_dtype(p.dtype)})",
     Reduce: _reduce,
     Softmax: lambda w, op, p: (

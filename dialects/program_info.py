@@ -10,12 +10,15 @@ from ..sharding.dtypes import DTYPES
 from ..sharding.mesh import Mesh
 from ..sharding.placement import split
 from ..sharding.roles import Role
+from ..sharding.sizes import chunk
 from ..sharding.tensor_type import TensorType
 
 # An input is split by a data axis. Buffers differ by rank only when batches are local, and constants
 # never do. A shared parameter belongs to no compiled module: it stays whole, and is trained like one.
 ARGUMENT_ROLES = ("input", "param", "shared", "buffer", "constant", "seed")
 PINS = ("fixed", "colwise", "rowwise")
+# At rest, the fullest rank may hold this many times its share of a parameter with this many elements or more.
+_MOST_EXCESS, _LEAST_BALANCED = 1.04, 1 << 14
 
 
 @dataclass(frozen=True)
@@ -164,8 +167,16 @@ class ProgramInfo:
         return parameter.without(self.resting_axes)
 
     def at_rest(self, parameter: TensorType) -> TensorType:
-        """A parameter's type between steps: FSDP cuts the rows that other axes leave on a rank."""
+        """A parameter's type between steps: FSDP cuts what other axes leave on a rank."""
         parameter = self.in_use(parameter)
         for axis in self.resting_axes if parameter.rank else ():
-            parameter = parameter.placed(axis, split(0))
+            parameter = parameter.placed(axis, split(self._even_dim(parameter, axis)))
         return parameter
+
+    def _even_dim(self, parameter: TensorType, axis: str) -> int:
+        """The first dimension that the axis splits about evenly, or else the one that it splits best."""
+        if self.costs.estimate(parameter.numel) < _LEAST_BALANCED:
+            return 0
+        ways, sizes = self.mesh.size(axis), map(self.costs.estimate, parameter.local(self.mesh).shape)
+        excess = [max(_MOST_EXCESS, chunk(size, ways, 0) * ways / max(1, size)) for size in sizes]
+        return excess.index(min(excess))

@@ -17,7 +17,7 @@ class Role:
     splits_sequence: bool = False
     """Ranks pass one batch, and work on different positions of it."""
     rests_split: bool = False
-    """Parameters rest split on dimension 0, and are gathered for use."""
+    """Parameters rest split, usually on dimension 0, and are gathered for use."""
     splits_parameters: bool = False
     """Each parameter has a layout along the axis, which is inferred or pinned, and is used in it."""
     weighs_memory: bool = False

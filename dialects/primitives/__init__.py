@@ -5,7 +5,7 @@ from .boundary import Average, Backward, Grad, Output, Yield
 from .collectives import Collective, LayoutStep, Reshard, Shard, Wait
 from .factories import Constant, Iota
 from .float8 import ScaledMatmul
-from .linalg import Matmul, Reduce
+from .linalg import GroupedMatmul, Matmul, Reduce
 from .lookups import CheckLabels, CrossEntropyGrad, Embedding, EmbeddingBackward, Pick, SumExp
 from .loops import LoopBegin, LoopEdge, LoopEnd
 from .norms import LayerNorm, LayerNormBackward, Softmax, SoftmaxBackward
@@ -31,6 +31,7 @@ __all__ = [
     "Embedding",
     "EmbeddingBackward",
     "Grad",
+    "GroupedMatmul",
     "Iota",
     "LayerNorm",
     "LayerNormBackward",

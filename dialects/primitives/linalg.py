@@ -39,6 +39,35 @@ class Matmul(Primitive):
 
 
 @primitive
+class GroupedMatmul(Primitive):
+    """A product for each group of rows, such as an expert's tokens. The i32 `ends` say where each group ends.
+
+    `[m, k]` times `[groups, k, n]` gives `[m, n]`, of which rows past the last end are unset.
+    `[k, m]` times `[m, n]` sums over each group's rows, and gives `[groups, k, n]`.
+    """
+
+    names = ("grouped_matmul",)
+    arity = (3, 3)
+
+    def signature(self, operands: Types) -> Types:
+        left, right, ends = operands
+        require(ends.dtype == "i32" and ends.rank == 1, f"{ends} are not the ends of groups")
+        fits = left.rank == 2 <= right.rank and right.shape[:-2] in ((), ends.shape)
+        fits = fits and left.shape[1] == right.shape[-2] and left.dtype == right.dtype
+        require(fits, f"cannot multiply {left} by {right} in groups")
+        groups = ends.shape if right.rank == 2 else ()
+        return [TensorType(left.dtype, (*groups, left.shape[0], right.shape[-1]))]
+
+    def rule(self, operands: Types, results: Types) -> Rule:
+        of_rows = [[None, "k"], [None, "k", "n"], [None], [None, "n"]]
+        of_groups = [["k", None], [None, "n"], [None], [None, "k", "n"]]
+        return FactorRule(shapes(operands), shapes(results), of_rows if operands[1].rank == 3 else of_groups)
+
+    def flops(self, operands: Types, results: Types) -> Size:
+        return 2 * operands[0].numel * operands[1].shape[-1]
+
+
+@primitive
 class Reduce(Primitive):
     """Reduces `dims`, which stay with size 1. An empty shard gives the reduction's identity."""
 

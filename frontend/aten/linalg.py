@@ -6,7 +6,7 @@ from typing import Any
 
 from ...dialects.ops import Value, type_of
 from ...dialects.primitive import require
-from ...dialects.primitives import Matmul
+from ...dialects.primitives import GroupedMatmul, Matmul
 from ...sharding.dtypes import accumulator, is_float
 from ...sharding.sizes import product
 from ..trace import aten
@@ -95,3 +95,12 @@ def _vector_norm(b: Context, x: Value, order: Any, dims: Any, *options: object) 
     wide = b.cast(x, accumulator(b.result.dtype))
     squares = b.reduce("sum", b.apply("mul", wide, wide), reduced_dims(x, dims))
     return b.reshape(b.cast(b.apply("sqrt", squares), b.result.dtype), b.result.shape)
+
+
+@imports(aten._grouped_mm.default)
+def _grouped_mm(
+    b: Context, left: Value, right: Value, ends: Value | None, bias: Value | None, dtype: object
+) -> Value | None:
+    if ends is None or bias is not None or type_of(left).rank != 2:
+        return None
+    return b.one(GroupedMatmul(), left, right, ends)

@@ -103,7 +103,7 @@ class DataParallelPass(RolePass):
 
 @dataclass(frozen=True)
 class FSDPPass(DataParallelPass):
-    """Splits the batch. Parameters and gradients rest split on dimension 0, and are gathered for use."""
+    """Splits the batch. Parameters and gradients rest split, and are gathered for use."""
 
     name = "sw-fsdp"
     chosen_for = (FSDP,)

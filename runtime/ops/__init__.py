@@ -13,6 +13,7 @@ from ..seeding import seeded_generator
 from .checks import Checks
 from .cpu_linear import wide_linear
 from .float8 import scaled_matmul
+from .grouped import grouped_matmul
 from .masks import Mask
 from .sdpa import attention, attention_backward
 from .tiled_sdpa import tiled_attention, tiled_attention_backward
@@ -28,6 +29,7 @@ __all__ = [
     "embedding",
     "embedding_backward",
     "gelu",
+    "grouped_matmul",
     "large_mm",
     "linear",
     "pick",

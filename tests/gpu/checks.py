@@ -250,6 +250,19 @@ def attention(device, backend, dtype, bias):
         _assert_same(sw.compile(attend), attend, inputs)
 
 
+def long_masks(device, dtype):
+    """A window over left-padded rows, long enough for tiles of each kind."""
+
+    def attend(q, k, v):
+        at = torch.arange(q.shape[2], device=q.device)
+        starts = 700 * torch.arange(2, device=q.device).view(2, 1, 1, 1)
+        seen = (at <= at[:, None]) & (at[:, None] - at < 2500) & ((at >= starts) | (at == at[:, None]))
+        return [F.scaled_dot_product_attention(q, k, v, seen)]
+
+    inputs = [torch.randn(2, 2, 4100, 64, device=device, dtype=dtype, requires_grad=True) for _ in range(3)]
+    _assert_same(sw.compile(attend), attend, inputs)
+
+
 def attention_dropout(device, mesh, backend, dtype, bias=None):
     """With equal scores and one-hot values, the output shows the mask and the values' gradient its sums."""
 
@@ -405,6 +418,8 @@ def on_one_device(device, toy, folder):
         name = f"{form[0].name}, {form[1]}, {form[2] or 'no'} mask"
         yield f"attention: {name}", partial(attention, device, *form)
         yield f"attention dropout: {name}", partial(attention_dropout, device, None, *form)
+    for dtype in () if toy else (torch.float32, torch.bfloat16):
+        yield f"long masks, {dtype}", partial(long_masks, device, dtype)
     for seed in range(2 if toy else 100):
         yield f"random program {seed}", partial(random_program, seed, device)
     # Torch's own samples need this package.
