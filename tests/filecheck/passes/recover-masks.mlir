@@ -1,9 +1,11 @@
 // RUN: shardwright-opt %s -p sw-recover-masks | filecheck %s
 
-// Attention takes the positions and the padding, and nothing square is left.
+// Attention takes the positions and a copy of the padding, and nothing square is left.
 // CHECK-LABEL: @causal_and_padded
 // CHECK-NOT:   8, 8]
-// CHECK:       sw.attention %q, %q, %q, %{{.*}}, %{{.*}}, %real {{.*}}formula = ["and", ["le", 0, 1], 2]
+// CHECK:       %[[COPY:.*]] = sw.or %real, %real
+// CHECK-NOT:   8, 8]
+// CHECK:       sw.attention %q, %q, %q, %{{.*}}, %{{.*}}, %[[COPY]] {{.*}}formula = ["and", ["le", 0, 1], 2]
 sw.func @causal_and_padded(%q: !sw.tensor<f32[2, 1, 8, 4]>, %real: !sw.tensor<bool[2, 1, 1, 8]>) {
   %at = sw.iota {type = <i64[8]>} : !sw.tensor<i64[8]>
   %rows = sw.reshape %at {shape = [8, 1]} : !sw.tensor<i64[8, 1]>
