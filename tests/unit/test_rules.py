@@ -47,6 +47,14 @@ def assorted_ops():
     return module, (torch.randn(5, 6, 4), torch.randint(6, (5, 6, 4)))
 
 
+def experts():
+    def forward(m, x, ends):
+        return torch.ops.aten._grouped_mm(x, m.weights, ends)
+
+    ends = torch.tensor([3, 3, 8], dtype=torch.int32)
+    return Program(forward, weights=nn.Parameter(torch.randn(3, 8, 12))), (torch.randn(8, 8), ends)
+
+
 def executed_ops(module, inputs, passes=()):
     """Each op of the program, with operands that it really gets."""
     compilation = dry_compilation(module, None, (), inputs, {}, all_gradients=True)
@@ -68,7 +76,7 @@ def executed_ops(module, inputs, passes=()):
 @pytest.fixture(scope="module")
 def corpus():
     torch.manual_seed(0)
-    programs = [assorted_ops(), *(case() for case in CASES.values()), build("t5"), build("llama")]
+    programs = [assorted_ops(), experts(), *(case() for case in CASES.values()), build("t5"), build("llama")]
     programs.append((nn.Linear(32, 48), (torch.randn(6, 32),), [Float8Pass()]))
     found = {(item[0], item[1]): item for program in programs for item in executed_ops(*program)}
     counts, chosen = Counter(), []
