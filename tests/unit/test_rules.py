@@ -76,7 +76,7 @@ def executed_ops(module, inputs, passes=()):
 @pytest.fixture(scope="module")
 def corpus():
     torch.manual_seed(0)
-    programs = [assorted_ops(), experts(), *(case() for case in CASES.values()), build("t5"), build("llama")]
+    programs = [assorted_ops(), *(case() for case in CASES.values()), build("t5"), build("llama")]
     programs.append((nn.Linear(32, 48), (torch.randn(6, 32),), [Float8Pass()]))
     found = {(item[0], item[1]): item for program in programs for item in executed_ops(*program)}
     counts, chosen = Counter(), []
@@ -84,7 +84,7 @@ def corpus():
         counts[key := (getattr(item[0], "target", item[0].name), len(item[1]))] += 1
         if counts[key] <= EXAMPLES_PER_OP or "convolution" in key[0]:
             chosen.append(item)
-    return chosen
+    return [*chosen, *executed_ops(*experts())]
 
 
 def splits_of(tensor, ways):
