@@ -24,8 +24,10 @@ def reports():
     options = {"example_inputs": text_batch(16, 32), "kernels": "triton"}
     peak = sw.explain(*sequence, example_inputs=text_batch(16, 32), float8=True).peak_bytes
     uneven = gpt2(n_layer=1, n_embd=72, n_head=9), MESH, [sw.FSDP("dp"), sw.TensorParallel("tp")]
+    wide = llama(num_hidden_layers=1, vocab_size=4096), MESH, uneven[2]
     return {
         "llama": sw.explain(*sequence, float8=True, memory=peak - 1, **options),
+        "wide": sw.explain(*wide, example_inputs=text_batch(8, 32), outputs="loss"),
         "gpt2": sw.explain(*uneven, batch="global", **options),
     }
 
@@ -53,8 +55,9 @@ def accepts(func):
         *(
             pytest.param("llama", stage, marks=pytest.mark.slow)
             for stage in STAGES
-            if stage not in ("import", "final")
+            if stage not in ("import", "chunk-loss", "final")
         ),
+        pytest.param("wide", "chunk-loss", marks=pytest.mark.slow),
         *(("gpt2", stage) for stage in ("plan", "decompose-reshards", "partition", "final")),
     ],
 )
