@@ -141,6 +141,11 @@ class ProgramInfo:
         resting = self._axes(lambda entry: entry.role.rests_split)
         return tuple(sorted(resting, key=lambda axis: axis not in self.context_axes))
 
+    @property
+    def gathers_beside_other_batches(self) -> bool:
+        """Whether ranks with their own batches must meet in the gathers of parameters."""
+        return not set(self.local_axes).isdisjoint(self.resting_axes)
+
     @cached_property
     def layout_axes(self) -> tuple[str, ...]:
         """The axes along which each parameter has a layout of its own."""

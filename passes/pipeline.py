@@ -42,11 +42,6 @@ class Decider:
         return compute()
 
 
-def _gathers_beside_other_batches(info: ProgramInfo) -> bool:
-    """Whether recomputing changes gathers that ranks with their own batches must meet in."""
-    return not set(info.local_axes).isdisjoint(info.resting_axes)
-
-
 @dataclass(frozen=True)
 class Pipeline:
     """Plans and lowers a function.
@@ -107,7 +102,7 @@ class Pipeline:
         """Whether lowering a function with a backward asks the decider for anything not `decided` yet."""
         if self.memory is None:
             return False
-        is_level_open = _gathers_beside_other_batches(info) and RECOMPUTATION not in decided
+        is_level_open = info.gathers_beside_other_batches and RECOMPUTATION not in decided
         return is_level_open or (self._tunes_keep_bytes(info) and KEEP_BYTES not in decided)
 
     def _tunes_keep_bytes(self, info: ProgramInfo) -> bool:
@@ -116,7 +111,7 @@ class Pipeline:
     def _within_memory(self, func: FuncOp, decider: Decider) -> StageOptions:
         budget = self.memory or 0
         options = replace(self.options, most_bucket_bytes=int(min(budget, sys.maxsize) * BUCKET_SHARE) + 1)
-        level = (decider if _gathers_beside_other_batches(func.info) else Decider()).least(
+        level = (decider if func.info.gathers_beside_other_batches else Decider()).least(
             RECOMPUTATION,
             lambda: least_recomputation(func, options, budget, self.must_fit),
             key=lambda level: [-count for count in level] or [0],

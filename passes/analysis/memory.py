@@ -88,8 +88,6 @@ class _Liveness:
         self.parameters: dict[str, Allocation] = {}
         # By the first result of each collective: what it holds until it is waited for.
         self.in_flight: dict[Value, list[Allocation]] = {}
-        # For each axis of two ranks, the buffers in which the other's terms of an all-reduce arrive. They
-        # outlive the step, and each is listed with the result that last used it.
         for value, argument in func.arguments:
             kind = PARAMETERS if argument.role in ("param", "shared", "buffer") else ACTIVATIONS
             self.of[value] = self.hold(func.info.costs.local_bytes(type_of(value)), kind, 0, self.end, value)

@@ -215,7 +215,7 @@ class ChunkLossPass(FuncPass):
     def _chunk(self, func: FuncOp, layer: Op) -> None:
         info, count = func.info, self.chunks or chunk_count(layer, func)
         # Whether backward gathers the weight must not depend on a rank's own batch.
-        if count > 1 or not set(info.local_axes).isdisjoint(info.resting_axes):
+        if count > 1 or info.gathers_beside_other_batches:
             with suppress(NotRowwise):
                 large = ops_on_logits(layer)
                 if not _ahead_of_backward(func, layer, large, count) and count > 1:

@@ -58,7 +58,7 @@ class _KeyGatherer(Rewriter):
         # The gradients of keys and values that have been scattered already.
         self.scattered: dict[Value, Value] = {}
 
-    def _round_count(self, op: Op, attention: AttentionBase, axis: str) -> int:
+    def _round_count(self, op: Op, attention: AttentionBase) -> int:
         q, k, v = types_of(op.operands[attention.query_port : attention.query_port + 3])
         masks, costs = types_of(op.operands[attention.mask_port :]), self.func.info.costs
         is_predicate = (
@@ -85,11 +85,7 @@ class _KeyGatherer(Rewriter):
 
     def _rounds(self, op: Op, attention: AttentionBase, axis: str) -> Iterator[_Round]:
         """The op's run on each stretch of keys. The next one travels meanwhile."""
-        count, operands, at = (
-            self._round_count(op, attention, axis),
-            self.operands(op),
-            attention.query_port + 1,
-        )
+        count, operands, at = self._round_count(op, attention), self.operands(op), attention.query_port + 1
         shared, masks = op.operands[at : at + 2], operands[attention.mask_port :]
         if count > 1 and not attention.formula:
             # Only with a formula does a stretch that is empty count for nothing.
