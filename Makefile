@@ -70,6 +70,8 @@ bench: .venv/installed
 	$(BIN)/python bench/step.py
 	$(BIN)/python bench/slow_link.py
 	$(BIN)/python bench/context.py
+	$(BIN)/python bench/experts.py
+	$(BIN)/python bench/experts.py --slow-link
 	$(BIN)/python bench/values.py
 	$(BIN)/python bench/host.py
 	$(BIN)/python bench/update.py

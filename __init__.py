@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .api.entry import compile, no_sync, shard
     from .api.explain import explain
     from .api.join import join
-    from .api.plans import FSDP, Auto, ContextParallel, DataParallel, TensorParallel
+    from .api.plans import FSDP, Auto, ContextParallel, DataParallel, ExpertParallel, TensorParallel
     from .api.state.checkpoint import load_checkpoint, save_checkpoint
     from .api.state.export import export
     from .api.state.materialize import materialize
@@ -25,6 +25,7 @@ _HOMES = {
     "Auto": "api.plans",
     "ContextParallel": "api.plans",
     "DataParallel": "api.plans",
+    "ExpertParallel": "api.plans",
     "FSDP": "api.plans",
     "ShardwrightError": "errors",
     "TensorParallel": "api.plans",
@@ -47,6 +48,7 @@ __all__ = [
     "Auto",
     "ContextParallel",
     "DataParallel",
+    "ExpertParallel",
     "ShardwrightError",
     "TensorParallel",
     "adapt",

@@ -1,5 +1,6 @@
 """Plans: what each axis of the mesh is for."""
 
+import functools
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,11 +9,11 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-from ..dialects.program_info import AxisPlan
+from ..dialects.program_info import AxisPlan, ProgramInfo
 from ..errors import ShardingError
 from ..passes.plan.choice import AxisChoice, RolePass
 from ..passes.plan.context_parallel import ContextParallelPass
-from ..passes.plan.data_parallel import DataParallelPass, FSDPPass
+from ..passes.plan.data_parallel import DataParallelPass, ExpertParallelPass, FSDPPass
 from ..passes.plan.tensor_parallel import TensorParallelPass
 from ..sharding import roles
 from ..sharding.hardware import Hardware, find_hardware
@@ -95,6 +96,17 @@ class FSDP(OneAxis):
 
     def as_pass(self, batch: Batch) -> RolePass:
         return FSDPPass(self.axis, batch)
+
+
+@dataclass(frozen=True)
+class ExpertParallel(FSDP):
+    """Splits the batch along `axis`. A mixture's experts stay split along it, and tokens travel to them.
+
+    Other parameters rest split as under `FSDP`, whose options it takes.
+    """
+
+    def as_pass(self, batch: Batch) -> RolePass:
+        return ExpertParallelPass(self.axis, batch)
 
 
 @dataclass(frozen=True)
@@ -216,7 +228,11 @@ PlanItem: TypeAlias = Entry | str | os.PathLike[str]
 
 
 # The entries that have options of their own, for an axis along which ranks may pass their own batches.
-DATA_ENTRIES: dict[roles.Role, type[DataParallel | FSDP]] = {roles.DATA: DataParallel, roles.FSDP: FSDP}
+DATA_ENTRIES: dict[roles.Role, type[DataParallel | FSDP]] = {
+    roles.DATA: DataParallel,
+    roles.FSDP: FSDP,
+    roles.EXPERT: ExpertParallel,
+}
 
 
 def entry_for(choice: AxisChoice, has_own_batches: bool) -> OneAxis:
@@ -308,4 +324,8 @@ def checked_entries(given: Sequence[object], mesh: Mesh) -> Plan:
     for index, axis in enumerate(axes):
         if axis in axes[:index]:
             raise ShardingError(f"the plan uses the axis {axis!r} twice.\n  Give each axis one role.")
+    # Planning refuses what roles cannot share, before any parameter is moved.
+    functools.reduce(
+        ProgramInfo.planning, (x for e in entries for x in e.axis_plans("local")), ProgramInfo(mesh)
+    )
     return in_order(entries, mesh)

@@ -44,6 +44,8 @@ class Settings:
     # These are no options: the schedule that the ranks have learned, or else the machine to find one for.
     schedule: Schedule | None = None
     machine: Machine | None = None
+    # Nor is this: whether the program is for ranks on different paths, whose tokens cannot travel.
+    gathers_experts: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -89,7 +91,8 @@ class Settings:
         return ProgramInfo(self.mesh, plan=tuple(roles))
 
 
-OPTIONS = tuple(f.name for f in fields(Settings) if f.name not in ("mesh", "plan", "schedule", "machine"))
+_NO_OPTIONS = ("mesh", "plan", "schedule", "machine", "gathers_experts")
+OPTIONS = tuple(field.name for field in fields(Settings) if field.name not in _NO_OPTIONS)
 
 
 def described_mesh(mesh: DeviceMesh | Mapping[str, int] | None) -> Mesh:

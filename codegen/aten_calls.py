@@ -15,12 +15,15 @@ from ..dialects.primitives import (
     CrossEntropyGrad,
     Embedding,
     EmbeddingBackward,
+    ExpertMatmul,
+    ExpertMatmulGrad,
     GroupedMatmul,
     Iota,
     LayerNorm,
     LayerNormBackward,
     Matmul,
     Opaque,
+    PackTokens,
     Pad,
     Pick,
     Pointwise,
@@ -32,11 +35,15 @@ from ..dialects.primitives import (
     Slice,
     Softmax,
     SoftmaxBackward,
+    SortPairs,
     Split,
     SumExp,
+    SumRows,
+    TakeRows,
     Transpose,
     Wait,
 )
+from ..errors import IRError
 from ..sharding.dtypes import DTYPES
 from .collective_calls import shard_call
 from .opaque_calls import opaque_call
@@ -125,6 +132,17 @@ def _embedding_backward(w: LineWriter, op: Op, p: EmbeddingBackward) -> str:
     return f"ops.embedding_backward({w.names(op.operands)}, {sizes}, {p.padding})"
 
 
+def _grouped_matmul(w: LineWriter, op: Op, p: GroupedMatmul) -> str:
+    dtype = f", {torch_dtype(p.dtype)}" if p.dtype else ""
+    return f"ops.grouped_matmul({w.names(op.operands)}{dtype})"
+
+
+def _unrouted(w: LineWriter, op: Op, p: object) -> str:
+    raise IRError(
+        f"cannot generate code for {op.name}, whose pairs are not sorted.\n  Add -p sw-route-tokens."
+    )
+
+
 def _first(w: LineWriter, op: Op) -> str:
     return w.name(op.operands[0])
 
@@ -148,7 +166,13 @@ CALLS: dict[type, Callable[[LineWriter, Op, Any], str]] = {
     Split: lambda w, op, p: f"{_first(w, op)}.split_with_sizes({w.shape(p.sizes)}, {p.dim})",
     Concat: lambda w, op, p: f"torch.cat([{w.names(op.operands)}], {p.dim})",
     Matmul: _matmul,
-    GroupedMatmul: _helper("grouped_matmul"),
+    GroupedMatmul: _grouped_matmul,
+    ExpertMatmul: _unrouted,
+    ExpertMatmulGrad: _unrouted,
+    SortPairs: _helper("sort_pairs", "experts", "first", "count", "rows"),
+    PackTokens: _helper("pack_tokens", "experts", "ranks", "rows"),
+    TakeRows: lambda w, op, p: f"{_first(w, op)}.index_select(0, {w.name(op.operands[1])})",
+    SumRows: _helper("sum_rows"),
     ScaledMatmul: lambda w, op, p: f"ops.scaled_matmul({w.names(op.operands)}, {torch_dtype(p.dtype)})",
     Reduce: _reduce,
     Softmax: lambda w, op, p: (

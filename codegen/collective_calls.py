@@ -3,9 +3,10 @@
 import zlib
 
 from ..dialects.ops import Op
-from ..dialects.primitives import Collective, Shard
+from ..dialects.primitives import Collective, Shard, TokenCollective
 from ..sharding.placement import VARYING
 from ..sharding.tensor_type import TensorType
+from .spelling import torch_dtype
 from .writer import LineWriter
 
 
@@ -40,8 +41,25 @@ def shard_call(w: LineWriter, op: Op, p: Shard) -> str:
     return ", ".join(map(one, map(w.name, op.operands), p.to))
 
 
+def _token_call(w: LineWriter, op: Op, p: TokenCollective) -> str:
+    if p.kind == "count_tokens":
+        return f"rt.{p.kind}({p.axes[0]!r}, [{w.names(op.operands)}], {p.experts}, {p.to_all})"
+    forms = ", ".join(f"({w.shape(tensor.shape[1:])}, {torch_dtype(tensor.dtype)})" for tensor in p.to)
+    tensors, route = w.names(op.operands[:-1]), w.name(op.operands[-1])
+    return f"rt.{p.kind}({p.axes[0]!r}, [{tensors}], [{forms}], {route}, {p.to_all})"
+
+
+def sent_types(p: Collective) -> str:
+    """What ranks must agree on of its tensors. That is not how many tokens they have."""
+    if not isinstance(p, TokenCollective):
+        return " ".join(map(str, (*p.source, *p.to)))
+    return repr(([(tensor.dtype, tensor.shape[1:]) for tensor in p.source], p.experts, p.to_all, p.work))
+
+
 def start_call(w: LineWriter, op: Op, p: Collective) -> str:
     """An expression for the collective's handle."""
+    if isinstance(p, TokenCollective):
+        return _token_call(w, op, p)
     details = ", ".join(_details(w, p, source, target) for source, target in zip(p.source, p.to))
     axes = repr(p.axes) if p.kind == "permute" else repr(p.axes[0])
     # Ranks whose programs disagree about the parameters never mistake each other's messages.

@@ -17,10 +17,20 @@ from ..dialects.analysis.merges import is_absorbed, merged, tensors_read
 from ..dialects.func import FuncOp
 from ..dialects.kernel import KernelOp
 from ..dialects.ops import Op, Value, type_of
-from ..dialects.primitives import Average, BindSize, Check, Collective, Grad, Opaque, Output
+from ..dialects.primitives import (
+    Average,
+    BindSize,
+    Check,
+    Collective,
+    ExpertsGradient,
+    Grad,
+    Opaque,
+    Output,
+    ReadRoute,
+)
 from ..errors import IRError
 from .aten_calls import CALLS, returns_list
-from .collective_calls import start_call
+from .collective_calls import sent_types, start_call
 from .kernel_calls import expected_launches, write_kernel_call
 from .merged_calls import merged_call
 from .naming import comment
@@ -106,7 +116,7 @@ class _HostWriter(LineWriter):
         self.lines.append(f"{name} = {self._unless_held_back(op.operands[0], self._returned(op))}")
 
     def _write_collective(self, op: Op, collective: Collective) -> None:
-        types = " ".join(map(str, (*collective.source, *collective.to)))
+        types = sent_types(collective)
         dtypes = tuple(tensor.dtype for tensor in collective.source)
         self._collectives.append(Sent(collective.axes, collective.kind, collective.of, types, dtypes))
         call = start_call(self, op, collective)
@@ -143,6 +153,12 @@ class _HostWriter(LineWriter):
                 self._held_back.update(op.results)
                 name = self.name(op.operands[0])
                 self.assign(op, f"rt.accumulated({owner!r}, {name})" if owner else name)
+            case ExpertsGradient(axis, owner):
+                self.assign(op, f"rt.of_own_experts({owner!r}, {self.name(op.operands[0])}, {axis!r})")
+            case ReadRoute(symbols):
+                self.assign(op, f"{self.name(op.operands[0])}.cpu()")
+                names = ", ".join(self.symbols[symbol] for symbol in symbols)
+                self.lines.append(f"{names} = ops.route_totals({self.name(op.results[0])})")
             case _ if call := merged(op):
                 self.assign(op, merged_call(self, op, call))
             case _:

@@ -108,7 +108,7 @@ class ProgramInfo:
     partitioned: bool = False
     loops: tuple[Loop, ...] = ()
 
-    @property
+    @cached_property
     def costs(self) -> CostModel:
         return CostModel(self.mesh, self.sizes)
 
@@ -131,6 +131,11 @@ class ProgramInfo:
     def context_axes(self) -> tuple[str, ...]:
         """The axes that split the sequence."""
         return self._axes(lambda entry: entry.role.splits_sequence)
+
+    @cached_property
+    def expert_axis(self) -> str | None:
+        """The axis along which tokens travel to their experts."""
+        return next(iter(self._axes(lambda entry: entry.role.holds_experts)), None)
 
     @cached_property
     def resting_axes(self) -> tuple[str, ...]:
@@ -165,6 +170,11 @@ class ProgramInfo:
             raise ShardingError("the program is partitioned already.\n  Run plan passes before sw-partition.")
         if any(other.axis == entry.axis for other in self.plan):
             raise ShardingError(f"the axis {entry.axis!r} is planned twice.\n  Give each axis one role.")
+        if entry.role.holds_experts and self.expert_axis and self.mesh.size(entry.axis) > 1:
+            raise ShardingError(
+                f"both {self.expert_axis!r} and {entry.axis!r} are to hold the experts.\n"
+                "  Make them one axis, or give one another role."
+            )
         return replace(self, plan=(*self.plan, entry))
 
     def in_use(self, parameter: TensorType) -> TensorType:
@@ -172,16 +182,22 @@ class ProgramInfo:
         return parameter.without(self.resting_axes)
 
     def at_rest(self, parameter: TensorType) -> TensorType:
-        """A parameter's type between steps: FSDP cuts what other axes leave on a rank."""
+        """A parameter's type between steps: FSDP cuts what other axes leave on a rank.
+
+        A stack of matrices may be experts, so the expert axis has its first dimension to itself.
+        """
         parameter = self.in_use(parameter)
+        is_stack = parameter.rank == 3 and parameter.shape[0] != 1 and not parameter.axes_of(0)
+        holder = self.expert_axis if is_stack else None
         for axis in self.resting_axes if parameter.rank else ():
-            parameter = parameter.placed(axis, split(self._even_dim(parameter, axis)))
+            dim = 0 if axis == holder else self._even_dim(parameter, axis, first=int(holder is not None))
+            parameter = parameter.placed(axis, split(dim))
         return parameter
 
-    def _even_dim(self, parameter: TensorType, axis: str) -> int:
-        """The first dimension that the axis splits about evenly, or else the one that it splits best."""
+    def _even_dim(self, parameter: TensorType, axis: str, first: int) -> int:
+        """From `first` on, the first dimension that the axis splits about evenly, or else the best."""
         if self.costs.estimate(parameter.numel) < _LEAST_BALANCED:
-            return 0
-        ways, sizes = self.mesh.size(axis), map(self.costs.estimate, parameter.local(self.mesh).shape)
+            return first
+        ways, sizes = self.mesh.size(axis), map(self.costs.estimate, parameter.local(self.mesh).shape[first:])
         excess = [max(_MOST_EXCESS, chunk(size, ways, 0) * ways / max(1, size)) for size in sizes]
-        return excess.index(min(excess))
+        return first + excess.index(min(excess))

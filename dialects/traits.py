@@ -38,6 +38,8 @@ class Traits:
     """It hands its operand to the caller."""
     communicates = False
     """It exchanges data with other ranks."""
+    moves_tokens = False
+    """It is a collective among ranks that work on each other's tokens, with sizes that differ by rank."""
     relays = False
     """Each result is the operand in the same place, but for its layout or element type."""
     is_cast = False
@@ -63,6 +65,8 @@ class Traits:
     """It reads only as many elements of its first operand as it gives."""
     is_lookup = False
     """Its first operand is a table of weights, whose rows it picks."""
+    is_routed = False
+    """It is a product of experts, and its last operand has each token's choices among them."""
     is_row_major = False
     """Its result is certain to be dense and row-major."""
     keeps_order = False

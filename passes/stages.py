@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..dialects.func import FuncOp
 from .analysis.logits import output_layers
+from .experts.route import RouteTokensPass
 from .func_pass import FuncPass
 from .fuse.fuse import FusePass
 from .loops.roll import RollPass
@@ -26,6 +27,7 @@ from .precision.wide_sums import WidenSumsPass, narrow_sums
 from .propagate.propagate import PropagatePass
 from .simplify.attention import RecoverCausalPass, RecoverGroupsPass
 from .simplify.masks import RecoverMasksPass
+from .simplify.routing import RecoverRoutingPass, has_grouped_products
 from .simplify.shifts import ShiftLogitsPass
 from .simplify.simplify import SimplifyPass
 
@@ -67,6 +69,8 @@ class StageOptions:
     schedule: Schedule = Schedule()
     # The size that no bucket grows past to hold a layer.
     most_bucket_bytes: int | None = None
+    # Whether experts are gathered even along an expert axis, as ranks on different paths need them.
+    gathers_experts: bool = False
 
 
 def in_turn(plan: Sequence[RolePass], func: FuncOp) -> tuple[RolePass, ...]:
@@ -84,6 +88,16 @@ def _roll(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
 def _unroll(func: FuncOp) -> Iterator[FuncPass]:
     if func.info.loops:
         yield UnrollPass()
+
+
+def _recover_routing(func: FuncOp) -> Iterator[FuncPass]:
+    if has_grouped_products(func):
+        yield RecoverRoutingPass()
+
+
+def _route_tokens(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
+    if any(op.primitive.is_routed for op in func.ops()):
+        yield RouteTokensPass("stay" if options.gathers_experts else "auto")
 
 
 def _reshards(func: FuncOp) -> Iterator[FuncPass]:
@@ -121,12 +135,14 @@ STAGES: dict[str, Callable[[StageOptions, FuncOp], Sequence[FuncPass]]] = {
         RecoverCausalPass(),
         RecoverMasksPass(),
         ShiftLogitsPass(),
+        *_recover_routing(func),
     ],
     "plan": lambda options, func: [PlaceArgumentsPass(), *in_turn(options.plan, func)],
     "propagate": lambda options, func: [PropagatePass()],
     "float8": lambda options, func: [Float8Pass(options.float8)] if options.float8 else [],
     "decompose-reshards": lambda options, func: [*_reshards(func)],
     "partition": lambda options, func: [PartitionPass(), RecoverGroupsPass(), *_unroll(func)],
+    "route-tokens": lambda options, func: [*_route_tokens(options, func)],
     "precision": lambda options, func: [*_precision(options, func)],
     "chunk-loss": lambda options, func: [ChunkLossPass()] if any(output_layers(func)) else [],
     "recompute": lambda options, func: [options.recompute] if options.recompute else [],

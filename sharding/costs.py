@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from .mesh import RANK_PREFIX, Mesh
@@ -99,10 +99,22 @@ class CostModel:
     hints: tuple[tuple[str, int], ...] = ()
     network: Network = Network()
 
+    @cached_property
+    def _hints(self) -> dict[str, int]:
+        return dict(self.hints)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.mesh.sizes, *self._hints.values(), self.network))
+
+    def __hash__(self) -> int:
+        # A deep mixture has hundreds of hints, and each cached answer hashes them.
+        return self._hash
+
     def estimate(self, size: Size) -> int:
         """A typical value on the first rank, which holds the largest shards."""
         if not isinstance(size, int):
-            hints = dict(self.hints)
+            hints = self._hints
             try:
                 size = evaluate(
                     size, lambda name: hints.get(name, 0 if name.startswith(RANK_PREFIX) else UNKNOWN_SIZE)

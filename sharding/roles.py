@@ -18,6 +18,8 @@ class Role:
     """Ranks pass one batch, and work on different positions of it."""
     rests_split: bool = False
     """Parameters rest split, usually on dimension 0, and are gathered for use."""
+    holds_experts: bool = False
+    """Each rank keeps some of a mixture's experts, and tokens travel to them."""
     splits_parameters: bool = False
     """Each parameter has a layout along the axis, which is inferred or pinned, and is used in it."""
     weighs_memory: bool = False
@@ -38,9 +40,10 @@ TENSOR = Role("tensor", "tensor parallel", splits_parameters=True, usual_depth=2
 SEQUENCE = Role("sequence", "tensor and sequence parallel", splits_parameters=True)
 AUTO = Role("auto", "a layout for each op", splits_parameters=True, weighs_memory=True)
 CONTEXT = Role("context", "context parallel", splits_sequence=True, rests_split=True)
+EXPERT = Role("expert", "expert parallel", splits_batch=True, rests_split=True, holds_experts=True)
 
 # In the order in which the planner tries them.
-ROLES = {role.name: role for role in (FSDP, DATA, TENSOR, SEQUENCE, AUTO, CONTEXT)}
+ROLES = {role.name: role for role in (FSDP, DATA, TENSOR, SEQUENCE, AUTO, CONTEXT, EXPERT)}
 
 
 def role_named(name: object) -> Role:

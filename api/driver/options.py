@@ -66,6 +66,7 @@ def pipeline_for(settings: Settings, device: torch.device) -> Pipeline:
         bucket_bytes=_bucket_bytes(settings),
         fuse=wants_kernels and triton_problem() is None,
         schedule=settings.schedule or Schedule(),
+        gathers_experts=settings.gathers_experts,
     )
     goal = _goal(settings.auto, settings) if settings.auto else None
     machine = settings.machine if settings.schedule is None else None

@@ -214,10 +214,15 @@ class Owner:
             self.distribute({id(parameter): choices[id(parameter)] for parameter in new})
 
     def _planned_with(
-        self, capture: Capture, slots: Sequence[int], choices: Mapping[int, Choice]
+        self,
+        capture: Capture,
+        slots: Sequence[int],
+        choices: Mapping[int, Choice],
+        gathers_experts: bool = False,
     ) -> tuple[CachedCompilation, dict[int, Choice]]:
         """A compilation, and the choices that it settles."""
-        settings = with_layouts_by_name(replace(self.planned, schedule=self.schedule), choices, capture)
+        planned = replace(self.planned, schedule=self.schedule, gathers_experts=gathers_experts)
+        settings = with_layouts_by_name(planned, choices, capture)
         compilation = CachedCompilation(capture, slots, *settings, self.decisions)
         settled = compilation.settled_choices(self.planned, choices)
         return compilation, {key: choice for key, choice in settled.items() if choice != choices[key]}
@@ -234,11 +239,13 @@ class Owner:
     def _keys(self) -> dict[str, int]:
         return {name: id(p) for name, p in self.root.named_parameters()} if self.root is not None else {}
 
-    def plan(self, capture: Capture, slots: Sequence[int]) -> CachedCompilation:
+    def plan(
+        self, capture: Capture, slots: Sequence[int], gathers_experts: bool = False
+    ) -> CachedCompilation:
         """Plan, and settle the open layouts as the first rank to use them does."""
         while True:
             before, choices = self.planned, self.choices
-            compilation, inferred = self._planned_with(capture, slots, choices)
+            compilation, inferred = self._planned_with(capture, slots, choices, gathers_experts)
             if not inferred and self.planned == before:
                 return compilation
             keys = {name: key for name, key in self._keys().items() if key in inferred}

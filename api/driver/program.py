@@ -1,5 +1,6 @@
 """A capture that can be called: it runs the generated code and replays the effects."""
 
+import logging
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, cast
@@ -39,6 +40,8 @@ from .kept_arguments import are_flat, kept
 from .overwritten import Overwritten, argument_places
 from .owner import Owner
 
+logger = logging.getLogger("shardwright")
+
 Convert = Callable[[Tensor, Sizes], Tensor]
 
 
@@ -50,7 +53,8 @@ class Program:
     ) -> None:
         self.capture, self.owner, self.guard = capture, owner, capture.guard
         self._last_gradient_slots, self._outputs = last_gradient_slots, tuple(capture.outputs)
-        self._executables: dict[tuple[int, ...], Executable] = {}
+        # By the outputs that get gradients, and by whether experts are gathered.
+        self._executables: dict[tuple[tuple[int, ...], bool], Executable] = {}
         self._learner = owner.learner
         self._schedule = owner.schedule
         self._wrappers: dict[object, Callable[[Sizes], Callable[[Tensor], Tensor]]] = {}
@@ -97,22 +101,26 @@ class Program:
         follows_last = last and not is_hooked
         return self.executable(last.get(self._outputs, self._assumed) if follows_last else self._assumed)
 
-    def executable(self, slots: tuple[int, ...]) -> Executable:
+    def executable(self, slots: tuple[int, ...], is_apart: bool = False) -> Executable:
         if self._schedule is not self._learner.schedule:
             self._schedule, self._executables = self._learner.schedule, {}
-        return self._executables.get(slots) or self._compile(slots)
+        return self._executables.get((slots, is_apart)) or self._compile(slots, is_apart)
 
     def _variant(self, slots: tuple[int, ...]) -> Executable:
         step = self.executable(slots)
         self._last_gradient_slots[self._outputs] = slots
         return step
 
-    def _compile(self, slots: tuple[int, ...]) -> Executable:
+    def _compile(self, slots: tuple[int, ...], is_apart: bool) -> Executable:
         if not set(slots) <= self.capture.trace.incoming.keys():
             error = self.capture.backward_error
             raise BackwardError(f"backward could not be compiled: {error}") from error
+        if is_apart:
+            logger.warning(
+                "The ranks are on different paths, so this step gathers the experts, as FSDP would."
+            )
         with compiling():
-            compilation = self.owner.plan(self.capture, slots)
+            compilation = self.owner.plan(self.capture, slots, is_apart)
             host = compilation.lower()
         namespace, rt = load_source(host.source), self.owner.communicator(compilation.device)
         self._inputs = [index for index in compilation.inputs if index is not None]
@@ -157,13 +165,14 @@ class Program:
             *host.saved_arguments
         }
         feeding, conflicts = self.capture.output_graph
-        self._executables[slots] = Executable(
+        self._executables[slots, is_apart] = Executable(
             forward=phases["forward"],
             backward=phases.get("backward"),
             rt=rt,
             names=[argument.name for argument in compilation.func.info.arguments],
             slots=slots,
             variant=self._variant,
+            apart=partial(self.executable, slots, True),
             distributed=[index for index, example in enumerate(examples) if isinstance(example, DTensor)],
             elsewhere=[
                 i for i, example in enumerate(examples) if example is not None and example.device != rt.device
@@ -184,7 +193,7 @@ class Program:
             conflicts=conflicts,
             is_last=conflicts.keys() <= set().union(*(conflicts[slot] for slot in slots)),
         )
-        return self._executables[slots]
+        return self._executables[slots, is_apart]
 
     def _phase(
         self,
@@ -264,7 +273,7 @@ class Program:
             outputs = apply_step(step, sizes, call, *arguments)
         else:
             with torch.no_grad():
-                outputs = step.run(arguments, sizes)[0]
+                outputs = step.run(arguments, sizes)[1]
         if self._writes:
             self._write_back(dict(enumerate(outputs)), tensors)
         if overwritten is None or repeated is not None:
@@ -293,10 +302,11 @@ class Program:
         """The outputs that backward makes, from a run outside autograd and with no effects."""
         step = self.executable(slots)
         seeds = [seed] if self._takes_seed and seed is not None else []
-        saved = step.run([*self._arguments(given), *seeds], sizes)[1]
-        assert step.backward is not None
-        with internals.without_autocast():
-            outputs, _ = step.backward(step.rt, sizes, saved, step.unwrapped(slots, incoming, sizes))
+        arguments = [*self._arguments(given), *seeds]
+        step, _, saved = step.run(arguments, sizes)
+        outputs, _ = step.run_backward(
+            sizes, saved, step.unwrapped(slots, incoming, sizes), lambda: arguments, None
+        )
         return dict(zip(step.backward_slots, outputs))
 
     def _after_backward(self, match: Match, outputs: dict[int, Tensor]) -> None:

@@ -4,6 +4,7 @@ import torch
 
 from ...codegen.host import HostProgram, Sent
 from ...runtime.comm.communicator import Communicator
+from ...runtime.step.draining import TOKEN_CALLS
 from ...runtime.step.meetings import Traffic
 from ...sharding.dtypes import DTYPES
 from .facts import Facts, digest
@@ -15,6 +16,8 @@ def _obstacle(sent: Sent) -> str:
     """Why ranks that do not run this collective's program cannot take part in it, if they cannot."""
     if "f8" in sent.types:
         return "float8 weights are scaled by all ranks together, in one program"
+    if sent.kind in TOKEN_CALLS:
+        return ""
     is_plain = sent.parameters and sent.kind in ("all_gather", "reduce_scatter", "all_reduce")
     return (
         "" if is_plain else f"an {sent.kind} over {sent.axes[0]!r} carries more than parameters or gradients"
@@ -44,4 +47,5 @@ def traffic_of(
         meets_everyone=rt.has_other_batches and (bool(data) or others_may_send),
         meets_peers=len(data) < len(everything),
         is_backward=phase == "backward",
+        moves_tokens=any(sent.kind in TOKEN_CALLS for sent in data),
     )

@@ -16,6 +16,7 @@ from ..driver.fallback import EagerModule
 from ..plan_file import write_plan
 from ..settings import Settings
 from .kernels import kernels_of
+from .mixtures import routings_of
 from .page import page_of
 from .summary import Findings, summary_of
 from .traffic import collectives_of, dense_masks_of, fallbacks_of, unsplit_of
@@ -63,6 +64,7 @@ class Report:
             self.fallbacks,
             self.unsplit,
             self.dense_masks,
+            routings_of(propagated, func),
             memory,
             timeline,
             self.eager,

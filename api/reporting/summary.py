@@ -17,6 +17,7 @@ from ...sharding.tensor_type import TensorType
 from ..driver.fallback import EagerModule
 from ..plans import OneAxis
 from ..settings import Settings
+from .mixtures import Routing, experts_note
 from .traffic import CollectiveCall, DenseMask, Fallback
 
 
@@ -33,6 +34,7 @@ class Findings(NamedTuple):
     fallbacks: Sequence[Fallback]
     unsplit: Sequence[Fallback]
     dense_masks: Sequence[DenseMask]
+    routings: list[Routing]
     memory: MemoryProfile
     timeline: Timeline
     eager: Sequence[EagerModule]
@@ -148,6 +150,17 @@ def _dense_masks(findings: Findings) -> Table:
     )
 
 
+def _mixtures(findings: Findings) -> Table:
+    groups: dict[tuple[str, str], list[Origin]] = {}
+    for origin, tokens in findings.routings:
+        groups.setdefault((starred(origin.module), tokens), []).append(origin)
+    rows = [(_module(origins) or findings.title, tokens) for (_, tokens), origins in groups.items()]
+    if (axis := findings.func.info.expert_axis) is None:
+        return Table("Mixtures of experts", ("module", "tokens"), rows)
+    title = f"Mixtures of experts: {experts_note(findings.routings, axis)}"
+    return Table(title, ("module", "tokens"), rows or [("none", "")])
+
+
 def _eager(findings: Findings) -> Table:
     groups: dict[tuple[str, str], list[Origin]] = {}
     for module, file, line, reason in findings.eager:
@@ -168,7 +181,8 @@ def _omissions(findings: Findings) -> Table:
 
 
 def tables_of(findings: Findings) -> list[Table]:
-    makers = _eager, _omissions, _axes, _memory, _layouts, _collectives, _fallbacks, _unsplit, _dense_masks
+    makers = _eager, _omissions, _axes, _memory, _mixtures, _layouts, _collectives
+    makers += _fallbacks, _unsplit, _dense_masks
     tables = (make(findings) for make in makers)
     return [table for table in tables if table.rows]
 

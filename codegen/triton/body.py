@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from xdsl.ir import BlockArgument
 
 from ...dialects.access import reads
-from ...dialects.indexing import Bound, Digit, Index, Position, Read, flatten, variable
+from ...dialects.indexing import ZERO, Bound, Digit, Index, Position, Read, flatten, variable
 from ...dialects.kernel import KernelOp, Space, is_odd_row
 from ...dialects.literals import Scalar
 from ...dialects.ops import Op, Value, primitive_of, producer, type_of, types_of
-from ...dialects.primitives import Cast, Concat, Constant, Iota, Pick, Pointwise, Random
+from ...dialects.primitives import Cast, Concat, Constant, Iota, Pick, Pointwise, Random, SumRows, TakeRows
 from ...sharding.costs import CostModel
 from ...sharding.sizes import Shape, Size
 from ..naming import Namer, comment
@@ -180,6 +180,8 @@ class Body:
                 self._terms[request] = self._load(current, at, bounds)
             elif request not in self._terms and isinstance(pick := primitive_of(current), Pick):
                 self._terms[request] = self._pick(producer(current), pick, at, bounds)
+            elif request not in self._terms and isinstance(primitive_of(current), TakeRows | SumRows):
+                self._terms[request] = self._rows(producer(current), at, bounds)
             elif request not in self._terms:
                 operands = producer(current).operands
                 needed = {r: (operands[r.port], r.position, bounds + r.bounds) for r in reads(current, at)}
@@ -283,6 +285,32 @@ class Body:
         dtype = type_of(logits).dtype
         text = expressions.pointwise("where", [is_here, logit, expressions.number(0, dtype)], dtype)
         return self.define("pick", text, variables | logit.variables, op)
+
+    def _rows(self, op: Op, position: Position, bounds: Bounds) -> Term:
+        """A row at a place that is loaded, or the sum of several."""
+        (rows, places), dtype = op.operands, type_of(op.results[0]).dtype
+        count, slots = type_of(rows).shape[0], type_of(places).shape[1:]
+        terms: list[Term] = []
+        for slot in range(cast(int, slots[0])) if slots else [None]:
+            at = position[:1] if slot is None else (position[0], ZERO.moved(slot))
+            place = self.value(places, at, bounds)
+            text = f"tl.cast({expressions.typed(place, 'i64')}, INDEX)"
+            name = self.define("place", text, place.variables, op).text
+            self._labels[name], self.extents[name] = place.variables, count
+            # Its extent is unknown here, so that a single row is no broadcast and still has bounds.
+            index = variable(name, count) if count != 1 else Index(((Digit(name, 1, 1), 1),))
+            # Lanes past the end of the tile have loaded anything.
+            within = Bound(index, 0, True), Bound(index, count, False)
+            term = self.value(rows, (index if count != 1 else ZERO, *position[1:]), bounds + within)
+            if slot is not None:
+                choices = [self._condition(within[:1])[0], term, expressions.number(0, dtype)]
+                text = expressions.pointwise("where", choices, dtype)
+                term = self.define("slot", text, place.variables | term.variables, op)
+            terms.append(term)
+        if len(terms) == 1:
+            return terms[0]
+        total = expressions.rounded(" + ".join(term.text for term in terms), dtype)
+        return self.define("sum_rows", total, frozenset().union(*(term.variables for term in terms)), op)
 
     def _joined(self, op: Op, pieces: Mapping[Read, Term], dtype: str) -> Term:
         """The first piece that ends after the position."""

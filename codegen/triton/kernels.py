@@ -12,10 +12,11 @@ from ...dialects.attributes import Origin
 from ...dialects.func import FuncOp
 from ...dialects.kernel import KernelOp, Space
 from ...dialects.ops import Value, type_of, types_of
-from ...sharding.sizes import Size
+from ...dialects.primitives import ReadRoute
+from ...sharding.sizes import Size, divide, symbols_of
 from ...sharding.tensor_type import TensorType
 from ..naming import Namer, identifier
-from .body import Body, Pointer
+from .body import ALIGNMENT, Body, Pointer
 from .pointwise import write_pointwise
 from .reductions import Reducer, accumulator_of, splits
 
@@ -64,6 +65,8 @@ class KernelWriter:
     def __init__(self, func: FuncOp, namer: Namer) -> None:
         self.func, self.namer = func, namer
         self._backward = set(func.phases()[2])
+        routes = (op.primitive for op in func.ops() if isinstance(op.primitive, ReadRoute))
+        self._routed = {name for route in routes for name in route.symbols}
         self._sources: dict[tuple[str, str], KernelSource] = {}
         self.launches: list[Launch] = []
 
@@ -100,6 +103,9 @@ class KernelWriter:
         names = [self._operand_name(value) or f"in{port}" for port, value in enumerate(op.operands)]
         return Body(op, names, self.func.info.costs)
 
+    def _is_routed(self, size: Size) -> bool:
+        return not self._routed.isdisjoint(symbols_of(size)) and divide(size, ALIGNMENT) is None
+
     def _operand_name(self, value: Value) -> str:
         argument = self.func.info.arguments[value.index] if isinstance(value, BlockArgument) else None
         is_named = argument is not None and argument.role in ("param", "buffer", "seed")
@@ -119,6 +125,9 @@ class KernelWriter:
         decorator = (
             f"@kernel({schedule!r}, strided={tuple(strided)})" if strided else f"@kernel({schedule!r})"
         )
+        # A count of tokens changes with every routing, and Triton would compile again for its remainder.
+        loose = [name for size, name in body.sizes.items() if self._is_routed(size)]
+        decorator += f"\n@triton.jit(do_not_specialize={loose})" if loose else "\n@triton.jit"
         lines = "".join(f"    {line}\n" for line in body.lines)
         types = {"operand": types_of(op.operands), "result": types_of(op.results), "partials": partials}
         ports = [types[kind][index] for kind, index in tensors]
@@ -130,7 +139,7 @@ class KernelWriter:
             name = self.namer.fresh(name)
             self._sources[key] = KernelSource(
                 name,
-                f"{decorator}\n@triton.jit\n{_signature(name, parameters)}\n{lines}",
+                f"{decorator}\n{_signature(name, parameters)}\n{lines}",
                 schedule,
                 tuple((tensor.dtype, tuple(map(estimate, tensor.shape))) for tensor in ports),
                 tuple((estimate(rows), estimate(columns)) for rows, columns in spaces),

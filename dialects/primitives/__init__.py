@@ -3,6 +3,7 @@
 from .attention import Attention, AttentionBackward
 from .boundary import Average, Backward, Grad, Output, Yield
 from .collectives import Collective, LayoutStep, Reshard, Shard, Wait
+from .experts import ExpertMatmul, ExpertMatmulGrad, SortPairs, SumRows, TakeRows
 from .factories import Constant, Iota
 from .float8 import ScaledMatmul
 from .linalg import GroupedMatmul, Matmul, Reduce
@@ -11,6 +12,7 @@ from .loops import LoopBegin, LoopEdge, LoopEnd
 from .norms import LayerNorm, LayerNormBackward, Softmax, SoftmaxBackward
 from .opaque import Opaque
 from .pointwise import Cast, Pointwise, Random
+from .tokens import ExpertsGradient, PackTokens, ReadRoute, TokenCollective
 from .values import BindSize, Check
 from .views import Broadcast, Concat, Pad, Reshape, Slice, Split, Transpose
 
@@ -30,6 +32,9 @@ __all__ = [
     "CrossEntropyGrad",
     "Embedding",
     "EmbeddingBackward",
+    "ExpertMatmul",
+    "ExpertMatmulGrad",
+    "ExpertsGradient",
     "Grad",
     "GroupedMatmul",
     "Iota",
@@ -42,10 +47,12 @@ __all__ = [
     "Matmul",
     "Opaque",
     "Output",
+    "PackTokens",
     "Pad",
     "Pick",
     "Pointwise",
     "Random",
+    "ReadRoute",
     "Reduce",
     "Reshape",
     "Reshard",
@@ -54,8 +61,12 @@ __all__ = [
     "Slice",
     "Softmax",
     "SoftmaxBackward",
+    "SortPairs",
     "Split",
     "SumExp",
+    "SumRows",
+    "TakeRows",
+    "TokenCollective",
     "Transpose",
     "Wait",
     "Yield",

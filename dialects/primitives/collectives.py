@@ -115,6 +115,11 @@ class Collective(LayoutStep):
     of: tuple[str, ...] = ()
 
     @property
+    def algorithm(self) -> str:
+        """The kind whose traffic and time it has."""
+        return self.kind
+
+    @property
     def gathers_parameters(self) -> bool:
         return self.purpose == PARAMETER and self.kind == "all_gather"
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Self
 
-from ...sharding.dtypes import DTYPES
+from ...sharding.dtypes import DTYPES, is_float
 from ...sharding.rules import FactorRule, Rule
 from ...sharding.sizes import Size
 from ...sharding.tensor_type import TensorType
@@ -44,23 +44,32 @@ class GroupedMatmul(Primitive):
 
     `[m, k]` times `[groups, k, n]` gives `[m, n]`, of which rows past the last end are unset.
     `[k, m]` times `[m, n]` sums over each group's rows, and gives `[groups, k, n]`.
+    Float8 factors come with an f32 scalar, which the sums are multiplied by on their way to `dtype`.
     """
 
     names = ("grouped_matmul",)
-    arity = (3, 3)
+    arity = (3, 4)
+    dtype: str = ""
 
     def signature(self, operands: Types) -> Types:
-        left, right, ends = operands
+        left, right, ends, *scale = operands
+        if self.dtype or scale:
+            is_float8 = left.dtype.startswith("f8") and right.dtype.startswith("f8")
+            require(
+                is_float8 and scale == [TensorType("f32", ())], "with a dtype it takes float8 and an f32[]"
+            )
+            require(self.dtype in DTYPES and is_float(self.dtype), f"it cannot give {self.dtype!r}")
         require(ends.dtype == "i32" and ends.rank == 1, f"{ends} are not the ends of groups")
         fits = left.rank == 2 <= right.rank and right.shape[:-2] in ((), ends.shape)
-        fits = fits and left.shape[1] == right.shape[-2] and left.dtype == right.dtype
+        fits = fits and left.shape[1] == right.shape[-2] and (left.dtype == right.dtype or scale)
         require(fits, f"cannot multiply {left} by {right} in groups")
         groups = ends.shape if right.rank == 2 else ()
-        return [TensorType(left.dtype, (*groups, left.shape[0], right.shape[-1]))]
+        return [TensorType(self.dtype or left.dtype, (*groups, left.shape[0], right.shape[-1]))]
 
     def rule(self, operands: Types, results: Types) -> Rule:
-        of_rows = [[None, "k"], [None, "k", "n"], [None], [None, "n"]]
-        of_groups = [["k", None], [None, "n"], [None], [None, "k", "n"]]
+        others = [[None], []][: len(operands) - 2]
+        of_rows = [[None, "k"], [None, "k", "n"], *others, [None, "n"]]
+        of_groups = [["k", None], [None, "n"], *others, [None, "k", "n"]]
         return FactorRule(shapes(operands), shapes(results), of_rows if operands[1].rank == 3 else of_groups)
 
     def flops(self, operands: Types, results: Types) -> Size:

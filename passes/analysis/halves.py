@@ -58,7 +58,12 @@ def global_half(whole: TensorType | None, cut: Placement, half: int, mesh: Mesh)
 
 
 def _step_halving(step: LayoutStep, port: int, cut: Placement, mesh: Mesh) -> Halving | None:
-    if step.source[1:] or step.axes[1:] or (isinstance(step, Collective) and step.purpose != ACTIVATION):
+    if (
+        step.source[1:]
+        or step.axes[1:]
+        or step.moves_tokens
+        or (isinstance(step, Collective) and step.purpose != ACTIVATION)
+    ):
         return None
     sides = [*step.source, *step.to]
     for side in (side for side in sides if step.axes[0] in side.axes_of(cut.dim)):

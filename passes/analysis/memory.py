@@ -130,9 +130,10 @@ class _Liveness:
         self, position: int, op: Op, primitive: Collective, footprint: Footprint, read: list[Allocation]
     ) -> None:
         ways = self.func.mesh.size(primitive.axes[0])
+        sources = () if primitive.moves_tokens else primitive.source
         staged, in_place = 0, self.buffers.reduced_in_place(op)
         for index, (before, after, source, target) in enumerate(
-            zip(footprint.operands, footprint.results, primitive.source, primitive.to)
+            zip(footprint.operands, footprint.results, sources, primitive.to)
         ):
             cuts = [p for tensor in (source, target) if (p := tensor.placement(primitive.axes[0])).is_split]
             is_rows = before.is_dense() and all(p.dim == 0 and p.is_contiguous for p in cuts)

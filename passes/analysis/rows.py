@@ -66,9 +66,9 @@ def _by_rule(op: Op, port: int, dims: RowDims) -> RowForm | None:
     return RowForm(tuple(ports), tuple(repeated))
 
 
-def _keeps_rows_apart(step: LayoutStep, dims: RowDims) -> bool:
+def keeps_rows_apart(step: LayoutStep, dims: RowDims) -> bool:
     """Whether it moves an activation along one axis, which alone splits any dimension that it does."""
-    if step.source[1:] or step.axes[1:] or (isinstance(step, Collective) and step.of):
+    if step.source[1:] or step.axes[1:] or step.moves_tokens or (isinstance(step, Collective) and step.of):
         return False
     cuts = [(side, side.placement(step.axes[0])) for side in (*step.source, *step.to)]
     return all(
@@ -80,7 +80,7 @@ def row_form(op: Op, port: int, dims: RowDims) -> RowForm | None:
     """How the op runs on chunks, when `port`, of its operands and then its results, has these rows."""
     primitive, types = op.primitive, types_of((*op.operands, *op.results))
     if isinstance(primitive, LayoutStep):
-        return RowForm((dims, dims)) if _keeps_rows_apart(primitive, dims) else None
+        return RowForm((dims, dims)) if keeps_rows_apart(primitive, dims) else None
     if primitive.has_effect or primitive.bound_symbols or getattr(primitive, "stream", None) is not None:
         return None
     if isinstance(primitive, Reshape):

@@ -89,8 +89,8 @@ def timeline_of(func: FuncOp, hardware: Hardware, bandwidths: Mapping[str, float
     now = busy = len(func.block.args) * hardware.tensor_seconds
     for op, primitive, footprint in footprints(func):
         if isinstance(primitive, Collective):
-            axis = min((link_of(name, primitive.kind).bandwidth, name) for name in primitive.axes)[1]
-            link, wire = link_of(axis, primitive.kind), network.crosses_nodes(mesh, axis)
+            axis = min((link_of(name, primitive.algorithm).bandwidth, name) for name in primitive.axes)[1]
+            link, wire = link_of(axis, primitive.algorithm), network.crosses_nodes(mesh, axis)
             duration = link.latency + bytes_sent(primitive, costs) / link.bandwidth
             if hardware.name == CPU_CORE.name and _runs_on_gloos_threads(
                 primitive, footprint, mesh.size(axis)

@@ -23,6 +23,10 @@ def bytes_sent(collective: Collective, costs: CostModel) -> int:
     """What the first rank sends, in a partitioned function."""
     axis, kind, ways = collective.axes[0], collective.kind, costs.mesh.size(collective.axes[0])
     sizes = [tuple(map(costs.local_bytes, pair)) for pair in zip(collective.source, collective.to)]
+    if collective.moves_tokens:
+        # One side is padded for the fullest rank.
+        before, after = (sum(side) for side in zip(*sizes))
+        return round(min(before, after) * (ways - 1) / (1 if collective.algorithm == "all_gather" else ways))
     extremes = (t for t in collective.source if t.placement(axis).kind in ("max", "min"))
     if kind == "all_reduce" and any(is_float(tensor.dtype) for tensor in extremes):
         # Every rank gets every term, since the backends' own maximum would drop a NaN.

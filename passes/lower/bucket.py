@@ -190,7 +190,8 @@ class _Bucketer(Rewriter):
     def _is_small(self, op: Op) -> bool:
         collective = collective_of(op)
         limit = min(SMALL_BYTES, self.options.bucket_bytes)
-        return collective is not None and not collective.start and self.size(op) < limit
+        is_free = collective is not None and not collective.start and not collective.moves_tokens
+        return is_free and self.size(op) < limit
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def _can_repeat(func: FuncOp, op: Op) -> bool:
 
     Gathers of parameters are left to `sw-regather`, and a sum over ranks is cheaper to keep.
     """
-    if collective := collective_of(op):
+    if (collective := collective_of(op)) and not collective.moves_tokens:
         is_along_data = not set(func.info.batch_axes).isdisjoint(collective.axes)
         fetches = collective.purpose != ACTIVATION and collective.axes[0] in func.info.resting_axes
         return not (collective.reduces or is_along_data or fetches)

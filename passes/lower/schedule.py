@@ -11,10 +11,12 @@ from ...dialects.analysis.purposes import delivered_gradients, relayed
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, collective_of, primitive_of, producer, type_of, types_of
-from ...dialects.primitives import Average, Collective, Grad, Wait
+from ...dialects.primitives import Average, Collective, ExpertsGradient, Grad, Wait
 from ...sharding.dtypes import DTYPES
 from ..analysis.traffic import is_parameter_gather
 from ..func_pass import FuncPass
+
+_AVERAGES = (Average, ExpertsGradient)
 
 
 def _delivers_gradients(ops: Sequence[Op]) -> set[Op]:
@@ -64,7 +66,7 @@ def _overlapped(ops: Sequence[Op], blocking: set[Op]) -> list[Op]:
 
 
 def _fixed_order(ops: Sequence[Op], deliveries: set[Op], prefetch: int) -> list[Op]:
-    """An order for the gathers of parameters and the reductions of gradients that no layout changes.
+    """An order for the gathers of parameters, tokens and the reductions of gradients that no layout changes.
 
     A reduction follows the last gather that its gradients depend on, and those that are fetched ahead.
     """
@@ -81,6 +83,8 @@ def _fixed_order(ops: Sequence[Op], deliveries: set[Op], prefetch: int) -> list[
         if not reduced.isdisjoint(makers):
             reduced.add(op)
             later_steps += [op] if collective else []
+        elif op.primitive.moves_tokens:
+            order += [*gathers[started : (started := max(started, needs[op] + prefetch))], op]
         elif op in deliveries and collective and _is_averaged(op):
             order += [*gathers[started : (started := max(started, needs[op] + prefetch))], *later_steps, op]
             reduced.add(op)
@@ -91,11 +95,13 @@ def _fixed_order(ops: Sequence[Op], deliveries: set[Op], prefetch: int) -> list[
 def _is_averaged(op: Op) -> bool:
     """Whether it is the first collective after an `sw.average`."""
     value = op.operands[0]
-    while (primitive := primitive_of(value)) is not None and not isinstance(primitive, Average | Collective):
+    while (primitive := primitive_of(value)) is not None and not isinstance(
+        primitive, (*_AVERAGES, Collective)
+    ):
         if not primitive.relays:
             return False
         value = relayed(value)
-    return isinstance(primitive, Average)
+    return isinstance(primitive, _AVERAGES)
 
 
 def _narrows(op: Operation) -> bool:
@@ -135,7 +141,8 @@ class _Scheduler(Rewriter):
         gathers, local = set(self.gathers), self.func.info.local_axes
         if local and self.func.mesh.ranks > math.prod(map(self.func.mesh.size, local)):
             # What overlaps the other axes' collectives depends on the batch, and NCCL has no tags.
-            order = _fixed_order(ops, deliveries, self.prefetch)
+            tokens = {op for op in blocking if op.primitive.moves_tokens and is_backward}
+            order = _fixed_order(_overlapped(ops, tokens), deliveries, self.prefetch)
             self.previous = dict(zip(order[1:], order))
         ops = _hoisted(ops, {op for op in blocking if not self._holds_much(op, gathers)})
         self._prefetch()

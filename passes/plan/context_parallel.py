@@ -86,6 +86,8 @@ class ContextPolicy(GlobalBatchPolicy):
     def allows(self, node: Node, option: Option) -> bool:
         if node in self._splits:
             return option.operands[0] == self._splits[node]
+        if not super().allows(node, option):
+            return False
         pairs = list(zip(node.ports, option.operands))
         if any(value in self._of_keys and placement.is_partial for value, placement in pairs):
             return False

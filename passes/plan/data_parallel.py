@@ -1,4 +1,4 @@
-"""`sw-data-parallel` and `sw-fsdp`: the axis splits the batch."""
+"""`sw-data-parallel`, `sw-fsdp` and `sw-expert-parallel`: the axis splits the batch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,9 +10,10 @@ from ...dialects.primitives import LoopEdge, Output
 from ...dialects.program_info import Argument, AxisPlan, ProgramInfo
 from ...errors import ShardingError
 from ...sharding.placement import VARYING, WHOLE, Placement, split
-from ...sharding.roles import DATA, FSDP
+from ...sharding.roles import DATA, EXPERT, FSDP
 from ...sharding.tensor_type import TensorType
 from ..propagate.assign import assign
+from ..propagate.options import Node
 from ..propagate.policy import Policy
 from ..propagate.relayout import Option, Relayout
 from .choice import AxisChoice, RolePass
@@ -29,6 +30,10 @@ class GlobalBatchPolicy(Policy):
         for value, argument in self.func.arguments:
             if argument.role == "input" and type_of(value).rank:
                 yield value, split(0)
+
+    def allows(self, node: Node, option: Option) -> bool:
+        """Whether experts work on the rank's own tokens, so that one sort serves all their products."""
+        return not node.op.primitive.is_routed or option.operands[-1].is_split
 
     def argument_type(self, value: Value, argument: Argument, placement: Placement) -> TensorType:
         return self.info.at_rest(type_of(value)) if argument.role == "param" else type_of(value)
@@ -107,3 +112,14 @@ class FSDPPass(DataParallelPass):
 
     name = "sw-fsdp"
     chosen_for = (FSDP,)
+
+
+@dataclass(frozen=True)
+class ExpertParallelPass(DataParallelPass):
+    """Plans as FSDP does, with experts resting whole on their ranks.
+
+    `sw-route-tokens` then sends the tokens there, in place of gathering the experts.
+    """
+
+    name = "sw-expert-parallel"
+    chosen_for = (EXPERT,)

@@ -141,6 +141,8 @@ class TensorParallelPolicy(Policy):
 
     def allows(self, node: Node, option: Option) -> bool:
         """Whether a weight's op splits along the weight. Splitting it by tokens would be data parallelism."""
+        if node.op.primitive.is_routed and option.operands[-1].is_split:
+            return False
         ports = self._weight_ports(node) if node in self.heavy else []
         return not ports or any(option.operands[port].is_split for port, _ in ports)
 

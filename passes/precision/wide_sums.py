@@ -17,6 +17,15 @@ def _is_partial(value: Value) -> bool:
     return any(placement.kind in ("sum", "avg") for _, placement in type_of(value).layout)
 
 
+def _only_carries_parts(op: Op) -> bool:
+    """Whether its result is partial along no other axis than its operands are."""
+    before, after = (
+        {axis for x in side for axis, placement in type_of(x).layout if placement.is_partial}
+        for side in (op.operands, op.results)
+    )
+    return after <= before
+
+
 def _vector_averages(func: FuncOp) -> set[Op]:
     """The averages of the gradients of biases and scales, which no matmul makes.
 
@@ -48,6 +57,8 @@ def narrow_sums(func: FuncOp) -> dict[Op, Primitive]:
     if not halves or not is_plannable(func) or any(_is_partial(x) for op in boundaries for x in op.operands):
         return {}
     averages = _vector_averages(func)
+    # Parts that a matmul has rounded gain nothing from it.
+    halves = [op for op in halves if op in averages or not _only_carries_parts(op)]
     forms = {op: op.primitive if op in averages else op.primitive.summing_in_f32() for op in halves}
     return {op: form for op, form in forms.items() if form is not None}
 

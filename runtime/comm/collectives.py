@@ -216,6 +216,29 @@ class Collectives:
 
         return finish
 
+    def exchange_rows(
+        self, tensors: Sequence[Tensor], sent: Sequence[int] | None, arriving: Sequence[int], tag: int
+    ) -> Finish:
+        """Send each rank as many rows in turn as `sent` says, or all of them, and join those that arrive."""
+        wholes = [empty((sum(arriving), *tensor.shape[1:]), tensor) for tensor in tensors]
+        places = [*zip(*(whole.split_with_sizes(arriving) for whole in wholes))]
+        pieces = (
+            [tensors] * self.size if sent is None else [*zip(*(x.split_with_sizes(sent) for x in tensors))]
+        )
+        incoming = {peer: [Incoming(x.shape, x, x) for x in places[peer]] for peer in self.peers}
+        receive = self.exchange({peer: pieces[peer] for peer in self.peers}, incoming, tag)
+        for place, piece in zip(places[self.index], pieces[self.index]):
+            place.copy_(piece)
+
+        def finish() -> list[Tensor]:
+            for peer, arrived in receive().items():
+                for place, piece in zip(places[peer], arrived):
+                    if piece is not place:
+                        place.copy_(piece)
+            return wholes
+
+        return finish
+
     def reduce_scatter(
         self, tensors: Sequence[Tensor], details: Sequence[tuple[str, Cut]], tag: int
     ) -> Finish:

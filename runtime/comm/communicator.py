@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ...errors import CommunicationError
 from ...sharding.mesh import Mesh
+from ..ops.routing import counts_by_rank
 from ..seeding import SEEDS, draw_seed, kept_with
 from .collectives import Collectives, Finish, Incoming
 from .cuts import Cut, geometry
@@ -26,6 +27,10 @@ from .torch_transport import BatchedTransport, GlooTransport
 
 _SEED_STEP = 0x2545F4914F6CDD1D
 _EAGER_OP = Activity("run an op on a sharded tensor")
+_TOKENS_TAG = 0x70CE
+
+# The shape of one token's row in a tensor, and its element type.
+TokenForm: TypeAlias = tuple[tuple[int, ...], torch.dtype]
 
 
 class Handle(NamedTuple):
@@ -153,6 +158,10 @@ class Communicator:
         self.held[parameter] = gradient.clone() if held is None else gradient
         return None
 
+    def of_own_experts(self, parameter: str, gradient: Tensor, axis: str) -> Tensor:
+        """The gradient as it is. The call shows a failed rank where its zeros belong."""
+        return gradient
+
     def _start(
         self, kind: str, axis: str, tensors: list[Any], details: list[Any], tag: int, *more: Any
     ) -> Handle:
@@ -195,6 +204,48 @@ class Communicator:
         self, axis: str, tensors: list[Tensor], reductions: list[str], tag: int, spent: Sequence[int] = ()
     ) -> Handle:
         return self._start("all_reduce", axis, tensors, reductions, tag, spent)
+
+    def _exchange_rows(
+        self, axis: str, tensors: list[Tensor], sent: list[int] | None, arriving: list[int]
+    ) -> Handle:
+        along, stopwatch = self.collectives[axis], self.stopwatch
+        if stopwatch is None:
+            return Handle(along.exchange_rows(tensors, sent, arriving, _TOKENS_TAG))
+        start, finish = stopwatch.now(), along.exchange_rows(tensors, sent, arriving, _TOKENS_TAG)
+        return Handle(stopwatch.timed(finish, start, "all_to_all", axis, along.size, tensors))
+
+    # In these, a rank that has failed passes None for what it could not compute.
+
+    def count_tokens(self, axis: str, choices: list[Tensor | None], experts: int, to_all: bool) -> Handle:
+        ranks, (own,) = self.mesh.size(axis), choices
+        own = torch.zeros((0, 1), dtype=torch.int64, device=self.device) if own is None else own
+        counts = counts_by_rank(own, experts, ranks, to_all)
+        wait = self._exchange_rows(axis, [counts], [1] * ranks, [1] * ranks).wait
+        return Handle(lambda: [torch.stack([counts, *wait()])])
+
+    def _rows(self, tensors: list[Any], forms: list[TokenForm], count: int, filler: float) -> list[Tensor]:
+        return [
+            torch.full(
+                (count, *shape), filler if dtype.is_floating_point else 0, dtype=dtype, device=self.device
+            )
+            if tensor is None or len(tensor) != count
+            else tensor
+            for tensor, (shape, dtype) in zip(tensors, forms)
+        ]
+
+    def send_tokens(
+        self, axis: str, tensors: list[Any], forms: list[TokenForm], route: Tensor, to_all: bool
+    ) -> Handle:
+        sent, arriving = route[:, :, 0].tolist()
+        tensors = self._rows(tensors, forms, sent[0] if to_all else sum(sent), 0)
+        return self._exchange_rows(axis, tensors, None if to_all else sent, arriving)
+
+    def return_tokens(
+        self, axis: str, tensors: list[Any], forms: list[TokenForm], route: Tensor, to_all: bool
+    ) -> Handle:
+        """What a failed rank's experts could not compute is NaN, so that it passes for no answer."""
+        sent, arrived = route[:, :, 0].tolist()
+        return self._exchange_rows(axis, self._rows(tensors, forms, sum(arrived), torch.nan), arrived, sent)
 
     def permute(
         self, axes: tuple[str, str], tensors: list[Any], shapes: list[tuple[int, ...]], tag: int

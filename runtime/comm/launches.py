@@ -73,3 +73,14 @@ class CollectiveLauncher:
             if sent.numel()
         ]
         return waiting(works, pairs)
+
+    def exchange_rows(self, pairs: Sequence[Pair], sent: Sequence[int], arriving: Sequence[int]) -> Pending:
+        """Trade these many rows with each rank. All ranks take part, even with none."""
+        works = []
+        for whole, own in pairs:
+            row = whole.shape[1:].numel() * whole.element_size()
+            ours, theirs = ([count * row for count in side] for side in (arriving, sent))
+            works.append(
+                dist.all_to_all_single(as_bytes(whole), as_bytes(own), ours, theirs, self.group, True)
+            )
+        return waiting(works, pairs)

@@ -142,6 +142,24 @@ class NativeCollectives(BackendCollectives):
 
         return finish
 
+    def exchange_rows(
+        self, tensors: Sequence[Tensor], sent: Sequence[int] | None, arriving: Sequence[int], tag: int
+    ) -> Finish:
+        if sent is None and len(set(arriving)) == 1:
+            return self.all_gather(tensors, [(0, 1, sum(arriving), 1)] * len(tensors), tag)
+        if sent is None:
+            sent, tensors = [len(tensors[0])] * self.size, [torch.cat([x] * self.size) for x in tensors]
+        wholes = [tensor.new_empty((sum(arriving), *tensor.shape[1:])) for tensor in tensors]
+        wait = self.launcher.exchange_rows(
+            [(x, packed([y])) for x, y in zip(wholes, tensors)], sent, arriving
+        )
+
+        def finish() -> list[Tensor]:
+            wait()
+            return wholes
+
+        return finish
+
     def all_reduce(
         self, tensors: Sequence[Tensor], reductions: Sequence[str], tag: int, spent: Sequence[int]
     ) -> Finish:

@@ -15,6 +15,7 @@ from .cpu_linear import wide_linear
 from .float8 import scaled_matmul
 from .grouped import grouped_matmul
 from .masks import Mask
+from .routing import pack_tokens, route_totals, sort_pairs, sum_rows
 from .sdpa import attention, attention_backward
 from .tiled_sdpa import tiled_attention, tiled_attention_backward
 from .vocabulary import check_labels, cross_entropy_grad, embedding, embedding_backward, pick, sum_exp
@@ -32,10 +33,14 @@ __all__ = [
     "grouped_matmul",
     "large_mm",
     "linear",
+    "pack_tokens",
     "pick",
+    "route_totals",
     "scaled_matmul",
     "silu",
+    "sort_pairs",
     "sum_exp",
+    "sum_rows",
     "tiled_attention",
     "tiled_attention_backward",
     "wide_linear",

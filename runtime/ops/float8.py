@@ -11,7 +11,7 @@ _TILE = 16
 
 
 @cache
-def _has_float8_matmul(device: torch.device) -> bool:
+def has_float8_matmul(device: torch.device) -> bool:
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
 
@@ -37,5 +37,5 @@ def emulated(left: Tensor, right: Tensor, first: Tensor, second: Tensor, dtype: 
 
 
 def scaled_matmul(left: Tensor, right: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
-    is_native = left.numel() and right.numel() and _has_float8_matmul(left.device)
+    is_native = left.numel() and right.numel() and has_float8_matmul(left.device)
     return (native if is_native else emulated)(left, right, first, second, dtype)

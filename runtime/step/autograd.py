@@ -14,6 +14,7 @@ from ..comm.communicator import Communicator
 from ..tensors.dtensors import whole_of
 from ..tensors.requests import fate_at
 from .accumulation import prepare_backward, spare_hooks, watch_held
+from .meetings import RanksApart
 from .observers import StepCall, gradients_of, observe, wanted_arguments
 from .phase import Phase
 
@@ -25,7 +26,8 @@ class Executable:
     """Generated functions, and how their local tensors relate to the caller's.
 
     Backward takes the gradients of the outputs in `slots`. `variant` gives the executable for
-    another choice, which has the same arguments and outputs.
+    another choice, which has the same arguments and outputs. `apart` gives the one that gathers experts, for
+    ranks on different paths.
     """
 
     forward: Phase
@@ -34,6 +36,7 @@ class Executable:
     names: Sequence[str]
     slots: tuple[int, ...]
     variant: Callable[[tuple[int, ...]], "Executable"]
+    apart: Callable[[], "Executable"]
     # The arguments that are DTensors, or that lie on another device.
     distributed: Sequence[int]
     elsewhere: Sequence[int]
@@ -54,8 +57,38 @@ class Executable:
     conflicts: Mapping[int, frozenset[int]]
     is_last: bool
 
-    def run(self, tensors: Sequence[Tensor], sizes: Sizes) -> tuple[list[Tensor], list[Tensor]]:
-        """Run forward outside autograd, and return the outputs and what backward needs."""
+    def run(self, tensors: Sequence[Tensor], sizes: Sizes) -> tuple["Executable", list[Tensor], list[Tensor]]:
+        """Run forward outside autograd. Return what has run, the outputs, and what its backward needs."""
+        try:
+            return self, *self._forward(tensors, sizes)
+        except RanksApart:
+            pass
+        return self.apart().run(tensors, sizes)
+
+    def run_backward(
+        self,
+        sizes: Sizes,
+        saved: list[Tensor],
+        grads: list[Tensor],
+        again: Callable[[], Sequence[Tensor]],
+        fates: Any,
+    ) -> tuple[list[Tensor], list[Any]]:
+        """The outputs and gradients of backward. `again` gives the arguments, if forward must be repeated."""
+        assert self.backward is not None
+        try:
+            if not internals.any_autocast_enabled():
+                return self.backward(self.rt, sizes, saved, grads, fates=fates)
+            with internals.without_autocast():
+                return self.backward(self.rt, sizes, saved, grads, fates=fates)
+        except RanksApart:
+            saved.clear()
+        step, _, saved = self.apart().run(again(), sizes)
+        outputs, made = step.run_backward(sizes, saved, grads, again, fates)
+        by_index = dict(zip(step.gradients, made))
+        by_slot = dict(zip(step.backward_slots, outputs))
+        return [by_slot[slot] for slot in self.backward_slots], [by_index[index] for index in self.gradients]
+
+    def _forward(self, tensors: Sequence[Tensor], sizes: Sizes) -> tuple[list[Tensor], list[Tensor]]:
         if self.distributed or self.elsewhere:
             tensors = list(tensors)
             for index in self.distributed:
@@ -86,14 +119,19 @@ class Executable:
         return grads
 
 
-def _require_unchanged(ctx: Any, indices: Sequence[int]) -> None:
-    now = internals.versions(ctx.arguments)
+def _require_unchanged(ctx: Any, indices: Sequence[int], arguments: Sequence[Tensor] | None = None) -> None:
+    now = internals.versions(ctx.arguments if arguments is None else arguments)
     for index in indices if now != ctx.versions else ():
         if now[index] != ctx.versions[index]:
             raise BackwardError(
                 f"{ctx.step.names[index]!r} was modified by an inplace operation after forward, and backward "
                 "needs it as it was.\n  Change it after backward, or change a clone."
             )
+
+
+def _unchanged(ctx: Any, arguments: Sequence[Tensor], step: Executable) -> Sequence[Tensor]:
+    _require_unchanged(ctx, step.needed_arguments, arguments)
+    return arguments
 
 
 class _StepFunction(torch.autograd.Function):
@@ -103,7 +141,7 @@ class _StepFunction(torch.autograd.Function):
     def forward(
         ctx: Any, step: Executable, sizes: Sizes, call: StepCall, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        outputs, saved = step.run(tensors, sizes)
+        step, outputs, saved = step.run(tensors, sizes)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if step.constant_slots:
@@ -167,14 +205,9 @@ def _backward(ctx: Any, incoming: Sequence[Any], is_repeated: bool) -> tuple[Any
     if arguments is not None:
         prepare_backward(step.rt, step.names, arguments, [node for node, _ in ctx.next_functions])
     grads, sizes = step.unwrapped(slots, incoming, ctx.sizes), ctx.sizes
-    assert step.backward is not None
     fates = step.rt.everyone and partial(_fates, step, ctx)
     try:
-        if internals.any_autocast_enabled():
-            with internals.without_autocast():
-                outputs, made = step.backward(step.rt, sizes, saved, grads, fates=fates)
-        else:
-            outputs, made = step.backward(step.rt, sizes, saved, grads, fates=fates)
+        outputs, made = step.run_backward(sizes, saved, grads, partial(_unchanged, ctx, given, step), fates)
     finally:
         if arguments is not None:
             watch_held(step.rt, step.names, arguments)
@@ -212,7 +245,7 @@ def _saved_for(
         _require_unchanged(ctx, step.needed_arguments)
         if not keeps_graph:
             internals.release_saved_tensors(ctx)
-        saved = step.run(ctx.arguments, ctx.sizes)[1]
+        step, _, saved = step.run(ctx.arguments, ctx.sizes)
     if not keeps_graph and step.is_last and (len(step.conflicts) == 1 or internals.is_whole_backward()):
         ctx.arguments = ctx.shown = ctx.step_call = None
     elif not keeps_graph:

@@ -1,7 +1,7 @@
 """Takes a rank whose forward or backward has failed through the rest of its collectives along the data axes.
 
 The other ranks are waiting in them. They get the true weights and gradients of zero, finish the phase, and
-hear of the failure in their next meeting.
+hear of the failure in their next meeting. Its experts go on serving their tokens.
 """
 
 import ast
@@ -13,6 +13,9 @@ from typing import Any
 from torch import Tensor
 
 from ..comm.communicator import Handle
+
+TOKEN_CALLS = ("count_tokens", "send_tokens", "return_tokens")
+_GRADIENT_CALLS = ("accumulated", "of_own_experts")
 
 
 def _names(statement: ast.stmt, use: type) -> set[str]:
@@ -28,25 +31,36 @@ def _method_call(statement: ast.stmt) -> tuple[str, str, Any]:
     return "", "", None
 
 
+def _call_of(statement: ast.stmt, method: str) -> ast.Call:
+    calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
+    return next(call for call in calls if getattr(call.func, "attr", None) == method)
+
+
+def _tokens_in(statement: ast.stmt, method: str) -> set[str]:
+    """The names of the tensors that a statement exchanges as tokens."""
+    return _names(ast.Expr(_call_of(statement, method).args[1]), ast.Load) if method in TOKEN_CALLS else set()
+
+
 def _needed(statements: Sequence[ast.stmt], axes: Collection[str]) -> list[ast.stmt]:
     """The collectives along `axes`, with what computes their operands from parameters."""
     kept, wanted = [], set[str]()
     for statement in reversed(statements):
         owner, method, first = _method_call(statement)
-        is_gradient = (owner, method) == ("rt", "accumulated")
+        is_gradient = owner == "rt" and method in _GRADIENT_CALLS
         is_sent = owner == "rt" and not is_gradient and first in axes
         is_wanted = is_sent or not wanted.isdisjoint(_names(statement, ast.Store))
         if is_wanted and not is_gradient:
-            wanted |= _names(statement, ast.Load)
+            own = _tokens_in(statement, method) if method != "return_tokens" else set()
+            wanted |= _names(statement, ast.Load) - own
         if is_wanted or method == "wait" or isinstance(statement, ast.Delete):
             kept.append(statement)
     return kept[::-1]
 
 
 def drain(
-    source: str, frame: FrameType, line: int, axes: Collection[str], zeros: Callable[[str], Tensor]
+    source: str, frame: FrameType, line: int, axes: Collection[str], zeros: Callable[..., Tensor]
 ) -> None:
-    """Go on from `line` of the generated function in `frame`. `zeros` gives a parameter's gradient."""
+    """Go on from `line` of the generated function in `frame`. `zeros` stands in for a gradient."""
     function = next(x for x in ast.parse(source).body if getattr(x, "name", None) == frame.f_code.co_name)
     assert isinstance(function, ast.FunctionDef)
     variables = dict(frame.f_locals)
@@ -58,9 +72,13 @@ def drain(
         elif (owner, method) == ("rt", "accumulated"):
             (name,) = _names(statement, ast.Store)
             variables[name] = variables["rt"].accumulated(first, zeros(first))
+        elif (owner, method) == ("rt", "of_own_experts"):
+            (name,) = _names(statement, ast.Store)
+            variables[name] = zeros(first, ast.literal_eval(_call_of(statement, method).args[2]))
         elif method != "wait" or owner == "rt" or isinstance(variables.get(owner), Handle):
-            # What cannot be computed is missing, and so is a collective that needs it.
-            with suppress(NameError):
+            variables.update(dict.fromkeys(_tokens_in(statement, method) - variables.keys()))
+            # What cannot be computed is missing, and so is a collective that needs it, but for tokens.
+            with suppress(NameError if owner == "rt" or method == "wait" else Exception):
                 code = compile(ast.Module([statement], []), frame.f_code.co_filename, "exec")
                 exec(code, frame.f_globals, variables)
     for value in variables.values():

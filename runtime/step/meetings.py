@@ -10,7 +10,8 @@ from torch import Tensor
 from ..comm.communicator import Handle
 from ..comm.intents import Details, Intent, Request
 from ..comm.rendezvous import Scope
-from ..tensors.requests import RETURNED, OwnGradient, Wanted, request_average, request_gather
+from ..tensors.dtensors import local_shape
+from ..tensors.requests import RETURNED, Wanted, request_average, request_gather
 from ..tensors.sources import Named, ShardedModel, named
 
 # It says what becomes of each argument's gradient: it is "accumulated", "returned" or "dropped".
@@ -30,6 +31,10 @@ class RunPhase(Request):
     held_back: tuple[str, ...] | None
 
 
+class RanksApart(Exception):
+    """Not all ranks are to run a phase that sends tokens, and nothing of it has run."""
+
+
 class Traffic(NamedTuple):
     """What a phase sends.
 
@@ -37,6 +42,7 @@ class Traffic(NamedTuple):
     `dtypes` has the type in which each parameter's gradient is first sent.
     `signature` is that of those collectives, and `graph` that of all that ranks with one batch must share.
     `obstacle` says why the phase cannot run unless all ranks run it.
+    Nor can it if it `moves_tokens`, but then another can take its place.
     """
 
     signature: str
@@ -47,6 +53,7 @@ class Traffic(NamedTuple):
     meets_everyone: bool
     meets_peers: bool
     is_backward: bool
+    moves_tokens: bool
 
 
 class Timekeeper(Protocol):
@@ -78,13 +85,15 @@ class PhaseMeeting:
         parameter = self._parameters.get(name)
         return named(getattr(parameter, "contents", None), self.model.rt.everyone)
 
-    def zero_gradient(self, name: str) -> Tensor:
-        """Zeros in place of this rank's own gradient of a parameter."""
-        resting = cast(Any, self._parameters[name]).contents.home.type
-        return OwnGradient(self.model.rt, resting, None, self.traffic.dtypes[name]).to_send()
+    def zero_gradient(self, name: str, expert_axis: str | None = None) -> Tensor:
+        """Zeros in place of this rank's own gradient of a parameter, or of its experts along an axis."""
+        rt, parameter = self.model.rt, cast(Any, self._parameters[name])
+        tensor = parameter.contents.home.type.without(set(rt.local_axes) - {expert_axis})
+        dtype = self.traffic.dtypes.get(name, parameter.dtype)
+        return torch.zeros(local_shape(tensor, rt.mesh, rt.coordinate), dtype=dtype, device=rt.device)
 
     def _obstacle(self, fates: Fates | None) -> str:
-        if self.traffic.obstacle:
+        if self.traffic.obstacle or self.traffic.moves_tokens:
             return self.traffic.obstacle
         known = {name: fate for name, fate in (fates() if fates else {}).items() if name in self._parameters}
         for name in [*(name for names in self.traffic.fetches for name in names), *known]:
@@ -117,7 +126,8 @@ class PhaseMeeting:
         usual = model.forward_of(self._path)
         held_back = None if rt.syncing or not traffic.is_backward else tuple(sorted(rt.direct))
         more: dict[str, Any] = {"details": details, "what": lambda: describe()[1]}
-        if not traffic.meets_everyone or (held_back == () and not any(traffic.fetches)):
+        sends_nothing = held_back == () and not any(traffic.fetches) and not traffic.moves_tokens
+        if not traffic.meets_everyone or sends_nothing:
             if traffic.is_backward:
                 model.answer_calls()
             if traffic.meets_peers:
@@ -139,6 +149,8 @@ class PhaseMeeting:
             if traffic.dtypes:
                 self._timekeeper.on_backward_of_all()
             return self._timekeeper.run(run, rt, traffic.is_backward)
+        if traffic.moves_tokens:
+            raise RanksApart
         with everyone.together(Scope(usual, peers)):
             return run(_StepwiseCommunicator(self, rt, fates() if fates else {}))
 

@@ -15,11 +15,11 @@ from ...errors import CommunicationError
 from ..comm.communicator import Communicator, Handle
 from ..comm.host_channel import AbsenceError
 from ..comm.sections import SECTIONS
-from .draining import drain
+from .draining import TOKEN_CALLS, drain
 from .meetings import Fates, PhaseMeeting
 from .profiling import collective_at, first_collective, named_frame, with_ranges
 
-_COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute")
+_COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute", *TOKEN_CALLS)
 _MOST_INPUTS_NAMED = 4
 
 

@@ -10,7 +10,9 @@ from torch.profiler import record_function
 
 # Generated code ends an op's line with its module, file and line.
 _COMMENT = re.compile(r"  # (?P<module>.*?) ?(?P<place>\S+:\d+)?$")
-_COLLECTIVE = re.compile(r"rt\.(all_gather|reduce_scatter|all_reduce|all_to_all|permute)\((\(.*?\)|.*?), \[")
+_COLLECTIVE = re.compile(
+    r"rt\.(all_gather|reduce_scatter|all_reduce|all_to_all|permute|\w+_tokens)\((\(.*?\)|.*?), \["
+)
 
 
 def collective_at(source: str, number: int, phase: str) -> str | None:

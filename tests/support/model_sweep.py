@@ -37,6 +37,7 @@ from catalogue import (
     loss,
     seed_all,
 )
+from mixtures import counting_sends
 from ranks import on_ranks
 from reference import assert_same_gradients, assert_same_outputs, plan_for, whole
 from safetensors.torch import load_file
@@ -46,8 +47,9 @@ import shardwright as sw
 from shardwright.frontend.errors import UntraceableError
 
 # "single" compiles on one process, "eager" only shrinks, and "files" loads and exports the weights.
+# "expert" is for mixtures alone.
 MESHES = {"fsdp": {"dp": 2}, "data": {"ddp": 2}, "tensor": {"tp": 2}, "single": None, "eager": None}
-MESHES["files"] = {"dp": 2}
+MESHES |= {"files": {"dp": 2}, "expert": {"ep": 2}}
 # From the best to the worst. An architecture counts as its worst plan.
 OUTCOMES = ("shrunk", "whole", "fallback", "refused", "wrong", "not shrunk")
 WHOLE_TARGETS = {CAUSAL: 0.97, VISION_LANGUAGE: 0.5, OTHER: 0.95}
@@ -134,14 +136,27 @@ def files_verdict(mesh, model, folder):
 def verdict(mesh, model, make_batch):
     """The outcome of training on this rank, and what explains it."""
     logger, log = logging.getLogger("shardwright"), FallbackLog()
-    logger.handlers, logger.propagate = [log], False
+    logger.handlers, logger.propagate, sends = [log], False, counting_sends()
     try:
         train_beside_eager(mesh, model, make_batch)
     except sw.ShardwrightError as error:
         return "refused", [f"{type(error).__name__}: {error}", *log.reasons]
     except Exception:
         return "wrong", [traceback.format_exc(limit=-4), *log.reasons]
+    if mesh is not None and mesh.mesh_dim_names == ("ep",) and not mesh.get_rank():
+        print(f"{type(model).__name__}: {'tokens travel' if sends else 'experts are gathered'}", flush=True)
     return "fallback" if log.reasons else "whole", log.reasons
+
+
+def is_mixture(name):
+    config = hf.CONFIG_MAPPING[name]
+    parts = [config, *config.sub_configs.values()]
+    return any(
+        "expert" in field.lower()
+        for part in parts
+        for field in dir(part)
+        if field[0] != "_" and field != "set_experts_implementation"
+    )
 
 
 def worst(verdicts):
@@ -230,7 +245,7 @@ def sweep(names, options):
     """By name, the verdict of the worst plan. Each new one is appended to the results file."""
     known, verdicts = read_results(options.results), {}
     for name in names:
-        for plan in options.plans:
+        for plan in (plan for plan in options.plans if plan != "expert" or is_mixture(name)):
             if (name, plan) not in known or known[name, plan][0] in options.again:
                 start = time.monotonic()
                 outcome, details = examine_in_isolation(name, plan, options.seconds, options.gigabytes)
@@ -271,7 +286,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(ARCHITECTURES), help="model types")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
-    parser.add_argument("--plans", nargs="+", choices=MESHES, default=["fsdp", "data", "tensor", "files"])
+    parser.add_argument(
+        "--plans", nargs="+", choices=MESHES, default=["fsdp", "data", "tensor", "expert", "files"]
+    )
     parser.add_argument("--results", type=Path, help="a file to keep the verdicts in, and to resume from")
     parser.add_argument("--again", nargs="+", choices=OUTCOMES, default=(), help="kept outcomes to repeat")
     parser.add_argument("--seconds", type=int, default=600, help="for one model under one plan")

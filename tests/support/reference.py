@@ -111,10 +111,11 @@ def random_layouts(module, seed):
 
 
 def plan_for(mesh, layouts=None, sequence=False):
-    """By the names of the axes: "dp" is FSDP, "ddp" data, "cp" context and "tp" tensor parallel."""
+    """By the axes: "dp" is FSDP, "ddp" data, "ep" expert, "cp" context and "tp" tensor parallel."""
     roles = {
         "dp": sw.FSDP("dp"),
         "ddp": sw.DataParallel("ddp"),
+        "ep": sw.ExpertParallel("ep"),
         "cp": sw.ContextParallel("cp"),
         "tp": sw.TensorParallel("tp", layouts, sequence),
     }

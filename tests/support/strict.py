@@ -71,6 +71,12 @@ class StrictLauncher(CollectiveLauncher):
         self._require_same("all_to_all", [sent for _, sent in pairs])
         return super().all_to_all(pairs)
 
+    def exchange_rows(self, pairs, sent, arriving):
+        calls = _of_all_ranks(("rows", [(x.shape[1:], x.dtype) for x, _ in pairs], sent), self.group)
+        assert all(call[:2] == calls[0][:2] for call in calls), f"the ranks start different calls: {calls}"
+        assert [call[2][self.group.rank()] for call in calls] == list(arriving), f"rows differ: {calls}"
+        return super().exchange_rows(pairs, sent, arriving)
+
 
 def use_strict_transport():
     """From now on, in this process. Call it on a rank, before anything is compiled."""

@@ -87,6 +87,8 @@ class _Search:
         self.estimates: dict[Candidate, Estimate] = {}
         self.outcomes: dict[Candidate, Outcome] = {}
         self.hand_plans: set[Candidate] = set()
+        is_held = any(step.plan.role.holds_experts for step in options.plan) or func.info.expert_axis
+        self._has_experts = not is_held and any(op.primitive.is_routed for op in func.ops())
 
     def _short_copies(self) -> list[Trials]:
         copies = [shortened(self.func, length) for length in SHORT_LENGTHS]
@@ -100,13 +102,14 @@ class _Search:
     def _roles(self, axis: str) -> list[Role]:
         if self.func.mesh.size(axis) == 1:
             return [DATA if axis in self.goal.data else AUTO]
+        roles = [role for role in ROLES.values() if self._has_experts or not role.holds_experts]
         if axis in self.goal.data:
-            return [role for role in ROLES.values() if role.splits_batch]
+            return [role for role in roles if role.splits_batch]
         is_pinned = any(
             a.role == "param" and (a.pin(axis) or type_of(value).placement(axis) != WHOLE)
             for value, a in self.func.arguments
         )
-        return [role for role in ROLES.values() if role.splits_parameters or not is_pinned]
+        return [role for role in roles if role.splits_parameters or not is_pinned]
 
     def _candidate(self, roles: Iterable[Role], price: float = 0.0) -> Candidate:
         goal = self.goal
@@ -200,6 +203,8 @@ class _Search:
         searched: set[tuple[Role, ...]] = set()
 
         def attempt(roles: tuple[Role, ...]) -> None:
+            if sum(role.holds_experts for role in roles) > 1:
+                return
             if not any(role.weighs_memory for role in roles):
                 self._estimate(self._candidate(roles))
             elif roles not in searched:

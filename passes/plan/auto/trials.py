@@ -82,6 +82,7 @@ class Trials:
             program = (
                 func.info.resting_axes,
                 func.info.fetching_axes,
+                func.info.expert_axis,
                 tuple([type_of(v).layout for v in values]),
             )
             known = self._outcomes.setdefault(program, {})
