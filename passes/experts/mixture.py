@@ -15,7 +15,7 @@ from .own_experts import fetching_gather, is_summed_along
 from .pairs import PairForm, Pairs, Port
 
 
-class Order(NamedTuple):
+class _Positions(NamedTuple):
     """Where each op of a function is, and where backward begins."""
 
     positions: Mapping[Op, int]
@@ -30,7 +30,7 @@ class Mixture:
     ops that other mixtures have `taken`.
     """
 
-    def __init__(self, products: Sequence[Op], order: Order, axis: str | None, taken: Container[Op]) -> None:
+    def __init__(self, products: Sequence[Op], order: _Positions, axis: str | None, taken: Container[Op]) -> None:
         self.products, (self._positions, self._backward), self._taken = products, order, taken
         self.pairs = Pairs(products[0].operands[2])
         stack = (
@@ -99,7 +99,7 @@ class Mixture:
         for op, form in reversed([*self.forms.items()]):
             is_wide = any(x in made and self.pairs.width(x) != 1 for x in op.operands)
             is_read = any(use.operation in self.forms for value in op.results for use in value.uses)
-            pays = self.pairs.slots > 1 and (is_wide or op.primitive.is_view or op.primitive.is_cast)
+            pays = self.pairs.slots != 1 and (is_wide or op.primitive.is_view or op.primitive.is_cast)
             if not (pays or is_read or op.primitive.is_routed or form.result == Port.ALL):
                 del self.forms[op]
         self.moved = set(self.forms)
@@ -179,7 +179,7 @@ def _meaning(op: Op) -> str:
 def mixtures_of(func: FuncOp, axis: str | None) -> list[Mixture]:
     """The mixtures of a partitioned function, which share no op."""
     ops = list(func.ops())
-    order = Order({op: position for position, op in enumerate(ops)}, len(func.phases()[0]))
+    order = _Positions({op: position for position, op in enumerate(ops)}, len(func.phases()[0]))
     groups: dict[Value, list[Op]] = {}
     for op in (op for op in ops if op.primitive.is_routed):
         groups.setdefault(op.operands[2], []).append(op)

@@ -40,7 +40,7 @@ _SORTS = ("aten.sort.default", "aten.sort.stable")
 _EXACT = ("i64", "i32", "f32", "f64")
 
 
-class Index(Enum):
+class _Index(Enum):
     """What an integer for each row, or for each pair, stands for."""
 
     EXPERT = auto()
@@ -85,7 +85,7 @@ class _SortedRegion:
         self.slots = 1
         # The dimension along which each value has sorted rows.
         self.rows: dict[Value, int] = {experts: 0, order: 0}
-        self.indices: dict[Value, Index] = {experts: Index.EXPERT, order: Index.PAIR}
+        self.indices: dict[Value, _Index] = {experts: _Index.EXPERT, order: _Index.PAIR}
         self.rebuilds: dict[Op, Rebuild] = {sort: lambda b, new: [new(self.choices), b.iota(self.pairs)]}
         self.has_products = False
         reached = {sort}
@@ -105,8 +105,8 @@ class _SortedRegion:
     def _follow(self, op: Op) -> None:
         if isinstance(op.primitive, GroupedMatmul):
             self._product(op)
-        elif _is_ascending_sort(op) and self.indices.get(op.operands[0]) == Index.PAIR:
-            self.indices[op.results[1]] = Index.ROW_OF_PAIR
+        elif _is_ascending_sort(op) and self.indices.get(op.operands[0]) == _Index.PAIR:
+            self.indices[op.results[1]] = _Index.ROW_OF_PAIR
         elif (move := gather_of(op)) and move.places in self.indices:
             self._gather(op, move)
         elif (move := scatter_of(op)) and move.places in self.indices:
@@ -127,7 +127,7 @@ class _SortedRegion:
         else:
             return None
         counted = _before_casts(counted)
-        is_ours = counted is _before_casts(self.choices) or self.indices.get(counted) == Index.EXPERT
+        is_ours = counted is _before_casts(self.choices) or self.indices.get(counted) == _Index.EXPERT
         return type_of(value).shape[0] if counts_each and is_ours else None
 
     def _product(self, op: Op) -> None:
@@ -154,16 +154,16 @@ class _SortedRegion:
 
     def _gather(self, op: Op, move: RowMove) -> None:
         index, shape = self.indices[move.places], type_of(move.base).shape
-        if index == Index.ROW_OF_PAIR and self.rows.get(move.base) == 0:
+        if index == _Index.ROW_OF_PAIR and self.rows.get(move.base) == 0:
             self.rebuilds[op] = lambda b, new: [new(move.base)]
             return
-        if index == Index.ROW_OF_PAIR or move.base in self.rows or move.base in self.indices:
+        if index == _Index.ROW_OF_PAIR or move.base in self.rows or move.base in self.indices:
             raise _NotRouting
         self.rows[op.results[0]] = 0
-        if index == Index.PAIR and shape[0] == self.pairs:
+        if index == _Index.PAIR and shape[0] == self.pairs:
             self.rebuilds[op] = lambda b, new: [new(move.base)]
-            self.indices.update({op.results[0]: Index.EXPERT} if move.base is self.choices else {})
-        elif index == Index.TOKEN and shape[0] == self.tokens:
+            self.indices.update({op.results[0]: _Index.EXPERT} if move.base is self.choices else {})
+        elif index == _Index.TOKEN and shape[0] == self.tokens:
             self.rebuilds[op] = lambda b, new: [self._for_each_slot(b, new(move.base))]
 
     def _for_each_slot(self, b: Builder, tokens: Value) -> Value:
@@ -178,22 +178,22 @@ class _SortedRegion:
         if move.base in self.rows or move.base in self.indices or move.rows in self.indices:
             raise _NotRouting
         if (
-            index == Index.ROW_OF_PAIR
+            index == _Index.ROW_OF_PAIR
             and is_one_each
             and number(move.base) == 0
             and move.rows not in self.rows
         ):
             self.rows[op.results[0]] = 0
             self.rebuilds[op] = lambda b, new: [new(move.rows)]
-        elif index == Index.PAIR and is_one_each and not move.adds and self._counts_rows(move.rows):
-            self.indices[op.results[0]] = Index.ROW_OF_PAIR
-        elif index == Index.ROW_OF_PAIR or not is_sorted or not (move.adds or index == Index.PAIR):
+        elif index == _Index.PAIR and is_one_each and not move.adds and self._counts_rows(move.rows):
+            self.indices[op.results[0]] = _Index.ROW_OF_PAIR
+        elif index == _Index.ROW_OF_PAIR or not is_sorted or not (move.adds or index == _Index.PAIR):
             raise _NotRouting
-        elif index == Index.PAIR and is_one_each:
+        elif index == _Index.PAIR and is_one_each:
             self.rebuilds[op] = lambda b, new: [_added(b, new, move, new(move.rows))]
-        elif index == Index.TOKEN and base.shape[0] == self.tokens:
+        elif index == _Index.TOKEN and base.shape[0] == self.tokens:
             self.rebuilds[op] = lambda b, new: [_added(b, new, move, self._over_slots(b, new(move.rows)))]
-        elif index == Index.EXPERT and base.rank == 2:
+        elif index == _Index.EXPERT and base.rank == 2:
             # A bias's gradient. This form can be a partial sum.
             total = EmbeddingBackward(base, base.shape[0])
             self.rebuilds[op] = lambda b, new: [
@@ -211,7 +211,7 @@ class _SortedRegion:
     def _by_rule(self, op: Op) -> None:
         primitive, operands = op.primitive, op.operands
         port = next((port for port, value in enumerate(operands) if value in self.rows), None)
-        if port is None or primitive.has_effect or Index.ROW_OF_PAIR in map(self.indices.get, operands):
+        if port is None or primitive.has_effect or _Index.ROW_OF_PAIR in map(self.indices.get, operands):
             raise _NotRouting
         rule = primitive.rule(types_of(operands), types_of(op.results))
         dim = self.rows[operands[port]]
@@ -239,10 +239,10 @@ class _SortedRegion:
         is_cast = op.primitive.is_cast and type_of(result).dtype in _EXACT
         if is_cast or isinstance(op.primitive, Reshape | Broadcast):
             self.indices[result] = index
-        elif index == Index.PAIR and (slots := _divisor(op)) and divide(self.pairs, slots) is not None:
-            is_first = Index.TOKEN not in self.indices.values()
+        elif index == _Index.PAIR and (slots := _divisor(op)) and divide(self.pairs, slots) is not None:
+            is_first = _Index.TOKEN not in self.indices.values()
             if is_first or slots == self.slots:
-                self.indices[result], self.slots = Index.TOKEN, slots
+                self.indices[result], self.slots = _Index.TOKEN, slots
 
 
 def _divisor(op: Op) -> int | None:

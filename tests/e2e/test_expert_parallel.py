@@ -209,7 +209,8 @@ def test_generating_with_ranks_that_end_at_different_steps():
 def test_changing_lengths_share_one_program_in_which_tokens_travel():
     def work(mesh):
         sends, rank = counting_sends(), dist.get_rank()
-        model, eager = compiled_beside_eager(mixture("qwen2_moe"), mesh, batch="local", dynamic=True)
+        model = mixture("qwen2_moe", output_router_logits=False)
+        model, eager = compiled_beside_eager(model, mesh, batch="local", dynamic=True)
         for step in range(3):
             assert_mean_step(model, eager, [text_batch(3, 7 + step), text_batch(2, 11 - step)], rank)
             assert_same_gradients(model, eager)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers as hf
+from mixtures import counting_sends, mixture
 from reference import plan_for
 from torch import nn
 from trainers import (
@@ -100,6 +101,19 @@ def whole_run(run):
 )
 def test_training_evaluating_and_predicting(axes, tmp_path):
     assert_as_one_process(axes, whole_run, tmp_path)
+
+
+def mixture_run(run):
+    sends, sizes = counting_sends(), {"num_hidden_layers": 1, "vocab_size": len(WORDS), "pad_token_id": 0}
+    trainer = language_trainer(run, mixture("qwen2_moe", output_router_logits=False, **sizes))
+    trainer.train()
+    assert run.is_plain or len(sends) >= 14
+    return outcome(trainer, loss=trainer.evaluate()["eval_loss"])
+
+
+@slow
+def test_expert_parallelism(tmp_path):
+    assert_as_one_process({"ep": 2}, mixture_run, tmp_path)
 
 
 class Stream(torch.utils.data.IterableDataset):

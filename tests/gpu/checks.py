@@ -33,6 +33,7 @@ from torch.utils.checkpoint import checkpoint
 import shardwright as sw
 from shardwright.runtime.comm.native_collectives import NativeCollectives
 from shardwright.runtime.comm.torch_transport import BatchedTransport
+from shardwright.runtime.ops import grouped_matmul
 
 HAS_TRANSFORMERS = importlib.util.find_spec("transformers") is not None
 OPERATOR_PARTS = 32
@@ -296,6 +297,29 @@ def dropout_never_waits(device):
             torch.cuda.set_sync_debug_mode("default")
 
 
+def grouped_product(device, dtype, width):
+    """A width that is no multiple of 8 takes Triton's kernel, where bf16 would take the vendor's."""
+    counts = [0, 300, 1, 0, 150, 61]
+    ends = torch.tensor(counts, device=device).cumsum(0).int()
+    rows, other = torch.randn(2, sum(counts), width, device=device).to(dtype)
+    weights = torch.randn(len(counts), width, width, device=device).to(dtype)
+    products = [part @ matrix for part, matrix in zip(rows.split(counts), weights)]
+    assert_close(grouped_matmul(rows, weights, ends), torch.cat(products))
+    sums = [a.t() @ b for a, b in zip(rows.split(counts), other.split(counts))]
+    assert_close(grouped_matmul(rows.t(), other, ends), torch.stack(sums))
+
+
+def experts(device, mesh, family):
+    from mixtures import mixture
+    from models import text_batch
+
+    eager = mixture(family, num_hidden_layers=1).to(device)
+    model, batch = copy.deepcopy(eager), {key: x.to(device) for key, x in text_batch(8).items()}
+    first, *others = mesh.mesh_dim_names
+    sw.compile(model, mesh, [sw.ExpertParallel(first), *map(sw.TensorParallel, others)], batch="global")
+    assert_same_step(model, eager, loss=lambda output: output.loss, **batch)
+
+
 def random_program(seed, device):
     with fusible.small_limits(seed % 4 == 3) if seed % 2 else contextlib.nullcontext():
         fusible.check(seed, device)
@@ -381,6 +405,9 @@ def on_a_mesh(device, toy, mesh, folder):
             yield f"low precision, {float8=}", partial(low_precision, device, mesh, float8)
         yield "filling and exporting", partial(filling, device, mesh, f"{folder}/exported")
         yield "a bucket is one launch", partial(bucket_launches, device, mesh)
+    if HAS_TRANSFORMERS and "dp" in mesh.mesh_dim_names:
+        for name in ("qwen2_moe", "gpt_oss", "deepseek_v3")[: 1 if toy else None]:
+            yield f"expert parallelism, {name}", partial(experts, device, mesh, name)
     if device == "cuda":
         yield "a bucket is one kernel, and its buffers are reused", partial(buckets_on_the_gpu, mesh)
     if not toy:
@@ -420,6 +447,8 @@ def on_one_device(device, toy, folder):
         yield f"attention dropout: {name}", partial(attention_dropout, device, None, *form)
     for dtype in () if toy else (torch.float32, torch.bfloat16):
         yield f"long masks, {dtype}", partial(long_masks, device, dtype)
+    for dtype, width in itertools.product((torch.float32, torch.bfloat16, torch.float16), (256, 100)):
+        yield f"grouped product, {dtype}, {width} wide", partial(grouped_product, device, dtype, width)
     for seed in range(2 if toy else 100):
         yield f"random program {seed}", partial(random_program, seed, device)
     # Torch's own samples need this package.

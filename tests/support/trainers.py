@@ -53,7 +53,7 @@ def as_launched(mesh):
 
 
 def batches_of(mesh):
-    return math.prod(mesh[axis].size() for axis in mesh.mesh_dim_names if axis in ("dp", "ddp"))
+    return math.prod(mesh[axis].size() for axis in mesh.mesh_dim_names if axis in ("dp", "ddp", "ep"))
 
 
 class Run:

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import CASES, Program
+from mixtures import Experts
 from models import build
 from torch import nn
 
@@ -18,12 +19,15 @@ from shardwright.api.explain import dry_compilation
 from shardwright.api.simulation import run_primitive, run_whole
 from shardwright.dialects.ops import types_of
 from shardwright.dialects.primitive import PRIMITIVES, Primitive, infer_types
-from shardwright.dialects.primitives import Backward, Opaque
+from shardwright.dialects.primitives import Backward, Opaque, SumRows, TakeRows, TokenCollective
 from shardwright.dialects.primitives.boundary import Boundary
 from shardwright.errors import IRError
 from shardwright.passes.precision.float8 import Float8Pass
+from shardwright.passes.simplify.routing import RecoverRoutingPass
+from shardwright.passes.simplify.simplify import SimplifyPass
 from shardwright.sharding.mesh import Mesh
 from shardwright.sharding.placement import SUM, WHOLE, Part, split
+from shardwright.sharding.tensor_type import TensorType
 
 MESHES = [Mesh(("a",), (2,)), Mesh(("a",), (3,)), Mesh(("a", "b"), (2, 2))]
 EXAMPLES_PER_OP = 2
@@ -55,6 +59,20 @@ def experts():
     return Program(forward, weights=nn.Parameter(torch.randn(3, 8, 12))), (torch.randn(8, 8), ends)
 
 
+def routed():
+    return Experts(experts=3), (torch.randn(5, 16),)
+
+
+def row_moves():
+    rows, places = torch.randn(7, 6), torch.randint(7, (5, 2))
+    for primitive, at, expected in (
+        (TakeRows(), places[:, 0], rows[places[:, 0]]),
+        (SumRows(), places - 1, F.pad(rows, (0, 0, 1, 0))[places].sum(1)),
+    ):
+        types = TensorType("f32", (7, 6)), TensorType("i64", tuple(at.shape))
+        yield primitive, types, [rows, at], [expected]
+
+
 def executed_ops(module, inputs, passes=()):
     """Each op of the program, with operands that it really gets."""
     compilation = dry_compilation(module, None, (), inputs, {}, all_gradients=True)
@@ -84,7 +102,8 @@ def corpus():
         counts[key := (getattr(item[0], "target", item[0].name), len(item[1]))] += 1
         if counts[key] <= EXAMPLES_PER_OP or "convolution" in key[0]:
             chosen.append(item)
-    return [*chosen, *executed_ops(*experts())]
+    is_routed = [item for item in executed_ops(*routed(), [SimplifyPass(), RecoverRoutingPass()]) if item[0].is_routed]
+    return [*chosen, *executed_ops(*experts()), *is_routed, *row_moves()]
 
 
 def splits_of(tensor, ways):
@@ -142,7 +161,8 @@ def test_shards_give_the_whole_result(corpus, mesh):
 
 def test_the_corpus_has_every_op_with_a_rule(corpus):
     with_rules = {cls for cls in PRIMITIVES.values() if cls.rule is not Primitive.rule}
-    assert with_rules <= {type(primitive) for primitive, *_ in corpus}
+    # That one has only a rank's own tensors, so there is no whole result to compare with.
+    assert with_rules - {TokenCollective} <= {type(primitive) for primitive, *_ in corpus}
 
 
 def test_common_ops_do_not_fall_back(corpus):
