@@ -30,7 +30,9 @@ class Mixture:
     ops that other mixtures have `taken`.
     """
 
-    def __init__(self, products: Sequence[Op], order: _Positions, axis: str | None, taken: Container[Op]) -> None:
+    def __init__(
+        self, products: Sequence[Op], order: _Positions, axis: str | None, taken: Container[Op]
+    ) -> None:
         self.products, (self._positions, self._backward), self._taken = products, order, taken
         self.pairs = Pairs(products[0].operands[2])
         stack = (

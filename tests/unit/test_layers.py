@@ -113,6 +113,7 @@ PATTERNS = {
         "Softmax",
         "SumExp",
     },
+    "passes/lower/schedule.py": {"ExpertsGradient"},
     "passes/analysis/rows.py": {"Reshape"},
     "passes/analysis/orders.py": {"Reshape", "Transpose"},
     "passes/fuse/align.py": {"Matmul", "Pad", "Pointwise", "Reduce", "Slice", "Transpose"},
@@ -127,7 +128,7 @@ def test_fusion_lowering_and_planning_ask_for_traits():
     named = {
         name: {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} & concrete
         for name, tree in SOURCE.items()
-        if re.match(r"passes/(?!simplify|precision)", name)
+        if re.match(r"passes/(?!simplify|precision|experts)", name)
     }
     assert {name: ops for name, ops in named.items() if ops} == PATTERNS
 

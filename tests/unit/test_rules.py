@@ -102,7 +102,9 @@ def corpus():
         counts[key := (getattr(item[0], "target", item[0].name), len(item[1]))] += 1
         if counts[key] <= EXAMPLES_PER_OP or "convolution" in key[0]:
             chosen.append(item)
-    is_routed = [item for item in executed_ops(*routed(), [SimplifyPass(), RecoverRoutingPass()]) if item[0].is_routed]
+    is_routed = [
+        item for item in executed_ops(*routed(), [SimplifyPass(), RecoverRoutingPass()]) if item[0].is_routed
+    ]
     return [*chosen, *executed_ops(*experts()), *is_routed, *row_moves()]
 
 
