@@ -10,7 +10,15 @@ if TYPE_CHECKING:
     from .api.entry import compile, no_sync, shard
     from .api.explain import explain
     from .api.join import join
-    from .api.plans import FSDP, Auto, ContextParallel, DataParallel, ExpertParallel, TensorParallel
+    from .api.plans import (
+        FSDP,
+        Auto,
+        ContextParallel,
+        DataParallel,
+        ExpertParallel,
+        PipelineParallel,
+        TensorParallel,
+    )
     from .api.state.checkpoint import load_checkpoint, save_checkpoint
     from .api.state.export import export
     from .api.state.materialize import materialize
@@ -27,6 +35,7 @@ _HOMES = {
     "DataParallel": "api.plans",
     "ExpertParallel": "api.plans",
     "FSDP": "api.plans",
+    "PipelineParallel": "api.plans",
     "ShardwrightError": "errors",
     "TensorParallel": "api.plans",
     "adapt": "api.trainers.adapt",
@@ -49,6 +58,7 @@ __all__ = [
     "ContextParallel",
     "DataParallel",
     "ExpertParallel",
+    "PipelineParallel",
     "ShardwrightError",
     "TensorParallel",
     "adapt",

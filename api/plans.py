@@ -14,10 +14,12 @@ from ..errors import ShardingError
 from ..passes.plan.choice import AxisChoice, RolePass
 from ..passes.plan.context_parallel import ContextParallelPass
 from ..passes.plan.data_parallel import DataParallelPass, ExpertParallelPass, FSDPPass
+from ..passes.plan.pipeline_parallel import PipelineParallelPass, require_microbatches
 from ..passes.plan.tensor_parallel import TensorParallelPass
 from ..sharding import roles
 from ..sharding.hardware import Hardware, find_hardware
 from ..sharding.mesh import Mesh
+from ..sharding.schedules import FASTEST, schedules_named
 from ..sharding.tensor_type import TensorType
 
 Batch: TypeAlias = Literal["local", "global"]
@@ -136,6 +138,26 @@ class ContextParallel(OneAxis):
         return ContextParallelPass(self.axis)
 
 
+@dataclass(frozen=True)
+class PipelineParallel(OneAxis):
+    """Splits the layers into stages along `axis`, whose ranks pass the same batch and all get the outputs.
+
+    The batch goes through them as `microbatches`, by the `schedule` "gpipe", "1f1b", "interleaved" or
+    "zero-bubble". What is left open is chosen for the least time that fits in memory.
+    """
+
+    axis: str
+    microbatches: int | None = None
+    schedule: str = FASTEST
+
+    def __post_init__(self) -> None:
+        require_microbatches(self.microbatches)
+        schedules_named(self.schedule)
+
+    def as_pass(self, batch: Batch) -> RolePass:
+        return PipelineParallelPass(self.axis, self.microbatches, self.schedule)
+
+
 @dataclass(frozen=True, init=False)
 class Auto:
     """Lets the planner choose the fastest layouts along `axes`, by default all that no entry names.
@@ -248,6 +270,8 @@ def entry_by_hand(axis: str, role: roles.Role) -> OneAxis:
         return TensorParallel(axis, sequence=role == roles.SEQUENCE)
     if role == roles.CONTEXT:
         return ContextParallel(axis)
+    if role == roles.PIPELINE:
+        return PipelineParallel(axis)
     return entry_for(AxisChoice(axis, role), role.splits_batch)
 
 

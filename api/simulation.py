@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codegen.host import HostProgram, write_host_program
+from ..codegen.host import write_host_program
+from ..codegen.program import HostProgram
 from ..dialects.builder import Builder
 from ..dialects.func import FuncOp
 from ..dialects.ops import type_of

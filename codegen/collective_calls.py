@@ -4,13 +4,14 @@ import zlib
 
 from ..dialects.ops import Op
 from ..dialects.primitives import Collective, Shard, TokenCollective
+from ..sharding.mesh import MICROBATCH
 from ..sharding.placement import VARYING
 from ..sharding.tensor_type import TensorType
 from .spelling import torch_dtype
 from .writer import LineWriter
 
 
-def _cut(w: LineWriter, tensor: TensorType, axis: str) -> str:
+def cut_text(w: LineWriter, tensor: TensorType, axis: str) -> str:
     """How `axis` cuts what the other axes leave on a rank, as `(dim, outer, count, inner, ...)`."""
     placement = tensor.placement(axis)
     size = tensor.without([axis]).local(w.mesh).shape[placement.dim]
@@ -21,21 +22,28 @@ def _details(w: LineWriter, p: Collective, source: TensorType, target: TensorTyp
     axis = p.axes[0]
     match p.kind:
         case "all_gather":
-            return _cut(w, source, axis)
+            return cut_text(w, source, axis)
         case "reduce_scatter":
-            return f"({source.placement(axis).kind!r}, {_cut(w, target, axis)})"
+            return f"({source.placement(axis).kind!r}, {cut_text(w, target, axis)})"
         case "all_reduce":
             return repr(source.placement(axis).kind)
         case "all_to_all":
-            return f"({_cut(w, source, axis)}, {_cut(w, target, axis)})"
+            return f"({cut_text(w, source, axis)}, {cut_text(w, target, axis)})"
     return w.shape(target.local(w.mesh).shape)
+
+
+def microbatch_text(w: LineWriter) -> str:
+    """The present micro-batch, and how many there are."""
+    return f"{w.size(w.mesh.rank_symbol(MICROBATCH))}, {w.mesh.size(MICROBATCH)}"
 
 
 def shard_call(w: LineWriter, op: Op, p: Shard) -> str:
     def one(name: str, target: TensorType) -> str:
         placement = target.placement(p.axes[0])
+        if p.axes[0] == MICROBATCH:
+            return f"stages.piece({name}, {cut_text(w, target, MICROBATCH)}, {microbatch_text(w)})"
         if placement.is_split:
-            return f"rt.shard({p.axes[0]!r}, {name}, {_cut(w, target, p.axes[0])})"
+            return f"rt.shard({p.axes[0]!r}, {name}, {cut_text(w, target, p.axes[0])})"
         return name if placement == VARYING else f"rt.first_only({p.axes[0]!r}, {name})"
 
     return ", ".join(map(one, map(w.name, op.operands), p.to))

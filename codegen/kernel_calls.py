@@ -69,4 +69,5 @@ def expected_launches(w: LineWriter, symbols: Sequence[str]) -> tuple[list[str],
         return [], []
     table = w.namer.fresh("launches")
     definition = f"{_EXPECTED_HEADER}\n\n{table} = ExpectedLaunches(\n{''.join(dict.fromkeys(rows))})\n"
-    return [definition], [f"{table}.expect(rt.coordinate, sizes)"]
+    coordinate = "(*rt.coordinate, 0)" if w.func.info.has_tasks else "rt.coordinate"
+    return [definition], [f"{table}.expect({coordinate}, sizes)"]

@@ -13,7 +13,7 @@ _RESERVED = {
     *keyword.kwlist,
     *dir(builtins),
     *["torch", "aten", "ops", "rt", "device", "sizes", "args", "saved", "grads", "chunk", "chunk_start"],
-    *["triton", "tl", "fn", "kernel"],
+    *["triton", "tl", "fn", "kernel", "stages", "pipeline", "given", "assumed"],
 }
 
 

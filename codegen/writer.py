@@ -93,11 +93,14 @@ class LineWriter:
         return self.value_names[result]
 
     def assign(self, op: Operation, expression: str, unpack: bool = False) -> None:
-        origin = origin_of(op.location)
         for result in op.results:
             self.name_result(result, op)
-        targets = self.names(op.results) + ("," if unpack and len(op.results) == 1 else "")
-        self.lines.append((f"{targets} = " if op.results else "") + expression + comment(origin))
+        self.assign_to(
+            self.names(op.results) + ("," if unpack and len(op.results) == 1 else ""), op, expression
+        )
+
+    def assign_to(self, targets: str, op: Operation, expression: str) -> None:
+        self.lines.append((f"{targets} = " if targets else "") + expression + comment(origin_of(op.location)))
 
     def literal(self, value: object) -> str:
         match value:

@@ -15,6 +15,7 @@ from ..sharding.json_file import version_refusal
 from ..sharding.mesh import Mesh
 from ..sharding.syntax import Reader
 from .analysis.purposes import verify_purposes
+from .analysis.tasks import Tasks
 from .attributes import InfoAttr, parsing_mesh, raw_text
 from .literals import build_record, format_fields, read_fields
 from .nodes import ops_in
@@ -92,6 +93,17 @@ class FuncOp(LocatedOp):
             if isinstance(op, Op) and isinstance(op.primitive, Backward):
                 return ops[:index], op, ops[index + 1 :]
         return ops, None, []
+
+    def sections(self) -> list[tuple[Op | None, list[Op]]]:
+        """The stretches that no op may leave, which are the phases or the tasks, each after its fence."""
+        found: list[tuple[Op | None, list[Op]]] = [(None, [])]
+        for op in self.ops():
+            found.append((op, [])) if op.primitive.is_fence else found[-1][1].append(op)
+        return found
+
+    def tasks(self) -> Tasks:
+        assert self.info.pipelining is not None
+        return Tasks(self.block, self.info, self.info.pipelining)
 
     def forward_ops(self) -> list[Op]:
         """The ops of forward that carry a primitive."""

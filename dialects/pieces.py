@@ -133,7 +133,9 @@ class PieceVerifier:
                 f"its rule does not lead from pieces of ({_listed(operands)}) to pieces of "
                 f"({_listed(results)}).\n  A collective is missing, or does not fit."
             )
-        if (fits is None or not results) and not op.primitive.global_operands:
+        if (fits is None or not results) and not (
+            op.primitive.global_operands or op.primitive.sends_operands
+        ):
             self._follow_pending(op)
 
     def _follow_pending(self, op: Op) -> None:

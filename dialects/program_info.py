@@ -10,6 +10,7 @@ from ..sharding.dtypes import DTYPES
 from ..sharding.mesh import Mesh
 from ..sharding.placement import split
 from ..sharding.roles import Role
+from ..sharding.schedules import SCHEDULES
 from ..sharding.sizes import chunk
 from ..sharding.tensor_type import TensorType
 
@@ -17,6 +18,7 @@ from ..sharding.tensor_type import TensorType
 # never do. A shared parameter belongs to no compiled module: it stays whole, and is trained like one.
 ARGUMENT_ROLES = ("input", "param", "shared", "buffer", "constant", "seed")
 PINS = ("fixed", "colwise", "rowwise")
+ASSUMPTIONS = ANY, NEAR, EQUAL = "any", "near", "equal"
 # At rest, the fullest rank may hold this many times its share of a parameter with this many elements or more.
 _MOST_EXCESS, _LEAST_BALANCED = 1.04, 1 << 14
 
@@ -45,6 +47,7 @@ class Argument:
 
     `given` has no effect until `sw-place-arguments` applies it. `rests_in` is the element type that the
     caller holds it in, if the graph computes in another, until `sw-master-weights` applies that.
+    With a `home`, only that rank along the pipeline's axis has it.
     """
 
     role: str
@@ -52,6 +55,7 @@ class Argument:
     pins: tuple[Pin, ...] = ()
     given: Given | None = None
     rests_in: str = ""
+    home: int | None = None
 
     def __post_init__(self) -> None:
         if self.role not in ARGUMENT_ROLES or any(pin.how not in PINS for pin in self.pins):
@@ -98,6 +102,34 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """A stretch of the model, on a rank along the pipeline's axis. It begins at the parameter `first`."""
+
+    rank: int
+    first: str = ""
+
+
+@dataclass(frozen=True)
+class Pipelining:
+    """A function's stages, and the name of their schedule. `sw-cut-stages` fills in the rest.
+
+    `orders` has each rank's steps in the call and in backward: "3" runs task 3 on its next micro-batch, and
+    "r2" starts to receive the next message of channel 2. If the call runs backward's work too, it `assumes`
+    a gradient for the loss. That may turn out to be "any", or must be "near" or "equal" to the true one.
+    """
+
+    axis: str
+    schedule: str
+    stages: tuple[Stage, ...]
+    assumes: str = ""
+    orders: tuple[tuple[str, str], ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.schedule not in SCHEDULES or self.assumes not in ("", *ASSUMPTIONS):
+            raise IRError(f"a schedule is one of {(*SCHEDULES,)}, and assumes one of {ASSUMPTIONS}")
+
+
+@dataclass(frozen=True)
 class ProgramInfo:
     """`sizes` are typical values of the symbols. Once `partitioned`, types are a rank's own."""
 
@@ -107,6 +139,7 @@ class ProgramInfo:
     sizes: tuple[tuple[str, int], ...] = ()
     partitioned: bool = False
     loops: tuple[Loop, ...] = ()
+    pipelining: Pipelining | None = None
 
     @cached_property
     def costs(self) -> CostModel:
@@ -138,6 +171,15 @@ class ProgramInfo:
         return next(iter(self._axes(lambda entry: entry.role.holds_experts)), None)
 
     @cached_property
+    def pipeline_axis(self) -> str | None:
+        """The axis along which the stages lie."""
+        return next(iter(self._axes(lambda entry: entry.role.splits_layers)), None)
+
+    @property
+    def has_tasks(self) -> bool:
+        return self.pipelining is not None and bool(self.pipelining.orders)
+
+    @cached_property
     def resting_axes(self) -> tuple[str, ...]:
         """The axes that split parameters between steps only, outermost first.
 
@@ -150,6 +192,11 @@ class ProgramInfo:
     def gathers_beside_other_batches(self) -> bool:
         """Whether ranks with their own batches must meet in the gathers of parameters."""
         return not set(self.local_axes).isdisjoint(self.resting_axes)
+
+    @property
+    def gathers_again(self) -> bool:
+        """Whether backward may gather parameters again. A stage keeps its own for all micro-batches."""
+        return bool(self.resting_axes) and self.pipeline_axis is None
 
     @cached_property
     def layout_axes(self) -> tuple[str, ...]:
@@ -170,11 +217,16 @@ class ProgramInfo:
             raise ShardingError("the program is partitioned already.\n  Run plan passes before sw-partition.")
         if any(other.axis == entry.axis for other in self.plan):
             raise ShardingError(f"the axis {entry.axis!r} is planned twice.\n  Give each axis one role.")
-        if entry.role.holds_experts and self.expert_axis and self.mesh.size(entry.axis) > 1:
-            raise ShardingError(
-                f"both {self.expert_axis!r} and {entry.axis!r} are to hold the experts.\n"
-                "  Make them one axis, or give one another role."
-            )
+        rivals = {
+            "hold the experts": entry.role.holds_experts and self.expert_axis,
+            "hold a pipeline's stages": entry.role.splits_layers and self.pipeline_axis,
+        }
+        for job, rival in rivals.items():
+            if rival and self.mesh.size(entry.axis) > 1:
+                raise ShardingError(
+                    f"both {rival!r} and {entry.axis!r} are to {job}.\n"
+                    "  Make them one axis, or give one another role."
+                )
         return replace(self, plan=(*self.plan, entry))
 
     def in_use(self, parameter: TensorType) -> TensorType:
@@ -186,13 +238,13 @@ class ProgramInfo:
 
         A stack of matrices may be experts, so the expert axis has its first dimension to itself.
         """
-        parameter = self.in_use(parameter)
+        home, parameter = parameter.home, self.in_use(parameter).with_home(())
         is_stack = parameter.rank == 3 and parameter.shape[0] != 1 and not parameter.axes_of(0)
         holder = self.expert_axis if is_stack else None
         for axis in self.resting_axes if parameter.rank else ():
             dim = 0 if axis == holder else self._even_dim(parameter, axis, first=int(holder is not None))
             parameter = parameter.placed(axis, split(dim))
-        return parameter
+        return parameter.with_home(home)
 
     def _even_dim(self, parameter: TensorType, axis: str, first: int) -> int:
         """From `first` on, the first dimension that the axis splits about evenly, or else the best."""

@@ -40,6 +40,10 @@ class Traits:
     """It exchanges data with other ranks."""
     moves_tokens = False
     """It is a collective among ranks that work on each other's tokens, with sizes that differ by rank."""
+    sends_operands = False
+    """It hands its operands to another stage of a pipeline, which reads them later."""
+    is_fence = False
+    """It begins backward or a task, so no op may move across it."""
     relays = False
     """Each result is the operand in the same place, but for its layout or element type."""
     is_cast = False

@@ -5,10 +5,14 @@ from typing import cast
 
 from xdsl.ir import Block
 
-from ..errors import ShardwrightError
+from ..errors import IRError, ShardwrightError
+from ..sharding.mesh import MICROBATCH
 from ..sharding.placement import VARYING
+from ..sharding.schedules import SCHEDULES
 from ..sharding.sizes import may_be_equal
 from .analysis.bindings import verify_bindings
+from .analysis.steps import Playback
+from .analysis.tasks import Tasks
 from .attributes import TensorAttr
 from .kernel import KernelOp
 from .nodes import ops_in
@@ -26,19 +30,25 @@ from .ops import (
 )
 from .pieces import PieceVerifier, is_piece
 from .primitives import (
+    AssumedGradient,
     Average,
     Backward,
+    Collective,
     Grad,
+    JoinMicrobatches,
     LayoutStep,
     LoopBegin,
     LoopEdge,
     LoopEnd,
     Output,
+    Receive,
     Reshard,
+    Send,
+    Task,
     Wait,
 )
 from .primitives.boundary import Boundary
-from .program_info import ProgramInfo
+from .program_info import EQUAL, NEAR, ProgramInfo
 
 
 def verify_header(func: LocatedOp, block: Block, info: ProgramInfo) -> None:
@@ -93,11 +103,50 @@ def verify_body(func: LocatedOp, block: Block, info: ProgramInfo) -> None:
     _verify_loops(func, [op for op in ops if isinstance(op.primitive, LoopEdge)], info)
     verify_bindings(func, block, info)
     ops = list(distinct(ops))
+    _verify_pipeline(func, ops, block, info)
     if info.partitioned:
         _verify_all_local(func, ops, block, info)
     else:
         _verify_all_global(func, [*ops, *kernels], block, info)
     _verify_sizes([*ops, *distinct(inner for kernel in kernels for inner in kernel.ops())], info)
+
+
+def _verify_pipeline(func: LocatedOp, ops: list[Op], block: Block, info: ProgramInfo) -> None:
+    """Require that sends and receives pair up, and that the ranks' orders cannot hang."""
+    pipelining, mesh = info.pipelining, info.mesh
+    if (pipelining is None) != (mesh.real_axes == mesh.axes):
+        func.fail(f"it needs both `pipelining` and a last axis {MICROBATCH}, or neither")
+    if pipelining is not None:
+        if pipelining.axis != info.pipeline_axis:
+            func.fail(f"its stages lie along {pipelining.axis!r}, which its plan gives no such role")
+        ranks = range(mesh.size(pipelining.axis))
+        if [stage.rank for stage in pipelining.stages] != SCHEDULES[pipelining.schedule].homes(len(ranks)):
+            func.fail(f"its stages do not lie on the ranks as the schedule {pipelining.schedule!r} has them")
+        homes = [a.home for a in info.arguments] + [
+            x.primitive.home for x in ops if isinstance(x.primitive, Output)
+        ]
+        if not set(homes) <= {None, *ranks}:
+            func.fail(f"each home must be one of the {len(ranks)} ranks along {pipelining.axis!r}")
+    for op in ops:
+        primitive = op.primitive
+        if not info.has_tasks and isinstance(
+            primitive, Task | Send | Receive | JoinMicrobatches | AssumedGradient
+        ):
+            op.fail("its function has no orders for tasks.\n  Leave that to sw-cut-stages.")
+        if info.has_tasks and isinstance(primitive, Collective) and MICROBATCH in primitive.axes:
+            op.fail("micro-batches are no ranks.\n  Use sw.join_microbatches.")
+        if isinstance(primitive, AssumedGradient) and not (
+            pipelining and pipelining.assumes in (NEAR, EQUAL)
+        ):
+            op.fail("its pipeline assumes no gradient that it would check")
+    if pipelining is not None and info.has_tasks:
+        if not info.partitioned:
+            func.fail("it has tasks, and so must be partitioned")
+        tasks = Tasks(block, info, pipelining)
+        try:
+            Playback(tasks, pipelining.orders)
+        except IRError as error:
+            func.fail(str(error))
 
 
 def _verify_all_global(func: LocatedOp, ops: list[LocatedOp], block: Block, info: ProgramInfo) -> None:
@@ -175,10 +224,10 @@ def _verify_loops(func: LocatedOp, edges: list[Op], info: ProgramInfo) -> None:
 
 
 def _verify_waits(ops: list[Op]) -> None:
-    """Require one wait for each start, in its own phase. The types rule out a use in between."""
+    """Require one wait for each start, in its own phase or task. The types rule out a use in between."""
     in_flight: dict[tuple[Value, ...], Op] = {}
     for op in (*ops, None):
-        if op is None or isinstance(op.primitive, Backward):
+        if op is None or op.primitive.is_fence:
             for start in in_flight.values():
                 start.fail("it is started and never waited for.\n  Add sw.wait before the phase ends.")
         elif op.results and type_of(op.results[0]).pending:

@@ -6,7 +6,8 @@
 import sys
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import reduce
+from typing import Any, TypeVar, cast
 
 from ..dialects.func import FuncOp
 from ..dialects.loops import unroll
@@ -16,16 +17,28 @@ from ..errors import ShardingError
 from .budget import keep_bytes_within, least_recomputation, recomputing
 from .func_pass import FuncPass
 from .plan.auto.search import Goal, Recipe, search
-from .stages import Runner, Schedule, StageOptions
+from .plan.pipeline_parallel import PipelineParallelPass
+from .stages import Runner, Schedule, StageOptions, in_turn
 from .trials import trial
 from .tuning import Machine, tuned_schedule
 
 _Value = TypeVar("_Value")
 
 # The names of the decisions that ranks make together.
-RECIPE, RECOMPUTATION, KEEP_BYTES = "recipe", "recomputation", "keep_bytes"
+RECIPE, RECOMPUTATION, KEEP_BYTES, STAGING = "recipe", "recomputation", "keep_bytes", "staging"
 # Under a budget, a bucket that holds a layer takes at most this share of it.
 BUCKET_SHARE = 1 / 64
+
+
+def trades_tokens_in_stages(info: ProgramInfo) -> bool:
+    """Whether ranks with their own batches meet in each micro-batch, and so need the same schedule."""
+    return info.pipeline_axis is not None and info.expert_axis in info.local_axes
+
+
+def _load(func: FuncOp) -> int:
+    return sum(
+        func.info.costs.local_bytes(type_of(value)) for value, a in func.arguments if a.role == "input"
+    )
 
 
 class Decider:
@@ -62,11 +75,30 @@ class Pipeline:
         options = self.options
         if (goal := self.goal) is not None:
             unroll(func)
-            inputs = [type_of(value) for value, argument in func.arguments if argument.role == "input"]
-            load = sum(map(func.info.costs.local_bytes, inputs))
-            recipe = decider.by_one_rank(RECIPE, lambda: self._search(func, goal), load)
-            options = replace(options, plan=(*options.plan, *(choice.as_pass() for choice in recipe.axes)))
-        runner.run(func, options, "plan", "plan")
+            recipe = decider.by_one_rank(RECIPE, lambda: self._search(func, goal), _load(func))
+            steps = (choice.as_pass().within(goal.hardware, self.memory) for choice in recipe.axes)
+            options = replace(options, plan=(*options.plan, *steps))
+        runner.run(func, self._with_one_order(func, options, decider), "plan", "plan")
+
+    def _with_one_order(self, func: FuncOp, options: StageOptions, decider: Decider) -> StageOptions:
+        """The options with one schedule for all programs, if ranks with their own batches trade tokens."""
+        steps = in_turn(options.plan, func)
+        index = next((i for i, step in enumerate(steps) if isinstance(step, PipelineParallelPass)), None)
+        if index is None or not trades_tokens_in_stages(
+            reduce(ProgramInfo.planning, (x.plan for x in steps), func.info)
+        ):
+            return options
+        step = cast(PipelineParallelPass, steps[index])
+
+        def settle() -> tuple[int | None, str]:
+            with trial(func):
+                Runner().run(func, StageOptions(steps[:index]), "plan", "plan")
+                settled = step.settled(func)
+            return settled.microbatches, settled.schedule
+
+        microbatches, schedule = decider.by_one_rank(STAGING, settle, _load(func))
+        step = replace(step, microbatches=microbatches, schedule=schedule)
+        return replace(options, plan=(*steps[:index], step, *steps[index + 1 :]))
 
     def _search(self, func: FuncOp, goal: Goal) -> Recipe:
         with trial(func):
@@ -106,7 +138,7 @@ class Pipeline:
         return is_level_open or (self._tunes_keep_bytes(info) and KEEP_BYTES not in decided)
 
     def _tunes_keep_bytes(self, info: ProgramInfo) -> bool:
-        return self.options.keep_bytes is None and bool(info.resting_axes)
+        return self.options.keep_bytes is None and info.gathers_again
 
     def _within_memory(self, func: FuncOp, decider: Decider) -> StageOptions:
         budget = self.memory or 0

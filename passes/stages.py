@@ -19,6 +19,7 @@ from .lower.partition import PartitionPass
 from .lower.recompute import RecomputePass
 from .lower.regather import DEFAULT_KEEP_BYTES, RegatherPass
 from .lower.schedule import SchedulePass
+from .pipelining.cut import CutStagesPass
 from .plan.choice import RolePass
 from .plan.place_arguments import PlaceArgumentsPass
 from .precision.float8 import Float8Pass
@@ -117,8 +118,9 @@ def _precision(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
 
 def _bucket(options: StageOptions, func: FuncOp) -> Iterator[FuncPass]:
     schedule, scale = options.schedule, options.schedule.bucket_scale
-    yield RegatherPass(schedule.keep_bytes if options.keep_bytes is None else options.keep_bytes)
-    if schedule.halved_bytes:
+    if not func.info.has_tasks:
+        yield RegatherPass(schedule.keep_bytes if options.keep_bytes is None else options.keep_bytes)
+    if schedule.halved_bytes and not func.info.has_tasks:
         yield InterleavePass(schedule.halved_bytes)
     if options.bucket_bytes is None:
         least = int(scale * DEFAULT_BUCKET_BYTES)
@@ -146,6 +148,7 @@ STAGES: dict[str, Callable[[StageOptions, FuncOp], Sequence[FuncPass]]] = {
     "precision": lambda options, func: [*_precision(options, func)],
     "chunk-loss": lambda options, func: [ChunkLossPass()] if any(output_layers(func)) else [],
     "recompute": lambda options, func: [options.recompute] if options.recompute else [],
+    "cut-stages": lambda options, func: [CutStagesPass()] if func.info.pipelining else [],
     "bucket": lambda options, func: [*_bucket(options, func)],
     "schedule": lambda options, func: [SchedulePass(options.schedule.prefetch, options.schedule.reductions)],
     "fuse": lambda options, func: [FusePass()] if options.fuse else [],

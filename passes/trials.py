@@ -44,7 +44,7 @@ def lowering_trials(func: FuncOp, options: StageOptions, first: str) -> Iterator
 
     @cache
     def before_buckets() -> tuple[ProgramInfo, Block]:
-        Runner().run(func, options, first, "recompute")
+        Runner().run(func, options, first, "cut-stages")
         return func.info, func.block
 
     def lower(

@@ -177,7 +177,7 @@ def tuned_schedule(func: FuncOp, options: StageOptions, machine: Machine, memory
 
     Its peak is within `memory` or the usual one's. With None, it holds about as much as FSDP2 would.
     """
-    if func.phases()[1] is None or not any(map(collective_of, func.ops())):
+    if func.phases()[1] is None or func.info.pipelining or not any(map(collective_of, func.ops())):
         return options.schedule
     with trial(func):
         return _Tuner(func, options, machine).run(machine.compute_seconds, memory)

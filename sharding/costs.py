@@ -37,7 +37,7 @@ class Network:
 
     def ranks_in_node(self, mesh: Mesh, axis: str) -> int:
         """How many of the ranks of one group along `axis` share a node."""
-        stride = math.prod(mesh.sizes[mesh.index(axis) + 1 :])
+        stride = math.prod(mesh.sizes[mesh.index(axis) + 1 : len(mesh.real_axes)])
         return min(mesh.size(axis), max(1, self.node_ranks // stride))
 
     def crosses_nodes(self, mesh: Mesh, axis: str) -> bool:

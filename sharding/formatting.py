@@ -52,7 +52,7 @@ def _format_dim(size: Size, cuts: Layout) -> str:
 def format_dims(shape: Shape, layout: Layout) -> str:
     """The sizes with their splits, such as "8@dp, 16"."""
     return ", ".join(
-        _format_dim(size, tuple(entry for entry in layout if entry[1].dim == dim))
+        _format_dim(size, tuple(entry for entry in layout if entry[1].dim == dim and entry[1].home is None))
         for dim, size in enumerate(shape)
     )
 
@@ -64,4 +64,4 @@ def format_marks(layout: Layout) -> str:
         if axes := [format_name(axis) for axis, placement in layout if placement.kind == kind]:
             keyword = {"sum": "partial", "varying": "varying"}.get(kind, f"partial_{kind}")
             text += f" {keyword}[{', '.join(axes)}]"
-    return text
+    return text + "".join(f" on[{format_name(axis)} = {p.home}]" for axis, p in layout if p.home is not None)

@@ -1,5 +1,6 @@
 """What a rank's device and links can do: the figures that predictions are made from."""
 
+import json
 import os
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -141,3 +142,17 @@ def find_hardware(name: object) -> Hardware:
         f"there is no hardware {name!r}.\n  Use {', '.join(map(repr, PROFILES))}, {CALIBRATED!r} after "
         "shardwright calibrate, or the path of a file that it wrote."
     )
+
+
+def format_hardware(hardware: Hardware) -> str:
+    """The text for a pass's option: a name, or all figures as JSON."""
+    return hardware.name if PROFILES.get(hardware.name) == hardware else json.dumps(hardware.record())
+
+
+def read_hardware(text: str) -> Hardware:
+    if not text.startswith("{"):
+        return find_hardware(text)
+    try:
+        return hardware_from(json.loads(text), "hardware")
+    except json.JSONDecodeError as error:
+        raise ShardingError(f"hardware is not JSON: {error.msg}.\n  Give a name or a file.") from None

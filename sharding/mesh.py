@@ -10,6 +10,8 @@ from .limits import MAX_MESH_AXES, MAX_MESH_RANKS
 from .sizes import Expr, symbol
 
 RANK_PREFIX = "rank_"
+# A pipeline's micro-batches are a last axis, whose "ranks" are turns of one process.
+MICROBATCH = "_microbatch"
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Mesh:
             raise ShardingError(f"the mesh {self} has a size that is not a positive integer.")
         if len(self.axes) != len(self.sizes):
             raise ShardingError("a mesh needs one size for each axis.")
-        if len(self.axes) > MAX_MESH_AXES or self.ranks > MAX_MESH_RANKS:
+        if len(self.real_axes) > MAX_MESH_AXES or self.ranks > MAX_MESH_RANKS:
             raise ShardingError(
                 f"the mesh is too large.\n  Use at most {MAX_MESH_AXES} axes and {MAX_MESH_RANKS:,} ranks."
             )
@@ -44,8 +46,16 @@ class Mesh:
         return self.sizes[self.index(axis)]
 
     @property
+    def real_axes(self) -> tuple[str, ...]:
+        """The axes along which there are processes."""
+        return self.axes[:-1] if self.axes[-1:] == (MICROBATCH,) else self.axes
+
+    @property
     def ranks(self) -> int:
-        return math.prod(self.sizes)
+        return math.prod(self.sizes[: len(self.real_axes)])
+
+    def with_microbatches(self, count: int) -> "Mesh":
+        return Mesh((*self.axes, MICROBATCH), (*self.sizes, count))
 
     def rank_symbol(self, axis: str) -> Expr:
         """The symbol for a rank's coordinate along `axis`, as it appears in local sizes."""

@@ -38,7 +38,7 @@ def owned_runs(tensor: TensorType, mesh: Mesh, coordinate: tuple[int, ...]) -> l
     for axis, placement in tensor.layout:
         if placement.is_split:
             runs, ways, index = dims[placement.dim], mesh.size(axis), coordinate[mesh.index(axis)]
-            dims[placement.dim], offset = [], 0
+            dims[placement.dim], offset, index = [], 0, cast(int, placement.piece_of(index, ways))
             for part in placement.parts_of(sum(map(len, runs))):
                 outer, count, inner = cast(tuple[int, int, int], part)
                 for _ in range(outer):

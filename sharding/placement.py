@@ -23,12 +23,14 @@ class Part(NamedTuple):
 class Placement(NamedTuple):
     """What one axis does to a tensor. `kind` is "whole", "split", "varying", or a pending reduction.
 
-    A split cuts dimension `dim`, as a row of `parts` or, with none, as `torch.chunk` does.
+    A split cuts dimension `dim`, as a row of `parts` or, with none, as `torch.chunk` does. With a `home`,
+    that rank along the axis has all of the dimension, and the others have none.
     """
 
     kind: str
     dim: int = -1
     parts: tuple[Part, ...] = ()
+    home: int | None = None
 
     @property
     def is_split(self) -> bool:
@@ -44,12 +46,17 @@ class Placement(NamedTuple):
         return not self.parts or (len(self.parts) == 1 and self.parts[0].outer == 1)
 
     def on_dim(self, dim: int) -> "Placement":
-        return Placement(self.kind, dim, self.parts)
+        return Placement(self.kind, dim, self.parts, self.home)
 
     def parts_of(self, size: Size) -> tuple[Part, ...]:
-        return self.parts or (Part(1, size, 1),)
+        return self.parts or (Part(1, size, 1) if self.home is None else Part(1, 1, size),)
+
+    def piece_of(self, index: Size, ways: int) -> Size:
+        """Which chunk of each part a rank has."""
+        return call("mod", index + ways - self.home, ways) if self.home else index
 
     def local_size(self, size: Size, ways: int, index: Size) -> Size:
+        index = self.piece_of(index, ways)
         return total(p.outer * call("chunk", p.count, ways, index) * p.inner for p in self.parts_of(size))
 
     def local_start(self, size: Size, ways: int, index: Size) -> Size:
@@ -77,6 +84,11 @@ def split(dim: int, parts: Iterable[Part] = (), ways: int = 1) -> Placement:
         merged.append(part)
     plain = len(merged) == 1 and merged[0].outer == 1 and merged[0].inner == 1
     return Placement("split", dim, () if plain else tuple(merged))
+
+
+def at_home(rank: int) -> Placement:
+    """The placement of a tensor that only one stage of a pipeline holds."""
+    return Placement("split", 0, (), rank)
 
 
 def stripe_sizes(size: Size, count: int) -> list[Size]:

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from ..errors import IRError
 from .costs import CostModel
-from .mesh import Mesh
+from .mesh import MICROBATCH, Mesh
 from .placement import SUM, VARYING, WHOLE, Placement, split
 from .tensor_type import TensorType
 
 # Breaks ties toward fewer local copies.
 _SHARD_SECONDS = 1e-9
+# Joining micro-batches stalls a pipeline, so a chain does that only where it must.
+_MICROBATCH_SECONDS = 100.0
 # The layouts grow exponentially with the axes. Past this many, the plain chain will do.
 _MAX_LAYOUTS = 500
 
@@ -82,9 +84,10 @@ def _moves(tensor: TensorType, target: TensorType, axes: list[str], mesh: Mesh) 
         if not tensor.is_innermost(axis):
             continue
         for after in dict.fromkeys(_placements_toward(tensor, axis, target)):
-            if after != before and (kind := step_kind(before, after)):
+            is_direct = axis != MICROBATCH or WHOLE in (before, after)
+            if after != before and is_direct and (kind := step_kind(before, after)):
                 yield Step(kind, (axis,), tensor.placed(axis, after))
-    for first, second in itertools.combinations(axes, 2):
+    for first, second in itertools.combinations((axis for axis in axes if axis != MICROBATCH), 2):
         if can_swap(tensor, first, second, mesh):
             yield Step("permute", (first, second), swapped(tensor, first, second))
 
@@ -111,8 +114,11 @@ def _plain_chain(source: TensorType, target: TensorType) -> Iterator[Step]:
 
 
 def _seconds(tensor: TensorType, step: Step, costs: CostModel) -> float:
+    if step.axes == (MICROBATCH,):
+        return _MICROBATCH_SECONDS
     before, after = costs.local_bytes(tensor), costs.local_bytes(step.result)
-    return max(costs.seconds(step.kind, axis, before, after) for axis in step.axes) + _SHARD_SECONDS
+    times = 1 if tensor.placement(MICROBATCH) == WHOLE else costs.mesh.size(MICROBATCH)
+    return times * max(costs.seconds(step.kind, axis, before, after) for axis in step.axes) + _SHARD_SECONDS
 
 
 @lru_cache(maxsize=8192)

@@ -20,6 +20,8 @@ class Role:
     """Parameters rest split, usually on dimension 0, and are gathered for use."""
     holds_experts: bool = False
     """Each rank keeps some of a mixture's experts, and tokens travel to them."""
+    splits_layers: bool = False
+    """Each rank has some stages of a pipeline, and all pass one batch."""
     splits_parameters: bool = False
     """Each parameter has a layout along the axis, which is inferred or pinned, and is used in it."""
     weighs_memory: bool = False
@@ -41,9 +43,10 @@ SEQUENCE = Role("sequence", "tensor and sequence parallel", splits_parameters=Tr
 AUTO = Role("auto", "a layout for each op", splits_parameters=True, weighs_memory=True)
 CONTEXT = Role("context", "context parallel", splits_sequence=True, rests_split=True)
 EXPERT = Role("expert", "expert parallel", splits_batch=True, rests_split=True, holds_experts=True)
+PIPELINE = Role("pipeline", "pipeline parallel", splits_layers=True)
 
 # In the order in which the planner tries them.
-ROLES = {role.name: role for role in (FSDP, DATA, TENSOR, SEQUENCE, AUTO, CONTEXT, EXPERT)}
+ROLES = {role.name: role for role in (FSDP, DATA, TENSOR, SEQUENCE, AUTO, CONTEXT, EXPERT, PIPELINE)}
 
 
 def role_named(name: object) -> Role:

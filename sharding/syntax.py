@@ -9,7 +9,7 @@ from ..errors import IRError
 from .dtypes import DTYPES
 from .formatting import NAME
 from .limits import MAX_NESTING, MAX_RANK, MAX_TERMS
-from .placement import REDUCTIONS, VARYING, Layout, Part, Placement
+from .placement import REDUCTIONS, VARYING, Layout, Part, Placement, at_home
 from .sizes import FUNCTIONS, Expr, Shape, Size, call, product, symbol, total
 from .tensor_type import TensorType
 
@@ -149,7 +149,7 @@ class Reader:
         return TensorType(dtype, shape, layout, bool(self.keyword("pending")))
 
     def dims_and_marks(self, brackets: str) -> tuple[Shape, Layout]:
-        """Sizes with their splits between `brackets`, and then what is partial or varying."""
+        """Sizes with their splits between `brackets`, and then what is partial, varying or on one rank."""
         shape: list[Size] = []
         layout: list[tuple[str, Placement]] = []
 
@@ -178,6 +178,13 @@ class Reader:
         while word := self.keyword(*_KEYWORDS):
             self.expect("[")
             others += [(axis, _KEYWORDS[word]) for axis in self.sequence(self.name, "]")]
+        if self.keyword("on"):
+            self.expect("[")
+            axis = self.name()
+            self.expect("=")
+            rank = self.match(_INTEGER) or self.fail("expected a rank along the axis")
+            self.expect("]")
+            layout.append((axis, at_home(int(rank))))
         return tuple(shape), (*layout, *sorted(others))
 
 

@@ -65,6 +65,18 @@ class TensorType(NamedTuple):
         """The axes that split `dim`, outermost first."""
         return tuple(axis for axis, placement in self.layout if placement.dim == dim)
 
+    @property
+    def home(self) -> Layout:
+        """The entry of its layout that puts it on one stage of a pipeline, if there is one."""
+        return tuple(entry for entry in self.layout if entry[1].home is not None)
+
+    def with_home(self, home: Layout) -> "TensorType":
+        """The type with this `home` in place of its own. No other split nests inside that."""
+        tensor = self.without(axis for axis, _ in self.home)
+        for axis, placement in home:
+            tensor = tensor.placed(axis, placement)
+        return tensor
+
     def is_innermost(self, axis: str) -> bool:
         """Whether no other split is nested in this axis's, so that it can change on its own."""
         placement = self.placement(axis)
@@ -122,6 +134,8 @@ class TensorType(NamedTuple):
         result = local = TensorType(self.dtype, self.shape, (), self.pending)
         for axis, placement in self.layout:
             ways = mesh.size(axis)
+            if placement.home is not None and not (self.shape and placement.home < ways):
+                raise IRError(f"{self} needs a dimension, and one of the {ways} ranks along {axis!r}.")
             if placement.parts:
                 covered, size = total(part.size for part in placement.parts), local.shape[placement.dim]
                 if covered != size:

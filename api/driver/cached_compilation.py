@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch.distributed.tensor import DTensor
 
-from ...codegen.host import HostProgram
+from ...codegen.program import HostProgram
 from ...dialects.ops import types_of
+from ...passes.pipeline import trades_tokens_in_stages
 from ...runtime.comm.communicator import mesh_of
 from ...runtime.tensors.dtensors import layout_of
 from ...runtime.tensors.parameters import ParameterTracker
@@ -81,8 +82,8 @@ class CachedCompilation(Compilation):
     def _plan(self, choices: Mapping[int, Choice]) -> None:
         self.graph, self.origins = graph_facts(self.func)
         self._key, self._choices = self._imported_key(choices), choices
-        has_auto = self.settings.auto is not None
-        self.argument_types, self.output_types = self._remembered("plan", self._planned, has_auto)
+        decides = self.settings.auto is not None or trades_tokens_in_stages(self.settings.info)
+        self.argument_types, self.output_types = self._remembered("plan", self._planned, decides)
 
     def _planned(self) -> Any:
         if not self.stages:

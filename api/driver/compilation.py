@@ -3,15 +3,18 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ... import patches
-from ...codegen.host import HostProgram, write_host_program
+from ...codegen.host import write_host_program
+from ...codegen.program import HostProgram
 from ...dialects.loops import output_ops
 from ...dialects.ops import type_of, types_of
+from ...dialects.primitives import Output
 from ...dialects.program_info import Argument, Given, Pin
 from ...errors import ShardingError, UnsupportedError
 from ...frontend.capture import Capture
@@ -25,7 +28,7 @@ from ...runtime.comm.communicator import mesh_of
 from ...runtime.tensors.dtensors import layout_of, type_with
 from ...runtime.tensors.parameters import ParameterTracker
 from ...runtime.tensors.whole import is_derived
-from ...sharding.placement import VARYING
+from ...sharding.placement import VARYING, at_home
 from ...sharding.tensor_type import TensorType
 from ..ranks.decisions import Decisions
 from ..settings import Settings
@@ -87,7 +90,7 @@ class Compilation:
 
     def _plan(self, choices: Mapping[int, Choice]) -> None:
         arguments = tuple(
-            replace(argument, given=self._given(type_of(value), argument, example, choices))
+            self._as_held(type_of(value), argument, example, choices)
             for (value, argument), example in zip(self.func.arguments, self.examples)
         )
         self.func.info = replace(self.func.info, arguments=arguments)
@@ -101,10 +104,15 @@ class Compilation:
         pipeline.plan(self.func, self._history, self.decisions)
         # Under mixed precision they rest in other types than the graph computes in.
         self.argument_types = tuple(
-            tensor if example is None else tensor._replace(dtype=type_with(example).dtype)
-            for tensor, example in zip(types_of(self.func.block.args), self.examples)
+            self._at_home(tensor if x is None else tensor._replace(dtype=type_with(x).dtype), argument.home)
+            for tensor, argument, x in zip(
+                types_of(self.func.block.args), self.func.info.arguments, self.examples
+            )
         )
-        self.output_types = {slot: type_of(op.operands[0]) for slot, op in output_ops(self.func).items()}
+        self.output_types = {
+            slot: self._at_home(type_of(op.operands[0]), cast(Output, op.primitive).home)
+            for slot, op in output_ops(self.func).items()
+        }
         self._refuse_diverging_writes()
 
     @property
@@ -113,6 +121,24 @@ class Compilation:
         trace = self.capture.trace
         devices = [tensor.device for tensor in (*trace.inputs, *trace.outputs)]
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def _at_home(self, tensor: TensorType, home: int | None) -> TensorType:
+        axis = self.func.info.pipeline_axis
+        return tensor if axis is None or home is None else tensor.placed(axis, at_home(home))
+
+    def _as_held(
+        self, tensor: TensorType, argument: Argument, example: Tensor | None, choices: Mapping[int, Choice]
+    ) -> Argument:
+        """The argument as the caller holds it. Inside the graph, a home is no part of its type."""
+        if (given := self._given(tensor, argument, example, choices)) is None or not given.type.home:
+            return replace(argument, given=given)
+        ((axis, placement),) = given.type.home
+        if axis != self.settings.info.pipeline_axis:
+            raise ShardingError(
+                f"{argument.name!r} is {given.type}, but this plan has no pipeline along {axis!r}.\n"
+                "  Compile the outermost module with the mesh, or pass its full_tensor()."
+            )
+        return replace(argument, given=replace(given, type=given.type.with_home(())), home=placement.home)
 
     def _given(
         self, tensor: TensorType, argument: Argument, example: Tensor | None, choices: Mapping[int, Choice]
@@ -126,7 +152,10 @@ class Compilation:
                 held._replace(layout=choice.layout), tuple(pin for _, pin in sorted(choice.pins.items()))
             )
         elif isinstance(example, DTensor) and not is_derived(example):
-            fixed = self.settings.info.layout_axes if argument.role == "param" else ()
+            info = self.settings.info
+            fixed = (
+                (*info.layout_axes, *filter(None, [info.pipeline_axis])) if argument.role == "param" else ()
+            )
             given = Given(self._type_of_distributed(held, example, argument), tuple(map(Pin, fixed)))
         elif argument.role == "param" and example in ParameterTracker.replacements:
             raise ShardingError(

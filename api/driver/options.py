@@ -10,10 +10,13 @@ from ...passes.pipeline import Pipeline
 from ...passes.plan.auto.search import Goal
 from ...passes.stages import Schedule, StageOptions
 from ...runtime.tensors.dtensors import type_with
-from ...sharding.hardware import PROFILES, Hardware
+from ...sharding.hardware import CPU_CORE, PROFILES, Hardware
 from ...versions import triton_problem
-from ..plans import FSDP, Auto, DataParallel, OneAxis, Solved
+from ..plans import FSDP, Auto, DataParallel, OneAxis, PlannedAxis, Solved
 from ..settings import Settings
+
+# A CPU's memory limits a plan only if the caller says so.
+_HOST_MEMORY = 1e15
 
 
 def _keep_bytes(settings: Settings) -> int | None:
@@ -45,6 +48,14 @@ def hardware_at_hand() -> Hardware:
     )
 
 
+def _hardware(settings: Settings, device: torch.device) -> Hardware:
+    """What a pipeline is balanced for."""
+    planned = (entry.step.hardware for entry in settings.plan if isinstance(entry, PlannedAxis))
+    if (hardware := (settings.machine and settings.machine.hardware) or next(planned, None)) is not None:
+        return hardware
+    return hardware_at_hand() if device.type == "cuda" else replace(CPU_CORE, memory_bytes=_HOST_MEMORY)
+
+
 def _goal(auto: Auto, settings: Settings) -> Goal:
     hardware = auto.hardware or hardware_at_hand()
     limits = [limit for limit in (auto.memory, _memory(settings)) if limit is not None]
@@ -58,8 +69,9 @@ def pipeline_for(settings: Settings, device: torch.device) -> Pipeline:
     """The pipeline for a step that computes on `device`."""
     wants_kernels = settings.kernels == "triton" or (settings.kernels == "auto" and device.type == "cuda")
     reduce = settings.fsdp_dtype("reduce_dtype")
+    steps = (entry.as_pass(settings.batch) for entry in settings.plan if isinstance(entry, OneAxis))
     options = StageOptions(
-        plan=tuple(entry.as_pass(settings.batch) for entry in settings.plan if isinstance(entry, OneAxis)),
+        plan=tuple(step.within(_hardware(settings, device), _memory(settings)) for step in steps),
         float8=("*",) if settings.float8 is True else tuple(settings.float8 or ()),
         reduce=type_with(torch.empty(0, dtype=reduce)).dtype if reduce else "",
         keep_bytes=_keep_bytes(settings),

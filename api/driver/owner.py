@@ -1,5 +1,6 @@
 """What a compiled module and all its submodules share: the mesh, the plan and the parameters' layouts."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from ...codegen.program import HostProgram
 from ...frontend.capture import Capture
 from ...passes.pipeline import RECIPE
 from ...passes.stages import Schedule
@@ -20,6 +22,7 @@ from ...passes.tuning import Machine
 from ...runtime.comm.communicator import Communicator
 from ...runtime.comm.intents import users_line
 from ...runtime.comm.rank_group import RankGroup
+from ...runtime.step.draining import TOKEN_CALLS
 from ...runtime.tensors.dtensors import layout_of, type_with
 from ...runtime.tensors.forms import ParameterRule, contents_of
 from ...runtime.tensors.parameters import ParameterTracker, distribute_parameters, relayout, share_buffers
@@ -36,6 +39,8 @@ from .options import hardware_at_hand
 from .pins import Choice, initial_choices
 from .planning import resolved, with_layouts_by_name
 
+logger = logging.getLogger("shardwright")
+
 _LAYOUTS = "the layouts"
 _copies: Counter[str] = Counter()
 
@@ -47,6 +52,7 @@ class Owner:
     reads_only_loss = False
     # Whether the module was compiled again after another `forward` had been wrapped around this owner's.
     is_replaced = False
+    _has_warned = False
 
     def __init__(self, root: nn.Module | None, device_mesh: DeviceMesh | None, settings: Settings) -> None:
         self.root, self.device_mesh, self.settings = root, device_mesh, settings
@@ -253,6 +259,19 @@ class Owner:
             self._offer(_LAYOUTS, (changes, self.decisions.made[RECIPE] if self.planned != before else None))
             if all(self._chosen[key][1] == inferred[key] for key in keys.values()):
                 return compilation
+
+    def warn_unless_tokens_travel(self, host: HostProgram) -> None:
+        axis = self.settings.info.expert_axis
+        if (
+            axis
+            and not self._has_warned
+            and not any(sent.kind in TOKEN_CALLS for sent in host.collectives[0])
+        ):
+            self._has_warned = True
+            logger.warning(
+                "No tokens travel along %r, which gathers all parameters as FSDP does. sw.explain says why.",
+                axis,
+            )
 
     def best_schedule(self, capture: Capture, slots: Sequence[int], machine: Machine) -> Schedule:
         """The schedule for a program that has run. This rank finds it alone, with all else settled."""

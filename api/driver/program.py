@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from ... import torch_internals as internals
-from ...codegen.host import HostProgram
+from ...codegen.program import HostProgram
 from ...errors import BackwardError, UnsupportedError
 from ...frontend.capture import Capture
 from ...frontend.python.guards import Match
@@ -122,6 +122,8 @@ class Program:
         with compiling():
             compilation = self.owner.plan(self.capture, slots, is_apart)
             host = compilation.lower()
+        if not (is_apart or self._executables or self.capture.target.path):
+            self.owner.warn_unless_tokens_travel(host)
         namespace, rt = load_source(host.source), self.owner.communicator(compilation.device)
         self._inputs = [index for index in compilation.inputs if index is not None]
         self._takes_seed = None in compilation.inputs
@@ -222,6 +224,8 @@ class Program:
             index: a.name for index, a in enumerate(arguments) if a.role == "input" and name == "forward"
         }
         meeting = PhaseMeeting(owner.model, target.path, traffic, parameters, change, timer)
+        if host.pipeline_axis is not None:
+            function.__globals__["pipeline"].zero_gradient = meeting.zero_gradient
         return Phase(host.source, function, meeting, inputs)
 
     def _concrete(self, tensor: TensorType, symbols: tuple[str, ...], sizes: Sizes) -> TensorType:

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...codegen.host import HostProgram, Sent
+from ...codegen.program import HostProgram, Sent
 from ...runtime.comm.communicator import Communicator
 from ...runtime.step.draining import TOKEN_CALLS
 from ...runtime.step.meetings import Traffic
@@ -10,6 +10,7 @@ from ...sharding.dtypes import DTYPES
 from .facts import Facts, digest
 
 PHASES = ("forward", "backward")
+_STAGES = "a pipeline's stages gather and reduce at times of their own, which no other path can follow"
 
 
 def _obstacle(sent: Sent) -> str:
@@ -33,6 +34,8 @@ def traffic_of(
     """
     everything = host.collectives[PHASES.index(phase)]
     data = [sent for sent in everything if not set(sent.axes).isdisjoint(rt.local_axes)]
+    moves_tokens = any(sent.kind in TOKEN_CALLS for sent in data)
+    obstacles = [*map(_obstacle, data), _STAGES if host.pipeline_axis and not moves_tokens else ""]
     return Traffic(
         signature=digest(data),
         graph=digest((graph, everything)),
@@ -43,9 +46,9 @@ def traffic_of(
             if sent.kind != "all_gather"
             for name, dtype in zip(sent.parameters, sent.dtypes)
         },
-        obstacle=min(filter(None, map(_obstacle, data)), key=lambda text: "float8" not in text, default=""),
+        obstacle=min(filter(None, obstacles), key=lambda text: "float8" not in text, default=""),
         meets_everyone=rt.has_other_batches and (bool(data) or others_may_send),
         meets_peers=len(data) < len(everything),
         is_backward=phase == "backward",
-        moves_tokens=any(sent.kind in TOKEN_CALLS for sent in data),
+        moves_tokens=moves_tokens,
     )

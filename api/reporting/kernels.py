@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...codegen.host import HostProgram
+from ...codegen.program import HostProgram
 from ...codegen.triton.kernels import KernelSource, module_source
 from ...runtime.step.loading import load_source
 from ...sharding.dtypes import DTYPES

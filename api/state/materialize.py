@@ -81,15 +81,16 @@ def require_settled_layouts(module: nn.Module) -> None:
     owner = owner_of(module)
     if owner is None or owner.is_inferred or not any(parameter.is_meta for parameter in module.parameters()):
         return
-    axes, choices = owner.planned.info.layout_axes, owner.choices
+    info, choices = owner.planned.info, owner.choices
+    has_stages = any(p.home is not None for choice in choices.values() for _, p in choice.layout)
     for name, parameter in module.named_parameters():
         pins = choices[id(parameter)].pins if id(parameter) in choices else {}
-        for axis in axes:
-            if axis not in pins or pins[axis].how != "fixed":
-                raise ShardingError(
-                    f"cannot fill {name!r} yet: its layout along {axis!r} is still to be inferred.\n"
-                    "  Pass example_inputs to sw.compile."
-                )
+        open_ = [axis for axis in info.layout_axes if axis not in pins or pins[axis].how != "fixed"]
+        for axis in filter(None, [*open_, None if has_stages else info.pipeline_axis]):
+            raise ShardingError(
+                f"cannot fill {name!r} yet: its layout along {axis!r} is still to be inferred.\n"
+                "  Pass example_inputs to sw.compile."
+            )
 
 
 def computed_values(

@@ -3,6 +3,8 @@
 Generated code does what this says, and the memory model counts what this says.
 """
 
+from typing import cast
+
 from xdsl.ir import Operation
 
 from ..func import FuncOp
@@ -10,6 +12,7 @@ from ..nodes import ops_in
 from ..ops import Op, Value, collective_of, producer, type_of
 from ..primitives import Backward, Wait
 from .merges import merged, number_port
+from .tasks import TaskBody, Tasks
 
 
 def _viewed(value: Value) -> Value | None:
@@ -28,7 +31,7 @@ class Buffers:
         self._buffers: dict[Value, frozenset[Value]] = {v: frozenset([v]) for v in func.block.args}
         # Values that show all of their buffer, each element once.
         self._whole: set[Value] = set()
-        # Buffers that the caller gave, and that it gets.
+        # Buffers that the caller gave, and those that it or another task gets.
         self._foreign: set[Value] = set(func.block.args)
         self._returned: set[Value] = set()
         self._handed_over: set[Value] = set()
@@ -36,6 +39,21 @@ class Buffers:
         self._last_reader: dict[Value, Operation] = {}
         for op in ops_in(func.block):
             self._add(op)
+        if func.info.has_tasks:
+            self._keep_shared(func.tasks())
+
+    def _keep_shared(self, tasks: Tasks) -> None:
+        """Leave alone what several tasks or micro-batches read, since the block does not have their order."""
+        readers: dict[Value, TaskBody] = {}
+        for op, task in tasks.of.items():
+            for buffer in (buffer for value in op.operands for buffer in self._buffers[value]):
+                if tasks.of.get(cast(Operation, buffer.owner)) is not task and (
+                    readers.setdefault(buffer, task) is not task or task.repeats != tasks.is_repeated(buffer)
+                ):
+                    self._returned.add(buffer)
+        for channel in tasks.channels.values():
+            # The sender itself may get the very tensors that are still on their way to the others.
+            self._returned.update(channel.receive.results if channel.source in channel.receiver.ranks else ())
 
     def _add(self, op: Operation) -> None:
         primitive = op.primitive if isinstance(op, Op) else None
@@ -60,6 +78,8 @@ class Buffers:
         for value in read:
             for buffer in self._buffers[value]:
                 self._last_reader[buffer] = op
+        if primitive is not None and primitive.sends_operands:
+            self._returned.update(*map(self.of, op.operands))
         if primitive is not None and primitive.returns_operand:
             self._hand_over(op, op.operands[0])
 

@@ -7,10 +7,10 @@ from xdsl.ir import Operation
 
 from ...sharding.dtypes import is_float
 from ..ops import Op, Value, primitive_of, type_of
-from ..primitives import Constant, Matmul, Pointwise, Reduce, Reshape, Transpose
+from ..primitives import Constant, JoinMicrobatches, Matmul, Pointwise, Reduce, Reshape, Transpose
 
 _ADD, _SWAP = Pointwise("add"), Transpose((1, 0))
-_ENDS = ("sw.reshape", "sw.add", "sw.matmul")
+_ENDS = ("sw.reshape", "sw.add", "sw.matmul", "sw.join_microbatches")
 
 
 class Merged(NamedTuple):
@@ -59,12 +59,26 @@ def _added_product(op: Op) -> Merged | None:
     return None
 
 
+def _summed_product(op: Op, join: JoinMicrobatches) -> Merged | None:
+    matmul = _just_before(op, op.operands[0])
+    if (
+        matmul
+        and join.reduction == "sum"
+        and join.dtype == join.source.dtype
+        and (product := _product(matmul))
+    ):
+        return product._replace(absorbs=[*product.absorbs, matmul])
+    return None
+
+
 def merged(op: Operation) -> Merged | None:
     """The call that ends in `op`, if it is one of these."""
     if op.name not in _ENDS or not isinstance(op, Op) or not is_float(type_of(op.results[0]).dtype):
         return None
     if isinstance(op.primitive, Reshape):
         return _sum(op)
+    if isinstance(op.primitive, JoinMicrobatches):
+        return _summed_product(op, op.primitive)
     return _added_product(op) if op.primitive == _ADD else _product(op)
 
 

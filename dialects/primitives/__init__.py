@@ -12,11 +12,13 @@ from .loops import LoopBegin, LoopEdge, LoopEnd
 from .norms import LayerNorm, LayerNormBackward, Softmax, SoftmaxBackward
 from .opaque import Opaque
 from .pointwise import Cast, Pointwise, Random
+from .stages import AssumedGradient, JoinMicrobatches, Receive, Send, Task
 from .tokens import ExpertsGradient, PackTokens, ReadRoute, TokenCollective
 from .values import BindSize, Check
 from .views import Broadcast, Concat, Pad, Reshape, Slice, Split, Transpose
 
 __all__ = [
+    "AssumedGradient",
     "Attention",
     "AttentionBackward",
     "Average",
@@ -38,6 +40,7 @@ __all__ = [
     "Grad",
     "GroupedMatmul",
     "Iota",
+    "JoinMicrobatches",
     "LayerNorm",
     "LayerNormBackward",
     "LayoutStep",
@@ -53,10 +56,12 @@ __all__ = [
     "Pointwise",
     "Random",
     "ReadRoute",
+    "Receive",
     "Reduce",
     "Reshape",
     "Reshard",
     "ScaledMatmul",
+    "Send",
     "Shard",
     "Slice",
     "Softmax",
@@ -66,6 +71,7 @@ __all__ = [
     "SumExp",
     "SumRows",
     "TakeRows",
+    "Task",
     "TokenCollective",
     "Transpose",
     "Wait",

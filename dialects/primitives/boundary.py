@@ -31,6 +31,7 @@ class Output(Boundary):
 
     It is dense in memory, with its dimensions in `order`, outermost first, or else row-major.
     Once its layout is settled, `returns` is the global type that the caller was promised.
+    With a `home`, only that rank along the pipeline's axis gets it.
     """
 
     names = ("output",)
@@ -38,6 +39,7 @@ class Output(Boundary):
     free: bool = False
     order: tuple[int, ...] = ()
     returns: TensorType | None = None
+    home: int | None = None
 
     returns_operand = True
 
@@ -75,6 +77,7 @@ class Backward(Boundary):
 
     names = ("backward",)
     arity = (0, None)
+    is_fence = True
     slots: tuple[int, ...] = (0,)
 
     def infer(self, operands: Types, mesh: Mesh) -> Types:

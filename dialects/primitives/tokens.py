@@ -128,15 +128,16 @@ class PackTokens(Primitive):
 
 @primitive
 class ExpertsGradient(Primitive):
-    """Marks the gradient of the experts in `of` that this rank holds along `axis`. It sends nothing.
+    """Marks the gradient of this rank's share, along `axis`, of the `experts` in `of`. It sends nothing.
 
-    It is over the tokens of all ranks along that axis, so `no_sync` does not hold it back.
+    It is over the tokens of all ranks along that axis. So `no_sync` holds it back only from other axes.
     """
 
     names = ("experts_gradient",)
     is_view = keeps_elements = relays = True
     axis: str
     of: str
+    experts: Size
 
     def signature(self, operands: Types) -> Types:
         return operands

@@ -4,11 +4,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ...dialects.func import FuncOp
-from ...dialects.ops import Op, Value, global_type_of, primitive_of, type_of, types_of
+from ...dialects.ops import Op, Value, global_type_of, type_of
 from ...dialects.primitives import (
     Backward,
-    Constant,
-    CrossEntropyGrad,
     Matmul,
     Opaque,
     Reduce,
@@ -17,10 +15,10 @@ from ...dialects.primitives import (
 )
 from ...sharding.sizes import divide
 from ...sharding.tensor_type import TensorType
+from .linearity import multiples_of
 from .rows import RowDims, RowForm, row_form
 
 LEAST_ENTRIES = 4096
-_SCATTERS = ("aten.scatter_add.default", "aten.scatter.src")
 
 
 class NotRowwise(Exception):
@@ -120,37 +118,11 @@ def region_of(large: Mapping[Op, RowForm], ops: list[Op]) -> Region:
     return region
 
 
-def _is_zero(value: Value) -> bool:
-    constant = primitive_of(value)
-    return isinstance(constant, Constant) and constant.magnitudes.most == 0
-
-
-def is_linear(op: Op, ports: Collection[int]) -> bool:
-    """Whether scaling these operands by one factor scales the results by it."""
-    primitive = op.primitive
-    if primitive.relays or (primitive.is_view and len(op.operands) == 1):
-        return True
-    groups = [*primitive.rule(types_of(op.operands), types_of(op.results)).linear]
-    if isinstance(primitive, CrossEntropyGrad):
-        groups.append((4,))
-    elif isinstance(primitive, Opaque):
-        groups += [(0, 2)] if primitive.target in _SCATTERS else []
-    elif primitive.name.endswith("_backward"):
-        groups.append((0,))
-    zeros = {port for port, value in enumerate(op.operands) if _is_zero(value)}
-    return any(set(ports) <= set(group) <= {*ports, *zeros} for group in groups)
-
-
 def scaled_values(region: Region, marker: Op) -> tuple[Value, set[Value]] | None:
     """The one incoming gradient that a region reads, if it is a scalar, with its multiples."""
     ops = (*region.early, *region.forms)
     incoming = {value for op in ops for value in op.operands if value.owner is marker}
     if len(incoming) != 1 or type_of(gradient := incoming.pop()).numel != 1:
         return None
-    scaled = {gradient}
-    for op in ops:
-        if ports := [port for port, value in enumerate(op.operands) if value in scaled]:
-            if not is_linear(op, ports):
-                return None
-            scaled.update(op.results)
-    return gradient, scaled
+    scaled = multiples_of(gradient, ops)
+    return None if scaled is None else (gradient, scaled)

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 from ...dialects.ops import Op, types_of
 from ...dialects.primitive import Piece, Primitive, resized
 from ...dialects.primitives import Collective, LayoutStep, Reshape
+from ...sharding.mesh import MICROBATCH
 from ...sharding.placement import SUM, WHOLE, split
 from ...sharding.sizes import Shape, Size, product
 from ...sharding.tensor_type import TensorType
@@ -68,6 +69,8 @@ def _by_rule(op: Op, port: int, dims: RowDims) -> RowForm | None:
 
 def keeps_rows_apart(step: LayoutStep, dims: RowDims) -> bool:
     """Whether it moves an activation along one axis, which alone splits any dimension that it does."""
+    if step.axes == (MICROBATCH,):
+        return False
     if step.source[1:] or step.axes[1:] or step.moves_tokens or (isinstance(step, Collective) and step.of):
         return False
     cuts = [(side, side.placement(step.axes[0])) for side in (*step.source, *step.to)]

@@ -3,12 +3,15 @@
 import heapq
 import zlib
 from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import fields
 from typing import NamedTuple, cast
+
+from xdsl.ir import BlockArgument
 
 from ...dialects.analysis.bindings import mentioned_symbols
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, producer, type_of
-from ...dialects.primitives import Constant, LayoutStep, Opaque
+from ...dialects.primitives import Broadcast, LayoutStep, Reshape
 from ...sharding.mesh import RANK_PREFIX
 from ...sharding.placement import WHOLE
 from .own_experts import fetching_gather, is_summed_along
@@ -16,10 +19,11 @@ from .pairs import PairForm, Pairs, Port
 
 
 class _Positions(NamedTuple):
-    """Where each op of a function is, and where backward begins."""
+    """Where each op of a function is, where backward begins, and what its arguments are called."""
 
     positions: Mapping[Op, int]
     backward: int
+    names: Sequence[str]
 
 
 class Mixture:
@@ -33,7 +37,7 @@ class Mixture:
     def __init__(
         self, products: Sequence[Op], order: _Positions, axis: str | None, taken: Container[Op]
     ) -> None:
-        self.products, (self._positions, self._backward), self._taken = products, order, taken
+        self.products, (self._positions, self._backward, self._names), self._taken = products, order, taken
         self.pairs = Pairs(products[0].operands[2])
         stack = (
             products[0].operands[1] if type_of(products[0].operands[1]).rank == 3 else products[0].results[0]
@@ -43,7 +47,8 @@ class Mixture:
         self.forms: dict[Op, PairForm] = {}
         self.moved: set[Op] = set()
         # By phase, what is first read in it: tensors with an entry for each pair or token, or for all pairs.
-        self.inputs: tuple[dict[Value, None], dict[Value, None]] = {}, {}
+        self.inputs: tuple[dict[Value, Port], dict[Value, Port]] = {}, {}
+        self._digests: dict[Value, int] = {}
         self._find_moved()
         self._find_inputs()
 
@@ -133,7 +138,7 @@ class Mixture:
                 self.forms[maker] = form
                 self._read(maker, phase, start)
             elif value not in self.inputs[0]:
-                self.inputs[phase][value] = None
+                self.inputs[phase][value] = port
 
     def _cheaper_form(self, op: Op, start: int) -> PairForm | None:
         if isinstance(op.primitive, LayoutStep) or op.results[0] is self.pairs.choices:
@@ -148,14 +153,45 @@ class Mixture:
         is_late = self._positions[op] > start
         return form if op.primitive.is_view or is_late or self.pairs.width(op.results[0]) != 1 else None
 
-    def work(self, phase: int) -> int:
-        """A digest of what is done to the rows, which no size enters."""
-        ops = [op for op in self.forms if self.phase_of(op) == phase and not op.primitive.is_routed]
-        shared = [
-            x for op in ops for x, port in zip(op.operands, self.forms[op].operands) if port == Port.ALL
-        ]
-        ops += [op for value in shared if not self.differs_by_rank(value) for op in _expression(value)]
-        return zlib.crc32(repr(sorted({*map(_meaning, ops)} - {""})).encode())
+    def work(self, phase: int, values: Sequence[Value]) -> int:
+        """A digest of what a phase does to the rows, and of the `values` in a message. No batch's size enters."""
+        ops = [op for op in self.forms if self.phase_of(op) == phase]
+        ends = (x for op in ops for x in op.results if not any(use.operation in ops for use in x.uses))
+        return _checksum(sorted({*map(self._digest, ends)}), [*map(self._digest, values)])
+
+    def _digest(self, value: Value) -> int:
+        """How a value is computed, from the arguments that all ranks share and from what travels."""
+        if not self._digests:
+            self._digests = {x: place for place, x in enumerate(x for side in self.inputs for x in side)}
+        pending = [value]
+        while pending:
+            if (value := pending[-1]) in self._digests:
+                pending.pop()
+            elif not isinstance(op := value.owner, Op):
+                self._digests[value] = _checksum(self._names[cast(BlockArgument, value).index])
+            elif missing := [x for x in self._data(op) if x not in self._digests]:
+                pending += missing
+            else:
+                self._digests[value] = self._digest_of(op, value)
+        return self._digests[value]
+
+    def _data(self, op: Op) -> Sequence[Value]:
+        return op.operands[:-1] if op.primitive.is_routed else op.operands
+
+    def _digest_of(self, op: Op, value: Value) -> int:
+        operands, primitive = [self._digests[x] for x in self._data(op)], op.primitive
+        if isinstance(primitive, Reshape | Broadcast | LayoutStep):
+            # These come and go with a batch's sizes.
+            return operands[0]
+        sized = ("type", "operands", "results", "orders", "flops_per_point", "factors")
+        details = [getattr(primitive, field.name) for field in fields(primitive) if field.name not in sized]
+        tensor, form = type_of(value), self.forms.get(op)
+        row = tensor.shape[self.pairs.leading(tensor.shape) :] if form and form.result == Port.PAIR else ()
+        return _checksum(primitive.name, details, operands, op.results.index(value), tensor.dtype, row)
+
+
+def _checksum(*parts: object) -> int:
+    return zlib.crc32(repr(parts).encode())
 
 
 def _expression(value: Value) -> Iterator[Op]:
@@ -169,19 +205,11 @@ def _expression(value: Value) -> Iterator[Op]:
                 yield op
 
 
-def _meaning(op: Op) -> str:
-    match primitive := op.primitive:
-        case Constant():
-            return repr(primitive.value)
-        case Opaque():
-            return repr((primitive.target, primitive.arguments, primitive.keywords))
-    return "" if primitive.is_view or primitive.communicates else primitive.name
-
-
 def mixtures_of(func: FuncOp, axis: str | None) -> list[Mixture]:
     """The mixtures of a partitioned function, which share no op."""
     ops = list(func.ops())
-    order = _Positions({op: position for position, op in enumerate(ops)}, len(func.phases()[0]))
+    names = [argument.name for argument in func.info.arguments]
+    order = _Positions({op: position for position, op in enumerate(ops)}, len(func.phases()[0]), names)
     groups: dict[Value, list[Op]] = {}
     for op in (op for op in ops if op.primitive.is_routed):
         groups.setdefault(op.operands[2], []).append(op)

@@ -111,5 +111,5 @@ def on_own_experts(b: Builder, op: Op, operands: Sequence[Value], axis: str) -> 
         )
         primitive = replace(primitive, source=source, to=to)
     elif isinstance(primitive, Average):
-        primitive = ExpertsGradient(axis, primitive.of)
+        primitive = ExpertsGradient(axis, primitive.of, type_of(op.results[0]).shape[0])
     return [as_own(new, old, axis) for new, old in zip(b.emit(primitive, *operands), op.results)]

@@ -72,11 +72,15 @@ class _Rows:
         value, pairs, shape = self.b.value(old), self.pairs, type_of(old).shape
         if old is pairs.choices:
             return value
-        if leading := pairs.leading(shape):
+        is_shared = any(side.get(old) == Port.ALL for side in self.mixture.inputs)
+        if not is_shared and (leading := pairs.leading(shape)):
             return self.b.reshape(value, (pairs.tokens, pairs.slots * product(shape[leading:])))
-        if shape[:2] == (pairs.tokens, 1):
+        if not is_shared and shape[:2] == (pairs.tokens, 1):
             return self.b.reshape(value, (pairs.tokens, product(shape[2:])))
         return self.b.broadcast(self.b.reshape(value, (1, product(shape))), (pairs.tokens, product(shape)))
+
+    def _work(self, values: Sequence[Value]) -> int:
+        return self.mixture.work(self.b.phase, values) if self.mixture.axis else 0
 
     def _arrival(self, old: Value) -> Value:
         """An input, for the tokens that are here. All others that are ready travel with it."""
@@ -87,7 +91,8 @@ class _Rows:
                 {old: None} | dict.fromkeys(others if self._arrived else [*others, choices]),
                 key=lambda x: x is choices,
             )
-            self._arrived.update(zip(ready, self.way.send([*map(self._by_token, ready)], self.b.phase)))
+            work = self._work([x for x in ready if x is not choices])
+            self._arrived.update(zip(ready, self.way.send([*map(self._by_token, ready)], work)))
         return self._arrived[old]
 
     def rows(self, old: Value) -> Value:
@@ -182,7 +187,7 @@ class _Rows:
             else:
                 part = b.reshape(way.in_pairs(rows), (way.tokens, self.pairs.slots * type_of(rows).shape[1]))
             parts.append(b.cast(part, _returned_as(old)) if self.mixture.axis else part)
-        for old, home in zip(olds, way.give_back(parts)):
+        for old, home in zip(olds, way.give_back(parts, self._work(olds))):
             b.stand_for(old, b.reshape(b.cast(home, type_of(old).dtype), type_of(old).shape))
         b.location = location
 

@@ -23,19 +23,19 @@ class Sorted:
         self.count, self.tokens, self.rows = mixture.experts, mixture.pairs.tokens, mixture.pairs.count
         self._sorted: Sequence[Value] = ()
 
-    def _moved(self, tensors: Sequence[Value], phase: int) -> Sequence[Value]:
+    def _moved(self, tensors: Sequence[Value], work: int) -> Sequence[Value]:
         return tensors
 
-    def send(self, tensors: Sequence[Value], phase: int) -> Sequence[Value]:
+    def send(self, tensors: Sequence[Value], work: int) -> Sequence[Value]:
         """The tokens that come to this rank's experts. The first time, the last tensor is their choices."""
-        arrived = self._moved(tensors, phase)
+        arrived = self._moved(tensors, work)
         if not self._sorted:
             self._sorted = self.b.emit(
                 SortPairs(self.mixture.experts, self.first, self.count, self.rows), arrived[-1]
             )
         return arrived
 
-    def give_back(self, tensors: Sequence[Value]) -> Sequence[Value]:
+    def give_back(self, tensors: Sequence[Value], work: int) -> Sequence[Value]:
         """For each of this rank's own tokens, the sum of what all ranks have for it."""
         return tensors
 
@@ -85,19 +85,19 @@ class Travelling(Sorted):
         else:
             self._packed, self._places = b.emit(PackTokens(experts, self.ranks, self._sent), choices)
 
-    def _exchange(self, kind: str, tensors: Sequence[Value], rows: Size, work: int = 0) -> Sequence[Value]:
+    def _exchange(self, kind: str, tensors: Sequence[Value], rows: Size, work: int) -> Sequence[Value]:
         source = types_of([*tensors, self._route])
         to = tuple(with_rows(tensor, rows, source[-1]) for tensor in source[:-1])
         exchange = TokenCollective((self.axis,), to, source, to_all=self.to_all, work=work, kind=kind)
         return self.b.emit(exchange, *tensors, self._route)
 
-    def _moved(self, tensors: Sequence[Value], phase: int) -> Sequence[Value]:
+    def _moved(self, tensors: Sequence[Value], work: int) -> Sequence[Value]:
         packed = tensors if self.to_all else [self.b.one(TakeRows(), x, self._packed) for x in tensors]
-        return self._exchange("send_tokens", packed, self.tokens, self.mixture.work(phase))
+        return self._exchange("send_tokens", packed, self.tokens, work)
 
-    def give_back(self, tensors: Sequence[Value]) -> Sequence[Value]:
+    def give_back(self, tensors: Sequence[Value], work: int) -> Sequence[Value]:
         b, tokens = self.b, self.mixture.pairs.tokens
-        returned = self._exchange("return_tokens", tensors, self._sent)
+        returned = self._exchange("return_tokens", tensors, self._sent, work)
         if not self.to_all:
             return [b.one(SumRows(), value, self._places) for value in returned]
         return [

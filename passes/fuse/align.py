@@ -82,6 +82,9 @@ class _Aligner(Rewriter):
 
     def add(self, op: Op) -> None:
         self.location = op.location
+        if op.primitive.is_fence and self.func.info.has_tasks:
+            # The next task may run on another rank.
+            self._padded.clear()
         if op in self.odd:
             self._multiply(op, self.odd[op])
         elif op.primitive == Reduce("sum", (0,)) and (op.operands[0], (False, True)) in self._padded:

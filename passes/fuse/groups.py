@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ...dialects.ops import Op, Value, producer, type_of
-from ...dialects.primitives import Backward
 from .graph import Graph, users
 from .members import Members, Walk
 
@@ -40,11 +39,11 @@ class Grouper:
         self.graph, self.members = graph, members
         self.group_of: dict[Value, Cluster] = {}
         self._anchors = [graph.position[op] for op in graph.anchors]
-        # No node moves up across these: they end forward, bind a size, or start what must not be delayed.
+        # No node moves up across these: they begin a phase or a task, bind a size, or start what must not be delayed.
         fences = [
             op
             for op in graph.anchors
-            if op.primitive.communicates or op.primitive.bound_symbols or isinstance(op.primitive, Backward)
+            if op.primitive.communicates or op.primitive.bound_symbols or op.primitive.is_fence
         ]
         self._fences = [self._slot(op) for op in fences]
         self._readers: dict[Value, list[Value]] = {}
@@ -64,11 +63,10 @@ class Grouper:
 
     def _deadlines(self) -> dict[Value, int]:
         graph, deadlines = self.graph, {}
-        end_of_forward = bisect_left(self._anchors, graph.forward_count)
+        ends = [*(self._slot(op) for op in graph.anchors if op.primitive.is_fence), len(self._anchors)]
         for node in graph.nodes:
-            is_forward = graph.position[producer(node)] < graph.forward_count
             slots = [self._slot(op) for op, _ in users(node) if op in graph.anchors]
-            deadlines[node] = min([end_of_forward if is_forward else len(self._anchors), *slots])
+            deadlines[node] = min([ends[bisect_left(ends, self._slot(producer(node)))], *slots])
         for node in reversed(graph.nodes):
             for source in graph.sources(node):
                 if source in deadlines:

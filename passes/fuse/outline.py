@@ -22,6 +22,7 @@ class Outliner(Rewriter):
         # Each written node as its kernel returns it, with its dimensions in the order of memory.
         self._written: dict[Value, Value] = {}
         self._placed: set[Cluster] = set()
+        self._provided: set[Value] = set()
         self._shared = {
             source
             for group in groups
@@ -47,6 +48,12 @@ class Outliner(Rewriter):
                 if operand.owner is not op:
                     self._provide(operand)
             self.copy(op)
+            if op.primitive.returns_operand:
+                self._provided.difference_update(op.operands)
+            if op.primitive.is_fence and self.func.info.has_tasks:
+                # The next task may run on another rank.
+                while self._provided:
+                    del self.values[self._provided.pop()]
         self.finish()
 
     def _provide(self, value: Value) -> None:
@@ -54,6 +61,7 @@ class Outliner(Rewriter):
         if value in self.values:
             return
         op = producer(value)
+        self._provided.update(op.results)
         if value in self.graph.nodes:
             self.location = op.location
             self.values[value] = self.transpose(self._written[value], inverse(self.orders[value]))

@@ -213,11 +213,12 @@ class BucketPass(FuncPass):
     def run(self, func: FuncOp) -> None:
         if not any(map(collective_of, func.ops())):
             return
-        ops = self.unfused_ops(func)
-        count = len(func.phases()[0])
-        backward = set(ops[count + 1 :])
-        tails = [[op for op in gradient_tail(sink) if op in backward] for sink in _gradient_sinks(func)]
-        bucketer = _Bucketer(func, self)
-        bucketer.run_phase(ops[: count + 1], [], first=self.edge)
-        bucketer.run_phase(ops[count + 1 :], tails, first=1)
+        self.unfused_ops(func)
+        bucketer, sinks = _Bucketer(func, self), _gradient_sinks(func)
+        for fence, ops in func.sections():
+            within = set(ops)
+            tails = [[op for op in gradient_tail(sink) if op in within] for sink in sinks if sink in within]
+            if fence is not None:
+                bucketer.merge([fence])
+            bucketer.run_phase(ops, tails, first=self.edge if fence is None else 1)
         bucketer.finish()

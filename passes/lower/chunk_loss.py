@@ -30,6 +30,7 @@ from ..analysis.logits import (
 )
 from ..analysis.rows import RowDims, RowForm, chunk_type, on_chunk
 from ..func_pass import FuncPass
+from ..pipelining.cut import runs_ahead
 
 MOST_CHUNKS, LEAST_ROWS = 16, 128
 
@@ -154,6 +155,9 @@ def _ahead_of_backward(func: FuncOp, layer: Op, large: Mapping[Op, RowForm], cou
     values = [value for op in large for value in (*op.operands, *op.results)]
     if marker is None or any(tensor.dtype == "f16" for tensor in types_of(values)):
         return False
+    if func.info.pipelining and not runs_ahead(func):
+        # Each micro-batch would hold a gradient of the weight.
+        return False
     try:
         region = region_of(large, ops)
     except NotRowwise:
@@ -215,7 +219,7 @@ class ChunkLossPass(FuncPass):
     def _chunk(self, func: FuncOp, layer: Op) -> None:
         info, count = func.info, self.chunks or chunk_count(layer, func)
         # Whether backward gathers the weight must not depend on a rank's own batch.
-        if count > 1 or info.gathers_beside_other_batches:
+        if count > 1 or (info.gathers_beside_other_batches and info.gathers_again):
             with suppress(NotRowwise):
                 large = ops_on_logits(layer)
                 if not _ahead_of_backward(func, layer, large, count) and count > 1:

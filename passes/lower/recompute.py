@@ -13,8 +13,10 @@ from ...dialects.ops import Op, Value, collective_of, producer, types_of
 from ...dialects.primitives import Output
 from ...dialects.primitives.collectives import ACTIVATION
 from ...errors import IRError
+from ...sharding.mesh import MICROBATCH
 from ..analysis.layers import Layers, is_heavy
 from ..func_pass import FuncPass
+from ..pipelining.placement import ForwardStages
 
 
 def segments_of(func: FuncOp) -> list[list[Op]]:
@@ -36,7 +38,7 @@ def _can_repeat(func: FuncOp, op: Op) -> bool:
     Gathers of parameters are left to `sw-regather`, and a sum over ranks is cheaper to keep.
     """
     if (collective := collective_of(op)) and not collective.moves_tokens:
-        is_along_data = not set(func.info.batch_axes).isdisjoint(collective.axes)
+        is_along_data = not {*func.info.batch_axes, MICROBATCH}.isdisjoint(collective.axes)
         fetches = collective.purpose != ACTIVATION and collective.axes[0] in func.info.resting_axes
         return not (collective.reduces or is_along_data or fetches)
     return op.primitive.is_repeatable
@@ -55,6 +57,9 @@ class _Chooser:
         for op in forward:
             self.owner.update({r: self.owner[op.operands[0]] if _is_view(op) else r for r in op.results})
         self.returned = {self.owner[op.operands[0]] for op in forward if isinstance(op.primitive, Output)}
+        if func.info.pipelining:
+            # Another stage could not make these again.
+            self.returned.update(map(self.owner.__getitem__, ForwardStages(func).crossing()))
         self.dropped: set[Value] = set()
 
     def drop_inner_values(self, segments: Sequence[Sequence[Op]]) -> None:

@@ -12,7 +12,9 @@ from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, collective_of, primitive_of, producer, type_of, types_of
 from ...dialects.primitives import Average, Collective, ExpertsGradient, Grad, Wait
+from ...dialects.primitives.stages import ONCE
 from ...sharding.dtypes import DTYPES
+from ...sharding.schedules import BACKWARD, FORWARD
 from ..analysis.traffic import is_parameter_gather
 from ..func_pass import FuncPass
 
@@ -255,11 +257,11 @@ class SchedulePass(FuncPass):
         scheduled = any(tensor.pending for op in func.ops() for tensor in types_of(op.results))
         if scheduled or not any(map(collective_of, func.ops())):
             return
-        ops = self.unfused_ops(func)
-        count = len(func.phases()[0])
+        self.unfused_ops(func)
         scheduler = _Scheduler(func, self.prefetch, self.reductions)
-        scheduler.run_phase(ops[:count], is_backward=False)
-        for marker in ops[count : count + 1]:
-            scheduler.copy(marker)
-        scheduler.run_phase(ops[count + 1 :], is_backward=True)
+        for fence, ops in func.sections():
+            if fence is not None:
+                scheduler.copy(fence)
+            is_forward = fence is None or getattr(fence.primitive, "work", BACKWARD) in (FORWARD, ONCE)
+            scheduler.run_phase(ops, is_backward=not is_forward)
         scheduler.finish()

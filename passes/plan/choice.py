@@ -8,6 +8,7 @@ from ...dialects.program_info import AxisPlan, ProgramInfo
 from ...sharding.hardware import PROFILES, Hardware
 from ...sharding.placement import Layout
 from ...sharding.roles import Role, role_named
+from ...sharding.schedules import FASTEST
 from ..func_pass import FuncPass
 from ..propagate.relayout import require_plannable
 from ..registry import all_passes
@@ -20,7 +21,7 @@ class AxisChoice:
     """The role of an axis, in a form that plans any graph of the model without a search.
 
     Along a `local` axis, ranks pass their own batches. `layouts` settles parameters by name. A role that
-    weighs memory does so at `price` seconds a byte, on `hardware`.
+    weighs memory does so at `price` seconds a byte, on `hardware`. A pipeline has a `schedule`.
     """
 
     axis: str
@@ -29,6 +30,8 @@ class AxisChoice:
     price: float = 0.0
     hardware: Hardware = PROFILES["h100"]
     layouts: Layouts = ()
+    microbatches: int | None = None
+    schedule: str = FASTEST
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The first release pickled the role's name.
@@ -63,9 +66,13 @@ class RolePass(FuncPass):
 
     @property
     def turn(self) -> int:
-        """When it runs among the others. The axes that split the batch come first, and then the sequence."""
+        """When it runs among the others: the batch is split first, then into micro-batches, then the sequence."""
         role = self.plan.role
-        return 0 if role.splits_batch else 1 if role.splits_sequence else 2
+        return [role.splits_batch, role.splits_layers, role.splits_sequence, True].index(True)
+
+    def within(self, hardware: Hardware, memory: float | None) -> Self:
+        """The pass for this hardware, and for a budget that recomputation will see to."""
+        return self
 
     def run(self, func: FuncOp) -> None:
         info = func.info.planning(self.plan)

@@ -1,6 +1,5 @@
 """`sw-lay-out`: applies what the planner or a plan file has chosen for an axis that splits parameters."""
 
-import json
 import re
 from dataclasses import dataclass
 from typing import Self
@@ -9,7 +8,7 @@ from ...dialects.func import FuncOp
 from ...dialects.program_info import AxisPlan, ProgramInfo
 from ...errors import ShardingError
 from ...sharding.formatting import format_dims, quote
-from ...sharding.hardware import PROFILES, Hardware, find_hardware, hardware_from
+from ...sharding.hardware import PROFILES, format_hardware, read_hardware
 from ...sharding.names import folded, unfolded
 from ...sharding.placement import Layout
 from ...sharding.roles import AUTO, SEQUENCE, TENSOR, role_named
@@ -50,15 +49,6 @@ def _read_layouts(entries: tuple[str, ...]) -> dict[str, Layout]:
     return layouts
 
 
-def _read_hardware(text: str) -> Hardware:
-    if not text.startswith("{"):
-        return find_hardware(text)
-    try:
-        return hardware_from(json.loads(text), "hardware")
-    except json.JSONDecodeError as error:
-        raise ShardingError(f"hardware is not JSON: {error.msg}.\n  Give a name or a file.") from None
-
-
 @dataclass(frozen=True)
 class LayOutPass(RolePass):
     """Lays `axis` out in the `role` tensor, sequence or auto, as the planner does once it has chosen.
@@ -78,7 +68,7 @@ class LayOutPass(RolePass):
     @classmethod
     def applying(cls, choice: AxisChoice) -> Self:
         hardware = choice.hardware if choice.role.weighs_memory else PROFILES["h100"]
-        text = hardware.name if PROFILES.get(hardware.name) == hardware else json.dumps(hardware.record())
+        text = format_hardware(hardware)
         return cls(choice.axis, choice.role.name, choice.price, text, _format_layouts(choice.layouts))
 
     @property
@@ -90,11 +80,11 @@ class LayOutPass(RolePass):
     @property
     def turn(self) -> int:
         """Its turn, after the axes that were planned by hand, which the planner took as given."""
-        return 3
+        return 4
 
     def lay_out(self, func: FuncOp, info: ProgramInfo) -> None:
         role, layouts = self.plan.role, _read_layouts(self.layouts)
         if role.weighs_memory:
-            assign(TimePolicy(func, info, self.axis, layouts, _read_hardware(self.hardware), self.price))
+            assign(TimePolicy(func, info, self.axis, layouts, read_hardware(self.hardware), self.price))
         else:
             assign(SettledPolicy(func, info, self.axis, layouts, sequence=role == SEQUENCE))

@@ -99,7 +99,7 @@ class Assignment:
                     value, tensor = underlying(op.operands[0]), type_of(op.operands[0])
                     states = [tensor.placement(self.graph.axis)]
                     local, costs = tensor.local(self.func.mesh), [0.0]
-                    if free and states == [WHOLE]:
+                    if free and states == [WHOLE] and self.policy.splits_outputs:
                         states += [
                             placement for placement in self.graph.splits[value] if fits(placement, local)
                         ]

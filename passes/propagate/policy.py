@@ -42,6 +42,8 @@ class Policy:
     traffic = {"all_gather": 1.0, "reduce_scatter": 1.0, "all_reduce": 1.8}  # noqa: RUF012
     # What an op that is bound by memory costs, for each unit that it touches.
     memory_traffic = 0.002
+    # Whether an output whose layout is free may be split along the axis.
+    splits_outputs = True
 
     def __init__(self, func: FuncOp, info: ProgramInfo, axis: str, cleared: tuple[str, ...] = ()) -> None:
         self.func, self.info, self.axis = func, info, axis

@@ -24,7 +24,7 @@ def _open_axes(func: FuncOp) -> list[str]:
         order = nesting_order(types_of([*func.block.args, *outputs]), func.mesh)
     except IRError:
         order = []
-    used = {axis for axis, _ in placed} - closed
+    used = {axis for axis, _ in placed}.intersection(func.mesh.real_axes) - closed
     return [
         axis for axis in dict.fromkeys([*order, *func.mesh.axes]) if axis in used and func.mesh.size(axis) > 1
     ]

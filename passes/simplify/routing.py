@@ -22,6 +22,8 @@ from ...dialects.primitives import (
     ExpertMatmulGrad,
     GroupedMatmul,
     Iota,
+    Pointwise,
+    Reduce,
     Reshape,
 )
 from ...sharding.placement import WHOLE, split
@@ -57,6 +59,34 @@ def _before_casts(value: Value) -> Value:
     while (primitive := primitive_of(value)) and primitive.is_cast and type_of(value).dtype in _EXACT:
         value = producer(value).operands[0]
     return value
+
+
+def _forms(value: Value) -> list[Value]:
+    """The value, and those before it with the same elements in another shape or an exact type."""
+    forms = [value]
+    while (primitive := primitive_of(forms[-1])) and (
+        isinstance(primitive, Reshape) or (primitive.is_cast and type_of(forms[-1]).dtype in _EXACT)
+    ):
+        forms.append(producer(forms[-1]).operands[0])
+    return forms
+
+
+def _compared_with_each(counts: Value) -> Value | None:
+    """The `x` of counts that are `(x[..., None] == arange(n)).sum(...)`, as a sum of `one_hot` is."""
+    total = _forms(counts)[-1]
+    if type_of(counts).rank != 1 or type_of(total).numel != type_of(counts).numel:
+        return None
+    if not isinstance(sums := primitive_of(total), Reduce) or sums.kind != "sum":
+        return None
+    equal = _before_casts(producer(total).operands[0])
+    if primitive_of(equal) != Pointwise("eq") or type_of(equal).shape[-1:] != type_of(counts).shape:
+        return None
+    each = Iota(type_of(counts)._replace(dtype="i64"))
+    for x, numbers in (producer(equal).operands, producer(equal).operands[::-1]):
+        is_last = type_of(numbers).shape[-1:] == type_of(counts).shape and type_of(x).shape[-1:] == (1,)
+        if is_last and type_of(equal).rank - 1 not in sums.dims and primitive_of(_forms(numbers)[-1]) == each:
+            return x
+    return None
 
 
 def _is_same_along(value: Value, dim: int) -> bool:
@@ -124,10 +154,12 @@ class _SortedRegion:
             counts_each = isinstance(bins, int) and least == 0 and most in (bins - 1, bins)
         elif (move := scatter_of(op)) and move.adds and type_of(value).rank == 1:
             counted, counts_each = move.places, (number(move.base), number(move.rows)) == (0, 1)
+        elif (counted := _compared_with_each(value)) is not None:
+            counts_each = True
         else:
             return None
-        counted = _before_casts(counted)
-        is_ours = counted is _before_casts(self.choices) or self.indices.get(counted) == _Index.EXPERT
+        forms = _forms(counted)
+        is_ours = forms[-1] is _forms(self.choices)[-1] or _Index.EXPERT in map(self.indices.get, forms)
         return type_of(value).shape[0] if counts_each and is_ours else None
 
     def _product(self, op: Op) -> None:

@@ -10,7 +10,8 @@ from ...dialects.ops import Op, Value, producer, type_of
 from ...dialects.primitive import resized
 from ...dialects.primitives import Matmul, Pad, Reduce, Reshape, Slice, Transpose
 from ...sharding.sizes import Shape, product
-from ..analysis.logits import is_linear, output_layers
+from ..analysis.linearity import is_linear
+from ..analysis.logits import output_layers
 from ..func_pass import FuncPass
 from .simplify import Simplifier
 

@@ -21,6 +21,9 @@ Finish: TypeAlias = Callable[[], list[Tensor]]
 # Below this, copying into a shared message is cheaper than a message of one's own.
 OWN_MESSAGE_BYTES = 256 << 10
 
+# The messages between a pipeline's stages, which only two ranks take part in. No collective has it.
+STAGES_TAG = 0x8000
+
 COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 

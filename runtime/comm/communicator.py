@@ -73,6 +73,8 @@ class Communicator:
         # While it is off, gradients are `held` on each rank, whole and not yet averaged.
         self.syncing = True
         self.held: dict[str, Tensor] = {}
+        # For those of which it holds only its share of the experts: the axis, and the number of all.
+        self._shares: dict[str, tuple[str, int]] = {}
         self.watches: dict[str, Any] = {}
         # The axes over which they are averaged, and the gradients that the running backward sends at once.
         self.local_axes: tuple[str, ...] = ()
@@ -151,16 +153,40 @@ class Communicator:
         """The rank's gradient so far, or None if it is not to be sent yet."""
         if parameter in self.direct:
             return gradient
-        if (held := self.held.pop(parameter, None)) is not None:
+        held = self.take_held(parameter) if parameter in self.held else None
+        self._shares.pop(parameter, None)
+        return self._added(parameter, held, gradient)
+
+    def _added(self, parameter: str, held: Tensor | None, gradient: Tensor) -> Tensor | None:
+        if held is not None:
             gradient = held.add_(gradient)
         if self.syncing:
             return gradient
         self.held[parameter] = gradient.clone() if held is None else gradient
         return None
 
-    def of_own_experts(self, parameter: str, gradient: Tensor, axis: str) -> Tensor:
-        """The gradient as it is. The call shows a failed rank where its zeros belong."""
-        return gradient
+    def take_held(self, parameter: str) -> Tensor:
+        """Give up what is held for a parameter, as this rank's term of the mean."""
+        held, share = self.held.pop(parameter), self._shares.pop(parameter, None)
+        return held if share is None else self._among_all_experts(held, *share)
+
+    def _among_all_experts(self, own: Tensor, axis: str, experts: int) -> Tensor:
+        along, whole = self.collectives[axis], own.new_zeros((experts, *own.shape[1:]))
+        geometry((0, 1, experts, 1), along.size).put(whole, along.index, own * along.size)
+        return whole
+
+    def of_own_experts(self, parameter: str, gradient: Tensor, axis: str, experts: int) -> Tensor | None:
+        """`accumulated` for this rank's share of the experts, which is a mean along `axis` already."""
+        if parameter in self.direct or self.local_axes == (axis,):
+            return gradient
+        if parameter in self.held and parameter not in self._shares:
+            # An earlier backward gathered the experts. What it has left is sent when the last one ends.
+            if self.syncing:
+                return gradient
+            return self.accumulated(parameter, self._among_all_experts(gradient, axis, experts))
+        self._shares.pop(parameter, None)
+        self._shares.update({} if self.syncing else {parameter: (axis, experts)})
+        return self._added(parameter, self.held.pop(parameter, None), gradient)
 
     def _start(
         self, kind: str, axis: str, tensors: list[Any], details: list[Any], tag: int, *more: Any

@@ -1,7 +1,8 @@
 """Taking a tensor apart along one axis, and putting it together.
 
 A cut is `(dim, outer, count, inner, ...)`: the dimension is a row of parts, each seen as
-`outer x count x inner`, and each rank has a chunk of every `count`.
+`outer x count x inner`, and each rank has a chunk of every `count`. The cut `(dim, 1, 1, size, home)`
+gives one rank all of it.
 """
 
 from collections.abc import Iterator
@@ -124,9 +125,16 @@ class Geometry(NamedTuple):
         return whole
 
 
+def has_home(cut: Cut) -> bool:
+    return len(cut) % 3 == 2
+
+
 @lru_cache(maxsize=4096)
 def geometry(cut: Cut, ways: int) -> Geometry:
     parts = tuple(zip(cut[1::3], cut[2::3], cut[3::3]))
+    if has_home(cut):
+        dim, _, _, size, home = cut
+        return Geometry(dim, parts, ways, size, tuple(size * (i == home) for i in range(ways)), (0,) * ways)
     lengths = tuple(sum(o * chunk(n, ways, index) * i for o, n, i in parts) for index in range(ways))
     is_one_run = len(parts) == 1 and parts[0][0] == 1
     starts = tuple(chunk_start(parts[0][1], ways, index) * parts[0][2] for index in range(ways))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .backend_collectives import BackendCollectives
 from .collectives import Finish, could_drop_nan, message_plan, packed, term_scale
-from .cuts import Cut, geometry
+from .cuts import Cut, geometry, has_home
 from .launches import CollectiveLauncher
 from .torch_transport import BatchedTransport
 from .transport import Pending
@@ -74,6 +74,9 @@ class NativeCollectives(BackendCollectives):
         return message_plan(sizes, min(OWN_CALL_BYTES, OWN_PIECE_BYTES * self.size), reductions)
 
     def all_gather(self, tensors: Sequence[Tensor], cuts: Sequence[Cut], tag: int) -> Finish:
+        if any(map(has_home, cuts)):
+            # Padding would make every rank send as much as the one that has it.
+            return super().all_gather(tensors, cuts, tag)
         shapes = [geometry(cut, self.size) for cut in cuts]
         flats = [shape.pad(tensor, self.index).reshape(-1) for tensor, shape in zip(tensors, shapes)]
         widths = [*map(len, flats)]

@@ -86,7 +86,7 @@ def take_held(rt: Communicator, parameters: Set[Tensor]) -> dict[Tensor, Tensor]
     for name in sorted(rt.watches):
         if (watch := rt.watches[name]).parameter in parameters:
             rt.watches.pop(name).close()
-            held[watch.parameter] = rt.held.pop(name)
+            held[watch.parameter] = rt.take_held(name)
     return held
 
 

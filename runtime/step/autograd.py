@@ -47,7 +47,7 @@ class Executable:
     constant_slots: Sequence[int]
     backward_slots: Sequence[int]
     gradients: Sequence[int]
-    overwritten: Sequence[int]
+    overwritten: Sequence[int] | None
     saved_arguments: Sequence[int]
     saved_slots: Sequence[int]
     # The arguments that must be as they were if forward runs again for this backward.
@@ -235,7 +235,8 @@ def _saved_for(
     if slots == step.slots and is_intact and not replaced:
         _require_unchanged(ctx, step.saved_arguments)
         saved = list(ctx.saved_tensors)
-        for index in step.overwritten if keeps_graph else ():
+        overwritten = range(len(saved)) if step.overwritten is None else step.overwritten
+        for index in overwritten if keeps_graph else ():
             saved[index] = saved[index].clone()
         if not keeps_graph:
             internals.release_saved_tensors(ctx)

@@ -5,9 +5,11 @@ hear of the failure in their next meeting. Its experts go on serving their token
 """
 
 import ast
+import traceback
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from types import FrameType
+from functools import lru_cache
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor
@@ -57,13 +59,45 @@ def _needed(statements: Sequence[ast.stmt], axes: Collection[str]) -> list[ast.s
     return kept[::-1]
 
 
-def drain(
-    source: str, frame: FrameType, line: int, axes: Collection[str], zeros: Callable[..., Tensor]
-) -> None:
+def generated_frame(error: BaseException, function: Callable[..., Any]) -> tuple[FrameType | None, int]:
+    """The innermost frame of a phase or a task from the source of `function`, and its line."""
+    name = function.__code__.co_filename
+    frames = [*traceback.walk_tb(error.__traceback__)][::-1]
+    return next(
+        ((f, line) for f, line in frames if f.f_code.co_filename == name and "rt" in f.f_locals), (None, 0)
+    )
+
+
+@lru_cache(1)
+def _definitions(source: str) -> dict[str, ast.FunctionDef]:
+    return {node.name: node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)}
+
+
+def drain(frame: FrameType, line: int, axes: Collection[str], zeros: Callable[..., Tensor]) -> None:
     """Go on from `line` of the generated function in `frame`. `zeros` stands in for a gradient."""
-    function = next(x for x in ast.parse(source).body if getattr(x, "name", None) == frame.f_code.co_name)
-    assert isinstance(function, ast.FunctionDef)
-    variables = dict(frame.f_locals)
+    _go_on(frame.f_code, frame.f_globals, dict(frame.f_locals), line, axes, zeros)
+
+
+def drain_unstarted(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    axes: Collection[str],
+    zeros: Callable[..., Tensor],
+) -> None:
+    """The same for a task that comes after the failure. It is given None for what could not be computed."""
+    code = function.__code__
+    _go_on(code, function.__globals__, dict(zip(code.co_varnames, arguments)), 0, axes, zeros)
+
+
+def _go_on(
+    code: CodeType,
+    namespace: dict[str, Any],
+    variables: dict[str, Any],
+    line: int,
+    axes: Collection[str],
+    zeros: Callable[..., Tensor],
+) -> None:
+    function = _definitions(namespace["__source__"])[code.co_name]
     for statement in _needed([x for x in function.body if (x.end_lineno or 0) >= line], axes):
         owner, method, first = _method_call(statement)
         if isinstance(statement, ast.Delete):
@@ -74,13 +108,13 @@ def drain(
             variables[name] = variables["rt"].accumulated(first, zeros(first))
         elif (owner, method) == ("rt", "of_own_experts"):
             (name,) = _names(statement, ast.Store)
-            variables[name] = zeros(first, ast.literal_eval(_call_of(statement, method).args[2]))
+            axis, experts = map(ast.literal_eval, _call_of(statement, method).args[2:])
+            variables[name] = variables["rt"].of_own_experts(first, zeros(first, axis), axis, experts)
         elif method != "wait" or owner == "rt" or isinstance(variables.get(owner), Handle):
             variables.update(dict.fromkeys(_tokens_in(statement, method) - variables.keys()))
             # What cannot be computed is missing, and so is a collective that needs it, but for tokens.
             with suppress(NameError if owner == "rt" or method == "wait" else Exception):
-                code = compile(ast.Module([statement], []), frame.f_code.co_filename, "exec")
-                exec(code, frame.f_globals, variables)
+                exec(compile(ast.Module([statement], []), code.co_filename, "exec"), namespace, variables)
     for value in variables.values():
         if isinstance(value, Handle):
             value.wait()

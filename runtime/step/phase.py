@@ -1,11 +1,9 @@
 """Runs a generated forward or backward, and deals with whatever goes wrong in it."""
 
 import sys
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -15,7 +13,7 @@ from ...errors import CommunicationError
 from ..comm.communicator import Communicator, Handle
 from ..comm.host_channel import AbsenceError
 from ..comm.sections import SECTIONS
-from .draining import TOKEN_CALLS, drain
+from .draining import TOKEN_CALLS, drain, generated_frame
 from .meetings import Fates, PhaseMeeting
 from .profiling import collective_at, first_collective, named_frame, with_ranges
 
@@ -87,7 +85,7 @@ class Phase:
         except (CommunicationError, dist.DistError) as error:
             if isinstance(error.__cause__, AbsenceError):
                 raise
-            what = self._name_of(self._position(error)[1])
+            what = self._name_of(generated_frame(error, self._function)[1])
             cause = error.__cause__ if isinstance(error, CommunicationError) else error
             raise CommunicationError.of(what, cause or error, rt.recent_failure()) from cause
         except BaseException as error:
@@ -102,18 +100,13 @@ class Phase:
         phase = self._function.__name__
         return collective_at(self._source, line, phase) or f"a collective in {phase}"
 
-    def _position(self, error: BaseException) -> tuple[FrameType | None, int]:
-        name = self._function.__code__.co_filename
-        frames = traceback.walk_tb(error.__traceback__)
-        return next(((frame, line) for frame, line in frames if frame.f_code.co_filename == name), (None, 0))
-
     def _finish_collectives(self, rt: Any, error: BaseException) -> None:
         """Leave no message in flight, which the next step's would be taken for, and no rank waiting."""
-        (frame, line), meeting = self._position(error), self._meeting
-        if frame is None or meeting is None:
+        (frame, line), meeting = generated_frame(error, self._function), self._meeting
+        if frame is None or meeting is None or frame.f_code.co_name != self._function.__name__:
             return
         # On different paths each collective has a meeting, and a second Ctrl-C must not wait for more.
         goes_on = type(rt) is Communicator and isinstance(error, Exception)
         # Whatever fails now, `error` is the cause.
         with suppress(Exception):
-            drain(self._source, frame, line, rt.local_axes if goes_on else (), meeting.zero_gradient)
+            drain(frame, line, rt.local_axes if goes_on else (), meeting.zero_gradient)

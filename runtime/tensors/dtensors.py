@@ -29,7 +29,7 @@ def type_with(tensor: Tensor, layout: Layout = ()) -> TensorType:
 def placements_of(tensor: TensorType, mesh: Mesh) -> tuple[tuple[Any, ...], bool]:
     """Torch's placements for a layout, and whether they tell all of it."""
     placements: list[Any] = [Replicate()] * len(mesh.axes)
-    exact = not any(placement.parts for _, placement in tensor.layout)
+    exact = not tensor.home and not any(placement.parts for _, placement in tensor.layout)
     for dim, size in enumerate(tensor.shape):
         axes = tensor.axes_of(dim)
         for axis in axes:
@@ -106,7 +106,8 @@ def shard_of(whole: Tensor, layout: Layout, mesh: Mesh, coordinate: tuple[int, .
 def cut_of(tensor: TensorType, axis: str, placement: Placement, rt: Communicator) -> Any:
     """How `placement` along `axis` cuts what this rank holds of `tensor`, as collectives take it."""
     cut = with_sizes(tensor.local(rt.mesh).placed(axis, placement), rt.mesh.rank_values(rt.coordinate))
-    return (placement.dim, *itertools.chain(*cut.placement(axis).parts_of(cut.shape[placement.dim])))
+    parts = cut.placement(axis).parts_of(cut.shape[placement.dim])
+    return (placement.dim, *itertools.chain(*parts), *([] if placement.home is None else [placement.home]))
 
 
 def gather(local: Tensor, tensor: TensorType, rt: Communicator, what: str = "") -> Tensor:

@@ -111,13 +111,14 @@ def random_layouts(module, seed):
 
 
 def plan_for(mesh, layouts=None, sequence=False):
-    """By the axes: "dp" is FSDP, "ddp" data, "ep" expert, "cp" context and "tp" tensor parallel."""
+    """By the axes: "dp" is FSDP, "ddp" data, "ep" expert, "cp" context, "pp" pipeline, "tp" tensor."""
     roles = {
         "dp": sw.FSDP("dp"),
         "ddp": sw.DataParallel("ddp"),
         "ep": sw.ExpertParallel("ep"),
         "cp": sw.ContextParallel("cp"),
         "tp": sw.TensorParallel("tp", layouts, sequence),
+        "pp": sw.PipelineParallel("pp"),
     }
     return [roles[axis] for axis in (mesh if isinstance(mesh, dict) else mesh.mesh_dim_names)]
 

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwright.errors import CommunicationError
 from shardwright.runtime.comm import communicator, native_collectives
+from shardwright.runtime.comm.collectives import STAGES_TAG
 from shardwright.runtime.comm.launches import CollectiveLauncher
 from shardwright.runtime.comm.native_collectives import NativeCollectives
 from shardwright.runtime.comm.torch_transport import BatchedTransport
@@ -36,6 +37,8 @@ def _size(tensor):
 
 class StrictTransport(BatchedTransport):
     def transfer(self, sends, receives, tag):
+        if tag == STAGES_TAG:
+            return super().transfer(sends, receives, 0)
         messages = [[(peer, tensor.nbytes) for peer, tensor in side] for side in (sends, receives)]
         calls = _of_all_ranks(("transfer", *messages), self.group)
         assert all(call[0] == "transfer" for call in calls), f"the ranks start different calls: {calls}"

@@ -31,7 +31,7 @@ class AutoPass(FuncPass):
     def run(self, func: FuncOp) -> None:
         require_plannable(func, self.name)
         planned = {entry.axis for entry in func.info.plan}
-        axes = sorted({*(self.axes or set(func.mesh.axes) - planned)}, key=func.mesh.index)
+        axes = sorted({*(self.axes or set(func.mesh.real_axes) - planned)}, key=func.mesh.index)
         for axis in self.data:
             if axis not in axes:
                 raise ShardingError(f"sw-auto does not plan the data axis {axis!r}.\n  Name it in axes too.")
