@@ -26,6 +26,7 @@ from .plans import (
     FSDP,
     DataParallel,
     OneAxis,
+    PipelineParallel,
     Plan,
     PlanItem,
     PlannedAxis,
@@ -42,7 +43,7 @@ UNUSED = "none"
 
 
 def _options(kind: type) -> dict[str, Any]:
-    """The options of a data-parallel entry, with their defaults."""
+    """The options of an entry, with their defaults."""
     return {field.name: field.default for field in dataclasses.fields(kind) if field.name != "axis"}
 
 
@@ -52,6 +53,8 @@ def _axis_record(entry: OneAxis | None) -> dict[str, Any]:
     record: dict[str, Any] = {"role": entry.role.name}
     if isinstance(entry, PlannedAxis) and entry.role.weighs_memory:
         return record | {"memory_price": entry.step.price}
+    if isinstance(entry, PipelineParallel):
+        return record | {name: getattr(entry, name) for name in _options(PipelineParallel)}
     if not isinstance(entry, DataParallel | FSDP):
         return record | {"own_batches": True} if entry.axis_plans("local")[0].local else record
     record["own_batches"] = True
@@ -134,6 +137,16 @@ class _PlanReader:
             raise ShardingError(f"{self.path}: {error}") from None
         return entry
 
+    def pipeline_entry(self, axis: str, record: dict[str, Any]) -> OneAxis:
+        options = _options(PipelineParallel)
+        self.table(record, f"the axis {axis!r}", ["size", "role", "own_batches", *options])
+        try:
+            return PipelineParallel(
+                axis, **{name: record.get(name, usual) for name, usual in options.items()}
+            )
+        except ShardwrightError as error:
+            raise ShardingError(f"{self.path}: {error}") from None
+
     def entry(self, axis: str, record: dict[str, Any]) -> OneAxis | None:
         name, own, names = record.get("role"), record.get("own_batches", False), (*ROLES, UNUSED)
         if name not in names:
@@ -144,6 +157,8 @@ class _PlanReader:
             self.fail(f"own_batches is {own!r} on {axis!r}", remedy)
         if own and role in DATA_ENTRIES:
             return self.data_entry(axis, role, record)
+        if role is not None and role.splits_layers:
+            return self.pipeline_entry(axis, record)
         self.table(record, f"the axis {axis!r}", ["size", "role", "own_batches", "memory_price"])
         price = record.get("memory_price", 0.0)
         if type(price) not in (int, float) or not 0 <= price <= 1:
@@ -156,7 +171,7 @@ class _PlanReader:
             self.fail(f"{key} is {value!r}", 'Write a number of bytes, or "all"')
         return None if value is None else sys.maxsize if value == "all" else int(value)
 
-    def tensor(self, name: str, text: Any, axes: Collection[str]) -> TensorType:
+    def tensor(self, name: str, text: Any, roles: Mapping[str, Role]) -> TensorType:
         example = 'Write a type such as "f32[64@tp, 16]"'
         if not isinstance(text, str):
             self.fail(f"{name!r} is {text!r}", example)
@@ -167,20 +182,24 @@ class _PlanReader:
             self.fail(f"{name!r} is {text!r}: {str(error).splitlines()[0].rstrip('.')}", example)
         if tensor.pending or not all(placement.is_split for _, placement in tensor.layout):
             self.fail(f"{name!r} is {text!r}, but a parameter can only be split or whole", example)
-        for axis, _ in tensor.layout:
-            if axis not in axes:
+        for axis, placement in tensor.layout:
+            if placement.home is not None and not (axis in roles and roles[axis].splits_layers):
+                self.fail(
+                    f"{name!r} is on one rank along {axis!r}, which has no stages", "Make its role pipeline"
+                )
+            if placement.home is None and not (axis in roles and roles[axis].splits_parameters):
                 self.fail(
                     f"{name!r} is split along {axis!r}, whose role does not split parameters in use",
                     f"Leave {axis!r} out, as fsdp splits them at rest by itself, or make its role tensor",
                 )
-        return tensor.without(axis for axis in axes if self.mesh.size(axis) == 1).canonical(self.mesh)
+        return tensor.without(axis for axis in roles if self.mesh.size(axis) == 1).canonical(self.mesh)
 
-    def parameters(self, axes: Collection[str]) -> dict[str, TensorType]:
+    def parameters(self, roles: Mapping[str, Role]) -> dict[str, TensorType]:
         """Each parameter's type, and that of the first one that the model lacks."""
         table = self.table(self.record.get("parameters"), "parameters")
         if sum(folded_count(pattern) or 1 for pattern in table) > MAX_PLAN_PARAMETERS:
             self.fail(f"it names more than {MAX_PLAN_PARAMETERS} parameters", "Shorten its ranges")
-        types = FoldedTable({pattern: self.tensor(pattern, text, axes) for pattern, text in table.items()})
+        types = FoldedTable({pattern: self.tensor(pattern, text, roles) for pattern, text in table.items()})
         found: dict[str, TensorType] = {}
         for name in self.names:
             for tensor in types.values_of(name):
@@ -194,7 +213,7 @@ class _PlanReader:
         axes = self.table(self.record.get("axes"), "axes")
         self.require_mesh(axes)
         entries = [entry for axis in self.mesh.axes if (entry := self.entry(axis, axes[axis]))]
-        parameters = self.parameters([entry.axis for entry in entries if entry.role.splits_parameters])
+        parameters = self.parameters({entry.axis: entry.role for entry in entries})
         solved = Solved(
             self.count("keep_bytes"), self.count("bucket_bytes"), self.path, tuple(parameters.items())
         )

@@ -18,7 +18,7 @@ from ..passes.plan.pipeline_parallel import PipelineParallelPass, require_microb
 from ..passes.plan.tensor_parallel import TensorParallelPass
 from ..sharding import roles
 from ..sharding.hardware import Hardware, find_hardware
-from ..sharding.mesh import Mesh
+from ..sharding.mesh import MICROBATCH, Mesh
 from ..sharding.schedules import FASTEST, schedules_named
 from ..sharding.tensor_type import TensorType
 
@@ -273,6 +273,14 @@ def entry_by_hand(axis: str, role: roles.Role) -> OneAxis:
     if role == roles.PIPELINE:
         return PipelineParallel(axis)
     return entry_for(AxisChoice(axis, role), role.splits_batch)
+
+
+def with_schedule_of(info: ProgramInfo, plan: Plan) -> Plan:
+    """The plan with the micro-batches and the schedule that a program of it has."""
+    if (pipelining := info.pipelining) is None:
+        return plan
+    settled = PipelineParallel(pipelining.axis, info.mesh.size(MICROBATCH), pipelining.schedule)
+    return tuple(settled if isinstance(x, OneAxis) and x.axis == settled.axis else x for x in plan)
 
 
 def in_order(entries: Iterable[Entry], mesh: Mesh) -> Plan:

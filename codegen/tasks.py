@@ -137,11 +137,11 @@ class TaskWriter(FunctionWriter):
             f"({self.shape(type_of(x).shape)}, {torch_dtype(type_of(x).dtype)})" for x in values
         )
         function = self._define(f"channel{number}", [*self.size_lines, f"return [{forms}]"], {})
-        ends = self._numbered(values), self._numbered(channel.receive.results)
+        ends = f"{self._numbered(values)}, {self._numbered(channel.receive.results)}"
         is_spare = all(
             x.has_one_use() and self.buffers.of(x) == {x} and x.owner is not self.func.block for x in values
         )
-        return f"stages.MessageCode({function}, *{ends}, {channel.source}, {[*channel.receiver.ranks]}, {is_spare})"
+        return f"stages.MessageCode({function}, {ends}, {channel.source}, {[*channel.receiver.ranks]}, {is_spare})"
 
     def _absent(self, phase: int) -> str:
         """Write what the ranks without an output or a gradient return in its place. Returns the table's row."""

@@ -194,6 +194,11 @@ class ProgramInfo:
         return not set(self.local_axes).isdisjoint(self.resting_axes)
 
     @property
+    def stages_beside_other_batches(self) -> bool:
+        """Whether ranks with their own batches must cut their programs into the same stages."""
+        return self.pipeline_axis is not None and bool(self.local_axes)
+
+    @property
     def gathers_again(self) -> bool:
         """Whether backward may gather parameters again. A stage keeps its own for all micro-batches."""
         return bool(self.resting_axes) and self.pipeline_axis is None

@@ -12,7 +12,8 @@ from typing import TypeAlias
 from ..dialects.func import FuncOp
 from ..errors import ShardingError
 from ..sharding.costs import format_bytes
-from .analysis.memory import MemoryProfile, memory_of
+from .analysis.allocations import MemoryProfile
+from .analysis.memory import memory_of
 from .lower.recompute import RecomputePass, segments_of
 from .stages import StageOptions
 from .trials import largest_keep, lowering_trials

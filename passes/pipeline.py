@@ -4,6 +4,7 @@
 """
 
 import sys
+import zlib
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -28,11 +29,6 @@ _Value = TypeVar("_Value")
 RECIPE, RECOMPUTATION, KEEP_BYTES, STAGING = "recipe", "recomputation", "keep_bytes", "staging"
 # Under a budget, a bucket that holds a layer takes at most this share of it.
 BUCKET_SHARE = 1 / 64
-
-
-def trades_tokens_in_stages(info: ProgramInfo) -> bool:
-    """Whether ranks with their own batches meet in each micro-batch, and so need the same schedule."""
-    return info.pipeline_axis is not None and info.expert_axis in info.local_axes
 
 
 def _load(func: FuncOp) -> int:
@@ -81,23 +77,27 @@ class Pipeline:
         runner.run(func, self._with_one_order(func, options, decider), "plan", "plan")
 
     def _with_one_order(self, func: FuncOp, options: StageOptions, decider: Decider) -> StageOptions:
-        """The options with one schedule for all programs, if ranks with their own batches trade tokens."""
+        """The options with the same stages for all programs of these parameters, if ranks have own batches.
+
+        Those ranks meet in each stage's gathers and, if they trade tokens, in each micro-batch.
+        """
         steps = in_turn(options.plan, func)
-        index = next((i for i, step in enumerate(steps) if isinstance(step, PipelineParallelPass)), None)
-        if index is None or not trades_tokens_in_stages(
-            reduce(ProgramInfo.planning, (x.plan for x in steps), func.info)
-        ):
+        info = reduce(ProgramInfo.planning, (step.plan for step in steps), func.info)
+        index = next((i for i, step in enumerate(steps) if step.axis == info.pipeline_axis), None)
+        if index is None or not info.stages_beside_other_batches:
             return options
         step = cast(PipelineParallelPass, steps[index])
 
-        def settle() -> tuple[int | None, str]:
+        def settle() -> tuple[int, str, tuple[str, ...]]:
             with trial(func):
                 Runner().run(func, StageOptions(steps[:index]), "plan", "plan")
-                settled = step.settled(func)
-            return settled.microbatches, settled.schedule
+                return step.choices(func)
 
-        microbatches, schedule = decider.by_one_rank(STAGING, settle, _load(func))
-        step = replace(step, microbatches=microbatches, schedule=schedule)
+        names = sorted(argument.name for argument in info.arguments if argument.role == "param")
+        subject = f"{STAGING} {zlib.crc32(repr(names).encode())}"
+        count, schedule, starts = decider.by_one_rank(subject, settle, _load(func))
+        count = count if info.expert_axis in info.local_axes else step.microbatches
+        step = replace(step, microbatches=count, schedule=schedule, starts=starts)
         return replace(options, plan=(*steps[:index], step, *steps[index + 1 :]))
 
     def _search(self, func: FuncOp, goal: Goal) -> Recipe:

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 
 from ...codegen.program import HostProgram
 from ...dialects.ops import types_of
-from ...passes.pipeline import trades_tokens_in_stages
 from ...runtime.comm.communicator import mesh_of
 from ...runtime.tensors.dtensors import layout_of
 from ...runtime.tensors.parameters import ParameterTracker
@@ -82,7 +81,7 @@ class CachedCompilation(Compilation):
     def _plan(self, choices: Mapping[int, Choice]) -> None:
         self.graph, self.origins = graph_facts(self.func)
         self._key, self._choices = self._imported_key(choices), choices
-        decides = self.settings.auto is not None or trades_tokens_in_stages(self.settings.info)
+        decides = self.settings.auto is not None or self.settings.info.stages_beside_other_batches
         self.argument_types, self.output_types = self._remembered("plan", self._planned, decides)
 
     def _planned(self) -> Any:

@@ -50,7 +50,7 @@ def hardware_at_hand() -> Hardware:
 
 def _hardware(settings: Settings, device: torch.device) -> Hardware:
     """What a pipeline is balanced for."""
-    planned = (entry.step.hardware for entry in settings.plan if isinstance(entry, PlannedAxis))
+    planned = (x.step.hardware for x in settings.plan if isinstance(x, PlannedAxis) and x.role.splits_layers)
     if (hardware := (settings.machine and settings.machine.hardware) or next(planned, None)) is not None:
         return hardware
     return hardware_at_hand() if device.type == "cuda" else replace(CPU_CORE, memory_bytes=_HOST_MEMORY)

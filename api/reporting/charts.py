@@ -1,11 +1,14 @@
 """The page's two charts, as SVG over one time axis. The script zooms them by their `viewBox`."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from html import escape
 
+from ...dialects.analysis.steps import TaskRun
 from ...dialects.attributes import origin_of
 from ...dialects.ops import Op
-from ...passes.analysis.memory import ACTIVATIONS, COMMUNICATION, GRADIENTS, OPTIMIZER, PARAMETERS
+from ...dialects.primitives.stages import ONCE
+from ...passes.analysis.allocations import ACTIVATIONS, COMMUNICATION, GRADIENTS, OPTIMIZER, PARAMETERS
 from ...passes.analysis.timing import Span
 from ...sharding.costs import format_bytes, format_seconds
 from .summary import Findings, source_line
@@ -32,17 +35,29 @@ def _legend(names: Sequence[str]) -> str:
 
 
 def _phase_starts(findings: Findings) -> dict[str, float]:
-    forward, marker, _ = findings.func.phases()
-    return {} if marker is None else {"forward": 0.0, "backward": findings.timeline.ends[len(forward)]}
+    (forward, marker, _), timeline = findings.func.phases(), findings.timeline
+    if marker is not None and timeline.runs:
+        # In the second, gradients may only be delivered, which leaves no room for a name.
+        return {"the call": 0.0, "": timeline.ends[0]}
+    return {} if marker is None else {"forward": 0.0, "backward": timeline.ends[len(forward)]}
 
 
 def _backward_line(findings: Findings) -> str:
-    start = _phase_starts(findings).get("backward")
-    return "" if start is None else f'<path class="rule" d="M{_x(findings, start)} 0V{HEIGHT}"/>'
+    starts = [*_phase_starts(findings).values()][1:]
+    return "".join(f'<path class="rule" d="M{_x(findings, start)} 0V{HEIGHT}"/>' for start in starts)
+
+
+def _memory_times(findings: Findings) -> list[float]:
+    """The time from which each of the memory's totals holds."""
+    timeline = findings.timeline
+    if not timeline.runs:
+        return [0.0, *timeline.ends]
+    runs = timeline.runs[findings.memory.rank]
+    return [*(time for run in runs for time in (run.start, run.end)), timeline.seconds]
 
 
 def memory_chart(findings: Findings) -> str:
-    memory, starts = findings.memory, [0.0, *findings.timeline.ends]
+    memory, starts = findings.memory, _memory_times(findings)
     scale = HEIGHT / HEADROOM / (memory.peak or 1)
     levels, areas, at_peak = [0] * len(starts), [], memory.by_kind()
     for kind in STACK:
@@ -87,16 +102,37 @@ def _bar(findings: Findings, span: Span, sent: int | None) -> str:
     return f'<rect class="{_category(span)}" {place} data-tip="{escape(chr(10).join(filter(None, lines)))}"/>'
 
 
+def _run_bar(findings: Findings, run: TaskRun) -> str:
+    task, seconds = run.task, run.end - run.start
+    owner = "all ranks" if task.stage is None else f"stage {task.stage}"
+    work = f"{task.work} of micro-batch {run.microbatch}" if task.repeats else "once a step"
+    place = f'x="{_x(findings, run.start)}" width="{_x(findings, seconds)}" height="{HEIGHT}"'
+    shade = " later" * ((task.stage or 0) >= len(findings.timeline.runs))
+    return f'<rect class="{task.work} task{shade}" {place} data-tip="{owner}, {work}: {format_seconds(seconds)}"/>'
+
+
+def _lane(findings: Findings, name: str, bars: Sequence[str]) -> str:
+    svg = _svg(name, [*bars, _backward_line(findings)])
+    return f'<div class="lane work"><div class="name">{escape(name)}</div>{svg}</div>'
+
+
 def timeline_chart(findings: Findings) -> str:
-    lanes: dict[str, list[str]] = {"": []}
+    """A lane for the compute, or for each rank of a pipeline, and one for each axis's traffic."""
+    timeline, lanes = findings.timeline, defaultdict[str, list[str]](list)
     calls = iter(findings.collectives)
-    for span in findings.timeline.spans:
-        lanes.setdefault(span.axis, []).append(_bar(findings, span, next(calls).bytes if span.axis else None))
-    order = ["", *(axis for axis in findings.settings.mesh.axes if axis in lanes)]
+    for span in timeline.spans:
+        lanes[span.axis].append(_bar(findings, span, next(calls).bytes if span.axis else None))
     rows = [
-        f'<div class="lane work"><div class="name">{escape(axis or "compute")}</div>'
-        f"{_svg(axis or 'compute', [*lanes[axis], _backward_line(findings)])}</div>"
-        for axis in order
-    ]
-    spans = sorted(findings.timeline.spans, key=lambda span: (bool(span.axis), _category(span)))
-    return _legend(list(dict.fromkeys(map(_category, spans)))) + f'<div id="timeline">{"".join(rows)}</div>'
+        _lane(findings, f"rank {rank}", [_run_bar(findings, run) for run in runs])
+        for rank, runs in enumerate(timeline.runs)
+    ] or [_lane(findings, "compute", lanes[""])]
+    rows += [_lane(findings, axis, lanes[axis]) for axis in findings.settings.mesh.axes if axis in lanes]
+    works = [run.task.work for runs in timeline.runs for run in runs if run.task.repeats]
+    spans = sorted(timeline.spans, key=lambda span: (bool(span.axis), _category(span)))
+    legend = _legend(list(dict.fromkeys([*works, *[ONCE] * bool(timeline.runs), *map(_category, spans)])))
+    note = f"Gaps are bubbles. The traffic is rank {timeline.rank}'s, and the memory rank {findings.memory.rank}'s."
+    return (
+        legend
+        + f'<div id="timeline">{"".join(rows)}</div>'
+        + f'<p class="hint">{note}</p>' * bool(timeline.runs)
+    )

@@ -24,7 +24,7 @@ def _table(table: Table) -> str:
     width = "half" if table.title in ("Mesh", "Memory at the peak") else ""
     body = "\n".join(row("td", cells) for cells in table.rows)
     return (
-        f'<section class="{width}"><h2>{table.title}</h2>'
+        f'<section class="{width}"><h2>{escape(table.title)}</h2>'
         f'<div class="scroll"><table><thead>{row("th", table.header)}</thead><tbody>{body}</tbody>'
         "</table></div></section>"
     )

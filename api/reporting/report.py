@@ -14,6 +14,7 @@ from ...sharding.tensor_type import TensorType
 from ..driver.compilation import Compilation, compiling
 from ..driver.fallback import EagerModule
 from ..plan_file import write_plan
+from ..plans import with_schedule_of
 from ..settings import Settings
 from .kernels import kernels_of
 from .mixtures import routings_of
@@ -47,12 +48,12 @@ class Report:
         self._stages = compilation.stages
         self.source, self.kernels, self.stages = program.source, kernels_of(program), tuple(self._stages)
         propagated = self._stages["propagate"].unrolled()
-        self.collectives, self.fallbacks = collectives_of(func), fallbacks_of(propagated)
+        memory, timeline = memory_of(func), timeline_of(func, hardware)
+        self.collectives, self.fallbacks = collectives_of(func, timeline), fallbacks_of(propagated)
         self.unsplit, self.dense_masks = unsplit_of(propagated), dense_masks_of(propagated)
         self.mesh, self.eager = settings.mesh, [*map(EagerModule.of, estimate.refusals)]
         arguments = zip(func.info.arguments, compilation.argument_types)
         self.layouts = {argument.name: tensor for argument, tensor in arguments if argument.role == "param"}
-        memory, timeline = memory_of(func), timeline_of(func, hardware)
         self.peak_bytes, self.memory, self.step_seconds = memory.peak, memory.by_kind(), timeline.seconds
         self._findings = Findings(
             title,
@@ -81,7 +82,10 @@ class Report:
 
     def save_plan(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, with every layout settled. Pass `path` as `plan` to use it."""
-        write_plan(path, self.mesh, self._findings.settings.plan, self._findings.parameters)
+        findings = self._findings
+        write_plan(
+            path, self.mesh, with_schedule_of(findings.func.info, findings.settings.plan), findings.parameters
+        )
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page: the summary, memory and work over time, the IR and the code."""

@@ -1,18 +1,19 @@
 """The tables of a report, and their form in a terminal."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...dialects.attributes import Origin
+from ...dialects.attributes import Origin, origin_of
 from ...dialects.func import FuncOp
-from ...passes.analysis.memory import MemoryProfile
+from ...passes.analysis.allocations import MemoryProfile
 from ...passes.analysis.timing import Timeline
 from ...sharding.costs import format_bytes, format_seconds
 from ...sharding.formatting import printable
 from ...sharding.hardware import Hardware
 from ...sharding.names import folded, starred
+from ...sharding.schedules import FORWARD
 from ...sharding.tensor_type import TensorType
 from ..driver.fallback import EagerModule
 from ..plans import OneAxis
@@ -41,6 +42,11 @@ class Findings(NamedTuple):
     # Where tracing had to stop, if it had to.
     stop: Origin | None
 
+    @property
+    def owners(self) -> set[str]:
+        """The modules that have parameters of their own."""
+        return {name.rpartition(".")[0] for name in self.parameters}
+
 
 class Table(NamedTuple):
     """A table of a report. The columns in `numbers` are aligned to the right."""
@@ -66,6 +72,8 @@ def time_note(findings: Findings) -> str:
     timeline = findings.timeline
     phases = "forward and backward" if findings.func.phases()[1] is not None else "forward only"
     waiting = timeline.seconds - timeline.compute_seconds
+    if timeline.runs:
+        return f"{phases}, {format_seconds(waiting)} of it bubbles and communication on the busiest rank"
     if not findings.collectives:
         return phases
     return f"{phases}, {format_seconds(waiting)} of it communication that nothing hides"
@@ -86,6 +94,27 @@ def _axes(findings: Findings) -> Table:
         role = entries[axis].role.title if axis in entries else "unused"
         rows.append((axis, str(size), role, batch, format_bytes(sent), format_seconds(busy)))
     return Table("Mesh", ("axis", "ranks", "role", "batch", "sent", "in flight"), rows, (1, 4, 5))
+
+
+def _stages(findings: Findings) -> Table:
+    pipelining, timeline, rows = findings.func.info.pipelining, findings.timeline, []
+    if pipelining is None:
+        return Table("", (), [])
+    tasks, layers = findings.func.tasks(), defaultdict[int | None, dict[str, None]](dict)
+    for task in (task for task in tasks.bodies if task.work == FORWARD or tasks.microbatches == 1):
+        layers[task.stage].update(
+            dict.fromkeys(filter(None, (origin_of(op.location).module for op in task.ops)))
+        )
+    owners = findings.owners
+    for number, stage in enumerate(pipelining.stages):
+        runs, modules = timeline.runs[stage.rank], [name for name in layers[number] if name in owners]
+        own = sum(run.end - run.start for run in runs if run.task.stage == number)
+        idle = 1 - sum(run.end - run.start for run in runs) / (timeline.seconds or 1)
+        ends = (modules[0], modules[-1]) if modules else ("", "")
+        rows.append((str(number), str(stage.rank), *ends, format_seconds(own), f"{idle:.0%}"))
+    count = f"{tasks.microbatches} micro-batch{'es' * (tasks.microbatches > 1)}"
+    header = ("stage", "rank", "from", "through", "time", "its rank idles")
+    return Table(f"Pipeline: {pipelining.schedule}, {count}", header, rows, (0, 1, 4, 5))
 
 
 def _memory(findings: Findings) -> Table:
@@ -181,7 +210,7 @@ def _omissions(findings: Findings) -> Table:
 
 
 def tables_of(findings: Findings) -> list[Table]:
-    makers = _eager, _omissions, _axes, _memory, _mixtures, _layouts, _collectives
+    makers = _eager, _omissions, _axes, _stages, _memory, _mixtures, _layouts, _collectives
     makers += _fallbacks, _unsplit, _dense_masks
     tables = (make(findings) for make in makers)
     return [table for table in tables if table.rows]

@@ -4,25 +4,29 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...dialects.attributes import Origin
+from xdsl.ir import Operation
+
+from ...dialects.attributes import Origin, origin_of
 from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, collective_of, primitive_of, type_of, types_of
-from ...dialects.primitives import Backward, Collective, Opaque, Reshard, Softmax
+from ...dialects.primitives import Backward, Opaque, Reshard, Softmax
 from ...dialects.primitives.attention import AttentionBase
 from ...dialects.primitives.boundary import Boundary
-from ...passes.analysis.traffic import bytes_sent, held_bytes
+from ...passes.analysis.timing import Timeline
+from ...passes.analysis.traffic import bytes_sent, held_bytes, message_bytes
 from ...passes.history import Snapshot
 from ...passes.propagate.relayout import underlying
 from ...passes.simplify.attention import has_dense_mask
 from ...passes.simplify.masks import is_square
 from ...sharding.costs import CostModel, sent_bytes
 from ...sharding.reshard import find_chain
+from ...sharding.schedules import BACKWARD, FORWARD, WEIGHTS
 from ...sharding.tensor_type import TensorType
 
 
 @dataclass(frozen=True)
 class CollectiveCall:
-    """A collective. `bytes` is what one rank sends, and `tensor_bytes` what it holds on the larger side."""
+    """A collective, or a pipeline's send. `bytes` is what one rank sends, and `tensor_bytes` its larger side."""
 
     kind: str
     axes: tuple[str, ...]
@@ -44,21 +48,23 @@ def _sent(kind: str, axis: str, before: TensorType, after: TensorType, costs: Co
     return round(sent_bytes(kind, costs.local_bytes(before), costs.local_bytes(after), costs.mesh.size(axis)))
 
 
-def _call(op: Op, collective: Collective, phase: str, costs: CostModel) -> CollectiveCall:
-    held = held_bytes(collective, collective.source, costs)
-    return CollectiveCall(
-        collective.kind, collective.axes, bytes_sent(collective, costs), held, phase, op.origin
-    )
-
-
-def collectives_of(func: FuncOp) -> list[CollectiveCall]:
-    calls, phase = [], "forward"
-    for op in func.ops():
-        if isinstance(op.primitive, Backward):
-            phase = "backward"
-        elif collective := collective_of(op):
-            calls.append(_call(op, collective, phase, func.info.costs))
-    return calls
+def collectives_of(func: FuncOp, timeline: Timeline) -> list[CollectiveCall]:
+    """A call for each span of the timeline that has an axis."""
+    costs, backward, calls = func.info.costs, set(func.phases()[2]), dict[Operation, CollectiveCall]()
+    if func.info.has_tasks:
+        tasks = func.tasks().of.items()
+        backward.update(op for op, task in tasks if task.work in (BACKWARD, WEIGHTS))
+    spans = [span for span in timeline.spans if span.axis]
+    for op, axis in dict.fromkeys(span[:2] for span in spans):
+        phase, origin = BACKWARD if op in backward else FORWARD, origin_of(op.location)
+        if collective := collective_of(op):
+            sizes = bytes_sent(collective, costs), held_bytes(collective, collective.source, costs)
+            calls[op] = CollectiveCall(collective.kind, collective.axes, *sizes, phase, origin)
+        else:
+            calls[op] = CollectiveCall(
+                "send", (axis,), count := message_bytes(op, costs), count, phase, origin
+            )
+    return [calls[span.op] for span in spans]
 
 
 def _with_reshards(ops: Iterable[Op], costs: CostModel) -> list[Fallback]:

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
+from ...dialects.analysis.merges import merged
 from ...dialects.func import FuncOp
 from ...dialects.kernel import KernelOp
 from ...dialects.ops import Op, Value, type_of, types_of
 from ...dialects.primitive import Primitive
+from ...dialects.primitives import JoinMicrobatches, Receive
 from ...sharding.costs import CostModel
 from ...sharding.dtypes import DTYPES
 from ...sharding.tensor_type import TensorType
@@ -116,5 +118,10 @@ def footprints(func: FuncOp) -> Iterator[tuple[Operation, Primitive | None, Foot
         footprint = _footprint(primitive, operands, types_of(op.results), costs)
         if isinstance(op, KernelOp):
             footprint = footprint._replace(traffic=op.bytes_read(costs) + op.bytes_written(costs))
+        elif isinstance(primitive, JoinMicrobatches):
+            passes = 0 if merged(op) else 3 if primitive.reduction else 2
+            footprint = footprint._replace(traffic=passes * operands[0].bytes)
+        elif isinstance(primitive, Receive):
+            footprint = footprint._replace(traffic=0)
         known.update(zip(op.results, footprint.results))
         yield op, primitive, footprint

@@ -1,7 +1,5 @@
 """The memory that a rank needs for a step, from the liveness of the values in the final schedule."""
 
-import itertools
-from dataclasses import dataclass
 from typing import cast
 
 from xdsl.ir import BlockArgument, Operation
@@ -16,67 +14,27 @@ from ...dialects.primitives import (
     Backward,
     Collective,
     Grad,
+    JoinMicrobatches,
     Wait,
 )
 from ...sharding.costs import format_bytes, trades_terms
+from .allocations import (
+    ACTIVATIONS,
+    COMMUNICATION,
+    GRADIENTS,
+    OPTIMIZER,
+    PARAMETERS,
+    Allocation,
+    MemoryProfile,
+    totals_of,
+)
 from .footprint import Footprint, footprints
+from .stage_memory import pipeline_memory
 
-KINDS = ("parameters", "gradients", "optimizer state", "activations", "communication")
-PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, COMMUNICATION = KINDS
 # Adam keeps two tensors like each parameter that it trains.
 OPTIMIZER_STATES = 2
 # A tensor is copied into a shared message if a rank's piece and the whole are below these sizes.
 _PACKED_PIECE_BYTES, _PACKED_BYTES = 256 << 10, 4 << 20
-
-
-@dataclass(slots=True, eq=False)
-class Allocation:
-    """Memory that is held from the op at position `first` through the one at `last`."""
-
-    bytes: int
-    kind: str
-    first: int
-    last: int
-    value: Value
-
-
-@dataclass(frozen=True)
-class MemoryProfile:
-    """A step's memory. `totals` has the bytes in use during each op, and then after the last."""
-
-    allocations: list[Allocation]
-    totals: list[int]
-
-    @property
-    def peak(self) -> int:
-        return max(self.totals)
-
-    @property
-    def peak_position(self) -> int:
-        return self.totals.index(self.peak)
-
-    def at_peak(self) -> list[Allocation]:
-        position = self.peak_position
-        return [buffer for buffer in self.allocations if buffer.first <= position <= buffer.last]
-
-    def by_kind(self) -> dict[str, int]:
-        """What the peak consists of."""
-        live = self.at_peak()
-        return {kind: sum(buffer.bytes for buffer in live if buffer.kind == kind) for kind in KINDS}
-
-    def curve(self, kind: str) -> list[int]:
-        return _totals([buffer for buffer in self.allocations if buffer.kind == kind], len(self.totals))
-
-    def __str__(self) -> str:
-        return ", ".join(f"{kind} {format_bytes(count)}" for kind, count in self.by_kind().items() if count)
-
-
-def _totals(buffers: list[Allocation], length: int) -> list[int]:
-    changes = [0] * (length + 1)
-    for buffer in buffers:
-        changes[buffer.first] += buffer.bytes
-        changes[buffer.last + 1] -= buffer.bytes
-    return list(itertools.accumulate(changes[:-1]))
 
 
 class _Liveness:
@@ -115,10 +73,13 @@ class _Liveness:
         elif op.primitive.returns_operand:
             self._hand_over(position, op, footprint)
         elif footprint.views == (None,):
+            if isinstance(op.primitive, JoinMicrobatches) and op.primitive.reduction:
+                # Nearly all of what is summed over micro-batches.
+                self.of[op.results[0]].kind = GRADIENTS
             self._reuse(position, op)
 
     def _reuse(self, position: int, op: Op) -> None:
-        if (call := merged(op)) and call.addend is not None:
+        if (call := merged(op)) and (call.addend is not None or isinstance(op.primitive, JoinMicrobatches)):
             # One call adds a product to its addend, so the product is never made.
             self.of[call.absorbs[-1].results[0]].bytes = 0
             for value in call.reads:
@@ -168,7 +129,9 @@ class _Liveness:
     def memory(self) -> MemoryProfile:
         for position, item in enumerate(footprints(self.func)):
             self.add(position, *item)
-        return MemoryProfile(self.allocations, _totals(self.allocations, self.end + 1))
+        if self.func.info.has_tasks:
+            return pipeline_memory(self.func, self.allocations)
+        return MemoryProfile(self.allocations, totals_of(self.allocations, self.end + 1))
 
 
 def memory_of(func: FuncOp, optimizer_states: int = OPTIMIZER_STATES) -> MemoryProfile:
@@ -181,7 +144,8 @@ def largest_tensor(func: FuncOp, memory: MemoryProfile) -> str:
     buffer = max(memory.at_peak(), key=lambda item: 0 if item.kind == OPTIMIZER else item.bytes, default=None)
     if buffer is None:
         return "none"
-    value, size = buffer.value, format_bytes(buffer.bytes)
+    value = buffer.value
+    size = format_bytes(func.info.costs.local_bytes(type_of(value)) if func.info.has_tasks else buffer.bytes)
     if isinstance(value, BlockArgument):
         return f"{func.info.arguments[value.index].name!r}, {size}"
     origin = origin_of(cast(Operation, value.owner).location)

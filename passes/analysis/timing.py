@@ -1,21 +1,25 @@
 """How long a step takes: ops run in order on one stream, beside a queue for each kind of link."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 from xdsl.ir import Operation
 
+from ...dialects.analysis.steps import Playback, TaskRun
+from ...dialects.analysis.tasks import Tasks
 from ...dialects.func import FuncOp
 from ...dialects.ops import Value, types_of
 from ...dialects.primitive import Primitive, Types
 from ...dialects.primitives import Collective, Grad, Wait
+from ...dialects.program_info import Pipelining
 from ...sharding.costs import CostModel, Link, trades_terms
 from ...sharding.dtypes import DTYPES
 from ...sharding.hardware import CPU_CORE, Hardware
 from .footprint import Footprint, footprints
-from .traffic import bytes_sent
+from .traffic import bytes_sent, message_bytes
 
 # Gloo's own all-reduce leaves the link idle while its threads wait for a core.
 _GLOO_EFFICIENCY = 0.87
@@ -32,9 +36,10 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
-    """A predicted step. `ends` has the time at which the compute stream leaves each op of the block.
+    """A predicted step. `ends` has the time at which each op of the block is left, or each phase of a pipeline.
 
-    With `least_seconds`, the compute or the busiest link would never wait.
+    With `least_seconds`, the compute or the busiest link would never wait. A pipeline has the `runs` of
+    each rank's tasks. Its `spans` are then only the messages of the `rank` that computes the longest.
     """
 
     spans: list[Span]
@@ -42,6 +47,8 @@ class Timeline:
     seconds: float
     compute_seconds: float
     least_seconds: float
+    runs: Sequence[Sequence[TaskRun]] = ()
+    rank: int = 0
 
 
 def arithmetic_seconds(
@@ -68,6 +75,37 @@ def _runs_on_gloos_threads(collective: Collective, footprint: Footprint, ways: i
     return collective.kind == "all_reduce" and not trades_terms(ways, kinds, count)
 
 
+def _of_pipeline(
+    in_block: Timeline,
+    computed: Sequence[float],
+    tasks: Tasks,
+    pipelining: Pipelining,
+    messages: Mapping[int, float],
+) -> Timeline:
+    """The ranks' timeline, from that of the tasks one after another."""
+    places = [(task.position - 1, task.position - 1 + len(task.ops)) for task in tasks.bodies]
+    seconds, busy = (
+        [sums[last] - sums[first] for first, last in places] for sums in (in_block.ends, computed)
+    )
+    playback = Playback(tasks, pipelining.orders, seconds.__getitem__, messages.__getitem__)
+    compute = [sum(busy[run.task.number] for run in runs) for runs in playback.runs]
+    rank, by_task = compute.index(max(compute)), defaultdict[int, list[Span]](list)
+    for span in (span for span in in_block.spans if span.axis):
+        by_task[tasks.of[span.op].number].append(span)
+    spans = [
+        Span(tasks.channels[x.channel].send, pipelining.axis, x.start, x.end) for x in playback.sent[rank]
+    ]
+    for task, _, start, _ in playback.runs[rank]:
+        shift = start - in_block.ends[task.position - 1]
+        spans += [
+            Span(op, axis, first + shift, last + shift) for op, axis, first, last in by_task[task.number]
+        ]
+    spans.sort(key=lambda span: span.start)
+    return Timeline(
+        spans, playback.ends, playback.ends[-1], compute[rank], playback.ends[-1], playback.runs, rank
+    )
+
+
 def timeline_of(func: FuncOp, hardware: Hardware, bandwidths: Mapping[str, float] | None = None) -> Timeline:
     """The timeline of a lowered function's forward and backward, on the first rank.
 
@@ -82,6 +120,7 @@ def timeline_of(func: FuncOp, hardware: Hardware, bandwidths: Mapping[str, float
 
     spans: list[Span] = []
     ends: list[float] = []
+    computed: list[float] = []
     # By whether it crosses nodes, the time from which a link is free, and how long it has been in use.
     free, sending = {False: 0.0, True: 0.0}, {False: 0.0, True: 0.0}
     arrivals: dict[Value, float] = {}
@@ -116,5 +155,12 @@ def timeline_of(func: FuncOp, hardware: Hardware, bandwidths: Mapping[str, float
                 spans.append(Span(op, "", now, now + seconds))
             now, busy = now + seconds, busy + seconds
         ends.append(now)
+        computed.append(busy)
+    if (pipelining := func.info.pipelining) and func.info.has_tasks:
+        link, tasks = link_of(pipelining.axis, "permute"), func.tasks()
+        messages = {
+            n: link.latency + message_bytes(x.send, costs) / link.bandwidth for n, x in tasks.channels.items()
+        }
+        return _of_pipeline(Timeline(spans, ends, now, busy, now), computed, tasks, pipelining, messages)
     least = max(busy + (1 - hardware.overlap) * sum(sending.values()), *sending.values())
     return Timeline(spans, ends, now, busy, least)

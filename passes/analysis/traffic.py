@@ -2,7 +2,7 @@
 
 from xdsl.ir import Operation
 
-from ...dialects.ops import collective_of
+from ...dialects.ops import collective_of, types_of
 from ...dialects.primitives import Collective
 from ...sharding.costs import CostModel, sent_bytes
 from ...sharding.dtypes import is_float
@@ -32,3 +32,8 @@ def bytes_sent(collective: Collective, costs: CostModel) -> int:
         # Every rank gets every term, since the backends' own maximum would drop a NaN.
         return sum(before * (ways - 1) for before, _ in sizes)
     return sum(round(sent_bytes(kind, before, after, ways)) for before, after in sizes)
+
+
+def message_bytes(send: Operation, costs: CostModel) -> int:
+    """What one stage of a pipeline sends to another, for the largest micro-batch."""
+    return sum(map(costs.local_bytes, types_of(send.operands)))

@@ -34,7 +34,8 @@ Bounds: TypeAlias = tuple[int, ...]
 class Setting(NamedTuple):
     """What a pipeline has to work with.
 
-    `ways` ranks divide each stage's work along other axes. `homes` are those that parameters have already.
+    `ways` ranks divide each stage's work along other axes. `homes` are those that parameters have already,
+    and `bounds` those of the stages if they are given.
     """
 
     ranks: int
@@ -45,6 +46,7 @@ class Setting(NamedTuple):
     memory: float
     recomputes: bool
     homes: Mapping[Value, int]
+    bounds: Bounds = ()
 
 
 class Staging(NamedTuple):
@@ -131,7 +133,7 @@ class _Balancer:
         excess, shares = self._memory(bounds)
         loads = zip(self._by_rank(bounds, self.total), self._by_rank(bounds, self.forward), shares)
         ranks = [total + forward * share for total, forward, share in loads]
-        stages = [self.total[stop] - self.total[start] for start, stop in zip(bounds, bounds[1:])]
+        stages = [self.total[stop] - self.total[start] for start, stop in itertools.pairwise(bounds)]
         # High powers stand for the maximum, and yet reward a step towards it.
         scale = self.total[-1] or 1
         uneven = sum((load / scale) ** 8 for load in ranks) + sum((load / scale) ** 8 for load in stages) * 16
@@ -141,7 +143,7 @@ class _Balancer:
         stages, total = len(self.homes), self.total
         if len(self.units) <= stages:
             return tuple(min(stage, len(self.units)) for stage in range(stages + 1))
-        middles = [(before + after) / 2 for before, after in zip(total, total[1:])]
+        middles = [(before + after) / 2 for before, after in itertools.pairwise(total)]
         inner = (bisect.bisect(middles, total[-1] * stage / stages) for stage in range(1, stages))
         return (0, *inner, len(self.units))
 
@@ -162,9 +164,9 @@ class _Balancer:
                     yield moved
 
     def staging(self, is_thorough: bool) -> Staging:
-        bounds = self._as_settled() if self.misplaced else self._even()
+        bounds = self.setting.bounds or (self._as_settled() if self.misplaced else self._even())
         merit = self._merit(bounds)
-        while is_thorough:
+        while is_thorough and not self.setting.bounds:
             best, moved = min(
                 ((self._merit(x), x) for x in self._neighbours(bounds)), default=(merit, bounds)
             )

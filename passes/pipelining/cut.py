@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
+from xdsl.dialects.builtin import UnknownLoc
+
 from ...dialects.builder import Rewriter
 from ...dialects.func import FuncOp
 from ...dialects.literals import Scalar
@@ -32,7 +34,7 @@ from ..analysis.linearity import multiples_of
 from ..func_pass import FuncPass
 from .graph import Place, Placed, TaskGraph
 from .order import orders_of
-from .placement import EVERYWHERE, OpStages, is_join
+from .placement import EVERYWHERE, OpStages, is_join, leads_to_join
 
 _MUL = Pointwise("mul")
 
@@ -60,6 +62,15 @@ def _assumption(func: FuncOp) -> str:
         # An expert's gradient has terms from ranks that may each weigh their loss otherwise.
         return EQUAL
     return NEAR if any(type_of(value).dtype == "f16" for value in scaled) else ANY
+
+
+def _joining_early(nodes: list[Placed]) -> list[Placed]:
+    """A task's nodes, with each join right after what it reads. One call can then add a product to its sum."""
+    positions: dict[Placed | None, int] = {}
+    for position, node in enumerate(nodes):
+        follows = leads_to_join(cast(Op, node.op))
+        positions[node] = positions.get(node.sources[0], position) if follows else position
+    return sorted(nodes, key=positions.__getitem__)
 
 
 class _Cutter(Rewriter):
@@ -146,15 +157,17 @@ class _Cutter(Rewriter):
             if place.phase and marker:
                 marker = self._end_forward(marker)
             self._factors.clear()
+            self.location = UnknownLoc()
             self.emit(Task(self._graph.work(place), None if place.stage == EVERYWHERE else place.stage))
             for channel, nodes in received[place]:
                 results = self.emit(Receive(channel, types_of(carried[channel])), like=carried[channel])
                 self._made.update({node: [value] for node, value in zip(nodes, results)})
-            for node in tasks[place]:
+            for node in _joining_early(tasks[place]):
                 self._made[node] = self._copy(node, cast(Op, node.op))
             for channel, nodes in sent[place]:
                 ends = [(cast(Value, node.value), cast(Placed, node.sources[0]).sources[0]) for node in nodes]
                 carried[channel] = [*itertools.starmap(self._read, ends)]
+                self.location = getattr(carried[channel][0].owner, "location", UnknownLoc())
                 self.emit(Send(channel), *carried[channel])
         if marker:
             self._end_forward(marker)

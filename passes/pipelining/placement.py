@@ -28,7 +28,7 @@ def is_join(op: Op) -> bool:
     return collective is not None and collective.axes == (MICROBATCH,)
 
 
-def _leads_to_join(op: Op) -> bool:
+def leads_to_join(op: Op) -> bool:
     """Whether it joins micro-batches or casts for that. Then one message can stand for one of each."""
     user = op.results[0].get_user_of_unique_use() if op.primitive.is_cast else None
     return is_join(op) or (isinstance(user, Op) and is_join(user))
@@ -84,7 +84,7 @@ class ForwardStages:
             return None
         is_of_weights = any(value in self.flow.weights for value in op.results)
         return (
-            latest if is_of_weights or op in self.flow.trailing or _leads_to_join(op) else self._at(position)
+            latest if is_of_weights or op in self.flow.trailing or leads_to_join(op) else self._at(position)
         )
 
     def crossing(self) -> set[Value]:
@@ -146,7 +146,7 @@ class OpStages(ForwardStages):
         at_hand = (set[int].intersection(*places) or set[int]().union(*places)) if places else set[int]()
         if isinstance(op.primitive, Output | Check) or (op.primitive.has_effect and not (at_hand or before)):
             self.fixed[op] = self.on_rank(getattr(op.primitive, "home", None), None)
-        elif before and _leads_to_join(op):
+        elif before and leads_to_join(op):
             self.fixed[op] = before[0]
         elif (is_gradient and (at_hand or before)) or op.primitive.has_effect:
             limit, same_line = min(before, default=len(self.ranks)), self._by_origin.get(op.origin, set())

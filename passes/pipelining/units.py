@@ -4,7 +4,9 @@ They are needed before anything is lowered, so they follow from forward alone.
 """
 
 import bisect
+import itertools
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -72,7 +74,7 @@ def _starts(flow: ForwardFlow, least: int) -> list[int]:
     routed = {op.origin.module for op in flow.ops if op.primitive.is_routed}
     positions: dict[int, None] = {}
     uses = [(flow.cuts[parameter], flow.ops[position]) for parameter, position in flow.first_uses.items()]
-    for (earlier, before), (position, op) in zip(uses, uses[1:]):
+    for (earlier, before), (position, op) in itertools.pairwise(uses):
         is_in_mixture = op.primitive.is_routed or {before.origin.module} == {op.origin.module} & routed
         if position != earlier and flow.can_cut(position) and not is_in_mixture:
             positions[position] = None
@@ -96,8 +98,9 @@ def _work(op: Op, flow: ForwardFlow, trained: set[Value], hardware: Hardware) ->
     return OpWork(arithmetic, sizes[0] - sizes[1], sizes[1], trains)
 
 
-def units_of(flow: ForwardFlow, least: int, hardware: Hardware) -> list[Unit]:
-    func, starts = flow.func, _starts(flow, least)
+def units_of(flow: ForwardFlow, least: int, hardware: Hardware, cuts: Iterable[int] = ()) -> list[Unit]:
+    """The units for at least `least` stages. One begins at each of the positions in `cuts`."""
+    func, starts = flow.func, sorted({*_starts(flow, least), *cuts} - {len(flow.ops) or None})
     info, (_, marker, backward) = func.info, func.phases()
     units = [Unit(start, flow.crossing[start]) for start in starts]
     names = {op.primitive.of for op in func.ops() if isinstance(op.primitive, Grad)}

@@ -4,6 +4,7 @@ Micro-batches are one more axis of the mesh, along which the batch is split by t
 couples them shows in the types, as a collective along that axis.
 """
 
+import itertools
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -97,6 +98,7 @@ class PipelineParallelPass(RolePass):
 
     What is not given is chosen for the least time on `hardware`, within its memory. With `memory`, that is the
     limit, and recomputation is counted on. A parameter that has a home keeps it.
+    `starts` may name the first parameter of each stage after the first, or "" for an empty one.
     """
 
     name = "sw-pipeline-parallel"
@@ -106,6 +108,7 @@ class PipelineParallelPass(RolePass):
     schedule: str = FASTEST
     hardware: str = "h100"
     memory: int | None = None
+    starts: tuple[str, ...] = ()
 
     @classmethod
     def applying(cls, choice: AxisChoice) -> Self:
@@ -148,30 +151,54 @@ class PipelineParallelPass(RolePass):
         if self.microbatches and not info.sizes and info.expert_axis not in info.local_axes:
             # The rest would be empty.
             counts = [-(-rows // -(-rows // self.microbatches))]
-        units = units_of(flow, setting.ranks, hardware)
-        return units, best_staging(units, setting, schedules_named(self.schedule), counts)
+        schedules, cuts = schedules_named(self.schedule), self._given_cuts(flow)
+        units = units_of(flow, setting.ranks, hardware, cuts)
+        if cuts:
+            schedules = [x for x in schedules if len(x.homes(setting.ranks)) == len(cuts) + 1]
+            places = {unit.start: index for index, unit in enumerate(units)}
+            setting = setting._replace(bounds=(0, *(places.get(cut, len(units)) for cut in cuts), len(units)))
+        if not schedules:
+            raise ShardingError(
+                f"{self.name} has {len(cuts)} starts, which fit no such schedule.\n  Leave them out."
+            )
+        return units, best_staging(units, setting, schedules, counts)
 
-    def settled(self, func: FuncOp) -> Self:
-        """The pass with the schedule and the micro-batches that it would choose for a function."""
-        staging = self._staging(self._flow(func))[1]
-        return replace(self, microbatches=staging.microbatches, schedule=staging.schedule.name)
+    def _given_cuts(self, flow: ForwardFlow) -> list[int]:
+        """Where the stages in `starts` begin. None begins after a later one."""
+        cuts = {
+            argument.name: flow.cuts[value] for value, argument in flow.func.arguments if value in flow.cuts
+        }
+        given = [cuts.get(name, len(flow.ops)) for name in self.starts]
+        return [*itertools.accumulate(given[::-1], min)][::-1]
+
+    def _stages(self, func: FuncOp, units: list[Unit], staging: Staging) -> list[tuple[Stage, list[Value]]]:
+        """Each stage, with its parameters."""
+        names, stages = {value: argument.name for value, argument in func.arguments}, []
+        ranks, bounds = staging.schedule.homes(func.mesh.size(self.axis)), staging.bounds
+        for rank, start, stop in zip(ranks, bounds, bounds[1:]):
+            own = [parameter for unit in units[start:stop] for parameter in unit.parameters]
+            stages.append((Stage(rank, names[own[0]] if own and stages else ""), own))
+        return stages
+
+    def choices(self, func: FuncOp) -> tuple[int, str, tuple[str, ...]]:
+        """The micro-batches, the schedule and the starts that it would choose for a function."""
+        units, staging = self._staging(self._flow(func))
+        starts = tuple(stage.first for stage, _ in self._stages(func, units, staging)[1:])
+        return self.microbatches or staging.microbatches, staging.schedule.name, starts
 
     def lay_out(self, func: FuncOp, info: ProgramInfo) -> None:
         flow = self._flow(func)
         units, staging = self._staging(flow)
-        stages, homes = [], dict.fromkeys(flow.weights.keys() & set(func.block.args), 0)
-        ranks, bounds = staging.schedule.homes(func.mesh.size(self.axis)), staging.bounds
-        for rank, start, stop in zip(ranks, bounds, bounds[1:]):
-            own = [parameter for unit in units[start:stop] for parameter in unit.parameters]
-            stages.append(Stage(rank, info.arguments[own[0].index].name if own and stages else ""))  # pyright: ignore
-            homes.update(dict.fromkeys(own, rank))
+        stages = self._stages(func, units, staging)
+        homes = dict.fromkeys(flow.weights.keys() & set(func.block.args), 0)
+        homes |= {parameter: stage.rank for stage, own in stages for parameter in own}
         func.info = replace(
             info,
             mesh=func.mesh.with_microbatches(staging.microbatches),
             arguments=tuple(
                 a if a.home is not None else replace(a, home=homes.get(x)) for x, a in func.arguments
             ),
-            pipelining=Pipelining(self.axis, staging.schedule.name, tuple(stages)),
+            pipelining=Pipelining(self.axis, staging.schedule.name, tuple(stage for stage, _ in stages)),
         )
         _leave_free_outputs_at_home(func, flow)
         if staging.microbatches > 1:

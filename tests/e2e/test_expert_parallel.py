@@ -1,5 +1,6 @@
 """Expert parallelism gives the mean of eager's gradients, however the tokens are routed."""
 
+import contextlib
 import copy
 
 import pytest
@@ -126,6 +127,85 @@ def test_ranks_that_differ_in_their_work_or_path_gather_the_experts():
         assert_mean_step(model, eager, [(x,), (y,)], rank, squares)
         assert_same_gradients(model, eager)
         assert sends
+
+    on_ranks({"ep": 2}, work)
+
+
+class ByTask(Experts):
+    """Each task does something else to its rows, with the same kinds of ops."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.task, self.gains = change, 0, torch.nn.Parameter(torch.randn(2, 32))
+        self.stacks = torch.nn.ParameterList([torch.randn_like(self.up) for _ in range(2)])
+
+    def forward(self, x, task):
+        self.task = task
+        return super().forward(x)
+
+    def first_stack(self):
+        return self.stacks[self.task if self.change == "stack" else 0]
+
+    def inner(self, rows):
+        first, second = (torch.tanh, torch.sigmoid)[:: -1 if self.task and self.change == "order" else 1]
+        rows = first(second(rows)) * self.gains[self.task if self.change == "index" else 0]
+        return rows * (2.0 + self.task) + (3.0 - self.task) if self.change == "numbers" else rows
+
+
+def test_ranks_that_treat_rows_otherwise_do_not_serve_each_other():
+    def work(mesh):
+        for change in ("stack", "order", "index", "numbers"):
+            model, eager = compiled_beside_eager(ByTask(change), mesh, batch="local")
+            batches = [(torch.randn(4, 16), task) for task in range(2)]
+            assert_mean_step(model, eager, batches, dist.get_rank(), squares)
+            assert_same_gradients(model, eager)
+
+    on_ranks({"ep": 2}, work)
+
+
+def test_a_ranks_own_vector_may_be_as_long_as_its_pairs():
+    class Weighted(Experts):
+        def forward(self, x, weights):
+            self.weights = weights
+            return super().forward(x)
+
+        def inner(self, rows):
+            return rows * self.weights
+
+    def work(mesh):
+        model, eager = compiled_beside_eager(Weighted(), mesh, batch="local")
+        batches = [(torch.randn(16, 16), torch.randn(32)) for _ in range(2)]
+        assert_mean_step(model, eager, batches, dist.get_rank(), squares)
+        assert_same_gradients(model, eager)
+
+    on_ranks({"ep": 2}, work)
+
+
+def test_no_sync_holds_the_experts_back_from_other_axes():
+    """The steps in which ranks skip the experts hold, or send, all of them in place of a share."""
+
+    def work(mesh):
+        model, eager = compiled_beside_eager(Scaled(), mesh, batch="local", dynamic=False)
+        for skipping in ((0, 0), (0, 2, 0), (2, 0, 0), (0, 4), (0, 2)):
+            model.zero_grad()
+            eager.zero_grad()
+            for step, count in enumerate(skipping, 1):
+                batches = [(torch.randn(4, 16), rank < count) for rank in range(4)]
+                with sw.no_sync(model) if step < len(skipping) else contextlib.nullcontext():
+                    assert_mean_step(model, eager, batches, dist.get_rank(), squares, zeroes=False)
+                if step < len(skipping) and model.up.grad is not None:
+                    assert not model.up.grad.to_local().any()
+            assert_same_gradients(model, eager)
+
+    on_ranks({"dp": 2, "ep": 2}, work)
+
+
+def test_a_run_warns_if_no_tokens_travel(caplog):
+    def work(mesh):
+        model = sw.compile(torch.nn.Linear(2, 2), mesh, plan_for(mesh))
+        for rows in (2, 3):
+            model(torch.ones(rows, 2))
+        assert caplog.text.count("No tokens travel along 'ep'") == 1
 
     on_ranks({"ep": 2}, work)
 

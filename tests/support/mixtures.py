@@ -70,6 +70,9 @@ class Experts(nn.Module):
         self.bias = nn.Parameter(torch.randn(experts, 32))
         self.gain = nn.Parameter(torch.randn(32))
 
+    def first_stack(self):
+        return self.up
+
     def inner(self, rows):
         return F.gelu(rows) * self.gain
 
@@ -82,10 +85,16 @@ class Experts(nn.Module):
         if self.style == "scatter_add":
             counts = torch.zeros(self.experts, dtype=torch.long).scatter_add(0, flat, torch.ones_like(flat))
             rows = x.gather(0, tokens[:, None].expand(-1, x.shape[1]))
+        elif self.style == "argsort":
+            counts, rows = F.one_hot(choices, self.experts).sum((0, 1)), x[tokens]
+        elif self.style == "bmm":
+            counts, rows = (flat[:, None] == torch.arange(self.experts)).sum(0), x[tokens]
+        elif self.style == "index_add":
+            counts, rows = torch.histc(choices.float(), self.experts, 0, self.experts), x[tokens]
         else:
             counts, rows = torch.histc(flat.float(), self.experts, 0, self.experts), x[tokens]
         ends = counts.cumsum(0).int()
-        rows = self.inner(F.grouped_mm(rows, self.up, offs=ends) + self.bias[flat[order]])
+        rows = self.inner(F.grouped_mm(rows, self.first_stack(), offs=ends) + self.bias[flat[order]])
         rows = F.grouped_mm(rows, self.down.transpose(1, 2), offs=ends)
         if self.style in ("index_add", "scatter_add"):
             rows = rows * weights.flatten()[order, None]

@@ -41,7 +41,7 @@ def place_among_batches(mesh):
     """This rank's place among those with their own batches, and their number."""
     index, count = 0, 1
     for axis, size, place in zip(mesh.mesh_dim_names, mesh.shape, mesh.get_coordinate()):
-        if axis != "tp":
+        if axis not in ("tp", "cp", "pp"):
             index, count = index * size + place, count * size
     return index, count
 
