@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..errors import ShardingError, ShardwrightError
+from ..passes.budget import Level
 from ..passes.plan.choice import AxisChoice
 from ..sharding.hardware import PROFILES, Hardware, hardware_from
 from ..sharding.json_file import read_json, write_json
@@ -40,6 +41,7 @@ from .settings import Settings
 FORMAT = "shardwright plan"
 VERSION = 1
 UNUSED = "none"
+_SIZES, _LEVEL = ("keep_bytes", "bucket_bytes"), ("group", "layers")
 
 
 def _options(kind: type) -> dict[str, Any]:
@@ -79,6 +81,7 @@ def write_plan(
         if isinstance(entry, Solved):
             limits = {"keep_bytes": entry.keep_bytes, "bucket_bytes": entry.bucket_bytes}
             record |= {key: "all" if n == sys.maxsize else n for key, n in limits.items() if n is not None}
+            record |= {"recompute": dict(zip(_LEVEL, entry.recompute))} if entry.recompute else {}
     record["parameters"] = {name: str(tensor) for name, tensor, _ in folded(parameters.items())}
     write_json(path, FORMAT, VERSION, record)
 
@@ -171,6 +174,14 @@ class _PlanReader:
             self.fail(f"{key} is {value!r}", 'Write a number of bytes, or "all"')
         return None if value is None else sys.maxsize if value == "all" else int(value)
 
+    def level(self) -> Level:
+        if (record := self.record.get("recompute")) is None:
+            return ()
+        level = self.table(record, "recompute", _LEVEL).get("group", 1), record.get("layers")
+        if any(type(count) is not int or not 0 <= count <= sys.maxsize for count in level) or not level[0]:
+            self.fail(f"recompute is {record!r}", 'Write, for example, {"layers": 12, "group": 1}')
+        return level
+
     def tensor(self, name: str, text: Any, roles: Mapping[str, Role]) -> TensorType:
         example = 'Write a type such as "f32[64@tp, 16]"'
         if not isinstance(text, str):
@@ -209,14 +220,13 @@ class _PlanReader:
         return found | types.first_outside(found)
 
     def plan(self) -> Plan:
-        self.table(self.record, "the plan", ["axes", "hardware", "keep_bytes", "bucket_bytes", "parameters"])
+        self.table(self.record, "the plan", ["axes", "hardware", *_SIZES, "recompute", "parameters"])
         axes = self.table(self.record.get("axes"), "axes")
         self.require_mesh(axes)
         entries = [entry for axis in self.mesh.axes if (entry := self.entry(axis, axes[axis]))]
         parameters = self.parameters({entry.axis: entry.role for entry in entries})
-        solved = Solved(
-            self.count("keep_bytes"), self.count("bucket_bytes"), self.path, tuple(parameters.items())
-        )
+        keep_bytes, bucket_bytes = map(self.count, _SIZES)
+        solved = Solved(keep_bytes, bucket_bytes, self.path, tuple(parameters.items()), self.level())
         return in_order([*entries, solved], self.mesh)
 
 

@@ -11,6 +11,7 @@ import torch
 
 from ..dialects.program_info import AxisPlan, ProgramInfo
 from ..errors import ShardingError
+from ..passes.budget import Level
 from ..passes.plan.choice import AxisChoice, RolePass
 from ..passes.plan.context_parallel import ContextParallelPass
 from ..passes.plan.data_parallel import DataParallelPass, ExpertParallelPass, FSDPPass
@@ -163,6 +164,7 @@ class Auto:
     """Lets the planner choose the fastest layouts along `axes`, by default all that no entry names.
 
     A step must fit in `memory` bytes a rank, Adam's state included, or by default in the device.
+    Activations are recomputed if that is the fastest way to fit.
     `data` names the axes along which ranks pass their own batches. Along the others they pass the
     same one. Times are predicted for `hardware`, which is as in `explain`.
 
@@ -238,6 +240,7 @@ class Solved:
     bucket_bytes: int | None = None
     file: str = ""
     parameters: tuple[tuple[str, TensorType], ...] = ()
+    recompute: Level = ()
 
     def axis_plans(self, batch: Batch) -> list[AxisPlan]:
         return []

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from ..errors import IRError
-from ..sharding.mesh import Mesh
+from ..sharding.mesh import MICROBATCH, Mesh
 from ..sharding.placement import WHOLE, Placement
 from ..sharding.rules import Rule
 from ..sharding.sizes import Shape, Size
@@ -121,7 +121,10 @@ def axis_order(primitive: Primitive, operands: Types, mesh: Mesh) -> list[str]:
 
 
 def nesting_order(tensors: Types, mesh: Mesh) -> list[str]:
-    """The axes in use, each after those that it nests in, and otherwise in the mesh's order."""
+    """The axes in use, each after those that it nests in, and otherwise in the mesh's order.
+
+    Micro-batches come as early as they can, so that a reshape nests the sequence's splits inside them.
+    """
     outer: dict[str, set[str]] = {}
     for tensor in tensors:
         for index, (axis, placement) in enumerate(tensor.layout):
@@ -130,7 +133,7 @@ def nesting_order(tensors: Types, mesh: Mesh) -> list[str]:
                 around.update(name for name, other in tensor.layout[:index] if other.dim == placement.dim)
     order: list[str] = []
     while ready := [axis for axis in outer if axis not in order and outer[axis].issubset(order)]:
-        order.append(min(ready, key=mesh.index))
+        order.append(MICROBATCH if MICROBATCH in ready else min(ready, key=mesh.index))
     require(len(order) == len(outer), "its operands nest their splits in different orders; reshard one")
     return order
 

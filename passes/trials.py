@@ -4,13 +4,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from typing import Protocol
 
 from xdsl.ir import Block
 
 from ..dialects.func import FuncOp
 from ..dialects.program_info import ProgramInfo
+from .lower.recompute import RecomputePass
 from .stages import Runner, Schedule, StageOptions
 
 _BISECTIONS = 3
@@ -28,32 +28,30 @@ def trial(func: FuncOp) -> Iterator[None]:
 
 
 class Lowering(Protocol):
-    """Lowers a function with these sizes, and with the schedule that `tune` finds for them."""
+    """Lowers a function with these options, and with the schedule that `tune` finds for them."""
 
     def __call__(
-        self,
-        keep_bytes: int,
-        bucket_bytes: int | None,
-        tune: Callable[[StageOptions], Schedule] | None = None,
+        self, options: StageOptions, tune: Callable[[StageOptions], Schedule] | None = None
     ) -> None: ...
 
 
 @contextmanager
-def lowering_trials(func: FuncOp, options: StageOptions, first: str) -> Iterator[Lowering]:
-    """Give a function that lowers `func` from the stage `first` on."""
+def lowering_trials(func: FuncOp, first: str) -> Iterator[Lowering]:
+    """Give a function that lowers `func` from the stage `first` on. Its options may differ from "recompute" on."""
+    before_recompute: list[tuple[ProgramInfo, Block]] = []
+    before_buckets: dict[RecomputePass | None, tuple[ProgramInfo, Block]] = {}
 
-    @cache
-    def before_buckets() -> tuple[ProgramInfo, Block]:
-        Runner().run(func, options, first, "cut-stages")
-        return func.info, func.block
-
-    def lower(
-        keep_bytes: int, bucket_bytes: int | None, tune: Callable[[StageOptions], Schedule] | None = None
-    ) -> None:
-        func.info, block = before_buckets()
+    def lower(options: StageOptions, tune: Callable[[StageOptions], Schedule] | None = None) -> None:
+        if not before_recompute:
+            Runner().run(func, options, first, "chunk-loss")
+            before_recompute.append((func.info, func.block))
+        func.info, block = before_buckets.get(options.recompute, before_recompute[0])
         func.replace_body(block)
-        sized = replace(options, keep_bytes=keep_bytes, bucket_bytes=bucket_bytes, recompute=None)
-        Runner().run(func, replace(sized, schedule=tune(sized)) if tune else sized, "bucket")
+        if options.recompute not in before_buckets:
+            Runner().run(func, options, "recompute", "cut-stages")
+            before_buckets[options.recompute] = func.info, func.block
+        options = replace(options, recompute=None)
+        Runner().run(func, replace(options, schedule=tune(options)) if tune else options, "bucket")
 
     with trial(func):
         yield lower

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from ...passes.budget import recomputing
 from ...passes.pipeline import Pipeline
 from ...passes.plan.auto.search import Goal
 from ...passes.stages import Schedule, StageOptions
@@ -80,6 +81,7 @@ def pipeline_for(settings: Settings, device: torch.device) -> Pipeline:
         schedule=settings.schedule or Schedule(),
         gathers_experts=settings.gathers_experts,
     )
+    options = recomputing(options, next((x.recompute for x in settings.plan if isinstance(x, Solved)), ()))
     goal = _goal(settings.auto, settings) if settings.auto else None
     machine = settings.machine if settings.schedule is None else None
     return Pipeline(options, goal, _memory(settings), settings.memory is not None, machine)

@@ -20,7 +20,7 @@ def resolved(settings: Settings, decisions: Decisions) -> Settings:
         return settings
     entries = [entry for entry in settings.plan if entry is not auto]
     entries += [entry_for(step, has_own_batches=step.axis in auto.data) for step in recipe.axes]
-    entries.append(Solved(recipe.keep_bytes, recipe.bucket_bytes))
+    entries.append(Solved(recipe.keep_bytes, recipe.bucket_bytes, recompute=recipe.recompute))
     return replace(settings, plan=in_order(entries, settings.mesh))
 
 

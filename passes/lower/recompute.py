@@ -93,7 +93,7 @@ class _Chooser:
 
 @dataclass(frozen=True)
 class RecomputePass(FuncPass):
-    """Runs the first `layers` layers again in backward, `group` at a time.
+    """Runs the first `layers` layers again in backward, `group` at a time. A pipeline's are spread evenly.
 
     In all layers, values that light ops make from other saved values are not saved themselves.
     """
@@ -102,13 +102,19 @@ class RecomputePass(FuncPass):
     group: int = 1
     layers: int = 0
 
+    def _groups(self, func: FuncOp) -> list[list[Op]]:
+        layers = segments_of(func)[: None if func.info.pipelining else self.layers]
+        starts = range(0, len(layers), self.group)
+        count = min(len(starts), -(-self.layers // self.group))
+        chosen = (starts[index * len(starts) // count] for index in range(count))
+        return [[op for ops in layers[start : start + self.group] for op in ops] for start in chosen]
+
     def run(self, func: FuncOp) -> None:
         ops, count = self.unfused_ops(func), len(func.phases()[0])
         if self.group < 1 or self.layers < 0 or any(t.pending for op in ops for t in types_of(op.results)):
             raise IRError(f"{self.name} needs a group of 1 or more, and must run before sw-schedule.")
-        chooser, layers = _Chooser(func, ops[:count]), segments_of(func)[: self.layers]
-        starts = range(0, len(layers), self.group)
-        chooser.drop_inner_values([[op for ops in layers[i : i + self.group] for op in ops] for i in starts])
+        chooser = _Chooser(func, ops[:count])
+        chooser.drop_inner_values(self._groups(func))
         chooser.drop_cheap_values(ops[count + 1 :])
         redone, position = chooser.redone(), {op: index for index, op in enumerate(ops)}
         rewriter = Rewriter(func)

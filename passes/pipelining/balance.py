@@ -34,13 +34,14 @@ Bounds: TypeAlias = tuple[int, ...]
 class Setting(NamedTuple):
     """What a pipeline has to work with.
 
-    `ways` ranks divide each stage's work along other axes. `homes` are those that parameters have already,
+    `ways` ranks divide each stage's work along other axes, and `holders` its experts. `homes` are those that parameters have already,
     and `bounds` those of the stages if they are given.
     """
 
     ranks: int
     rows: int
     ways: int
+    holders: int
     hardware: Hardware
     link: Link
     memory: float
@@ -90,14 +91,15 @@ class _Balancer:
         self.homes = schedule.homes(setting.ranks)
         self.actions, self.held = _actions(schedule.name, setting.ranks, count)
         self.share = -(-setting.rows // count) / setting.rows
-        times = [unit.seconds(self.share, setting.ways, setting.hardware) for unit in units]
+        times = [unit.seconds(self.share, setting.ways, setting.hardware, setting.holders) for unit in units]
         self.forward, self.backward, self.weights = ([0, *itertools.accumulate(x)] for x in zip(*times))
         self.total = [sum(parts) for parts in zip(self.forward, self.backward, self.weights)]
-        sizes = [(unit.resident, unit.saved * self.share, unit.crossing * self.share) for unit in units]
+        saved = [self.share * (min(x.saved, x.products) if setting.recomputes else x.saved) for x in units]
+        sizes = [(unit.resident, count, unit.crossing * self.share) for unit, count in zip(units, saved)]
         self.resident, self.saved, self.kept = (
             [total / setting.ways for total in (0, *itertools.accumulate(x))] for x in zip(*sizes)
         )
-        self.largest = max(unit.saved for unit in units) * self.share / setting.ways
+        self.largest = max(saved) / setting.ways
         homes = [[setting.homes[x] for x in unit.parameters if x in setting.homes] for unit in units]
         self.misplaced = [
             [0, *itertools.accumulate(len(own) - own.count(rank) for own in homes)]

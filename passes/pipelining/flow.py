@@ -20,6 +20,15 @@ def is_free_view(op: Op) -> bool:
     return primitive.is_view and is_whole and not primitive.relays
 
 
+def staged_arguments(func: FuncOp, axis: str = "") -> list[Value]:
+    """The arguments that get a stage. Scalars stay on all ranks, as do parameters that are pinned there."""
+    return [
+        value
+        for value, a in func.arguments
+        if a.home is not None or (a.role == "param" and type_of(value).rank and not a.pin(axis))
+    ]
+
+
 class ForwardFlow:
     """Sorts forward's values by what they depend on: the arguments that are `staged`, and the inputs.
 

@@ -5,16 +5,19 @@ They are needed before anything is lowered, so they follow from forward alone.
 
 import bisect
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...dialects.func import FuncOp
 from ...dialects.ops import Op, Value, type_of, types_of
 from ...dialects.primitives import Grad
 from ...sharding.hardware import CPU_CORE, Hardware
 from ..analysis.memory import OPTIMIZER_STATES
 from ..analysis.timing import arithmetic_seconds, kernel_seconds
+from ..experts.load import ASSUMED_IMBALANCE
 from .flow import ForwardFlow
 
 # A cut may send this many times the least that one of so many neighbours on each side does.
@@ -30,6 +33,7 @@ class OpWork(NamedTuple):
     activations: int
     weights: int
     trains: bool
+    is_routed: bool
 
 
 class UnitSeconds(NamedTuple):
@@ -42,7 +46,8 @@ class UnitSeconds(NamedTuple):
 class Unit:
     """The ops from position `start` on, for the whole batch. `crossing` bytes come from the unit before.
 
-    Backward needs `saved` bytes of it, and its `parameters` take `resident` bytes with all that goes with them.
+    Backward needs `saved` bytes of it, or about its `products` if light ops are repeated. Its `parameters` take
+    `resident` bytes with all that goes with them.
     """
 
     start: int
@@ -50,12 +55,15 @@ class Unit:
     parameters: list[Value] = field(default_factory=list[Value])
     work: Counter[OpWork] = field(default_factory=Counter[OpWork])
     saved: int = 0
+    products: int = 0
     resident: int = 0
 
-    def seconds(self, share: float, ways: int, hardware: Hardware) -> UnitSeconds:
-        """The times for a `share` of the batch, when `ways` ranks divide the work."""
+    def seconds(self, share: float, ways: int, hardware: Hardware, holders: int = 1) -> UnitSeconds:
+        """The times for a `share` of the batch, when `ways` ranks divide the work, and `holders` the experts."""
         forward = backward = weights = 0.0
-        for (arithmetic, activations, weight, trains), count in self.work.items():
+        for (arithmetic, activations, weight, trains, is_routed), count in self.work.items():
+            if is_routed and holders > 1:
+                arithmetic, weight = arithmetic * ASSUMED_IMBALANCE, weight / holders
             traffic = (activations * share + weight) / ways
             seconds = count * kernel_seconds(arithmetic * share / ways, traffic, hardware)
             seconds *= 1 if arithmetic or hardware.name == CPU_CORE.name else _FUSED
@@ -95,7 +103,15 @@ def _work(op: Op, flow: ForwardFlow, trained: set[Value], hardware: Hardware) ->
     weights = [value for value in read if value in flow.weights]
     sizes = [sum(map(costs.local_bytes, types_of(side))) for side in ((*read, *op.results), weights)]
     trains = bool(arithmetic) and any(not trained.isdisjoint(flow.weights[value]) for value in weights)
-    return OpWork(arithmetic, sizes[0] - sizes[1], sizes[1], trains)
+    return OpWork(arithmetic, sizes[0] - sizes[1], sizes[1], trains, op.primitive.is_routed)
+
+
+def rows_of(func: FuncOp) -> int:
+    """The length of the first dimension of the largest input, on a rank."""
+    info, inputs = func.info, [type_of(value) for value, a in func.arguments if a.role == "input"]
+    largest = max((tensor for tensor in inputs if tensor.rank), key=info.costs.local_bytes, default=None)
+    shared = math.prod(func.mesh.size(axis) for axis in info.batch_axes if axis not in info.local_axes)
+    return max(1, -(-info.costs.estimate(largest.local(func.mesh).shape[0]) // shared)) if largest else 1
 
 
 def units_of(flow: ForwardFlow, least: int, hardware: Hardware, cuts: Iterable[int] = ()) -> list[Unit]:
@@ -114,9 +130,9 @@ def units_of(flow: ForwardFlow, least: int, hardware: Hardware, cuts: Iterable[i
             key = op.form, *(found and trained.isdisjoint(found) for found in owners)
             known[key] = known.get(key) or _work(op, flow, trained, hardware)
             unit.work[known[key]] += 1
-            unit.saved += sum(
-                info.costs.local_bytes(type_of(value)) for value in op.results if value in saved
-            )
+            sizes = {value: info.costs.local_bytes(type_of(value)) for value in op.results}
+            unit.saved += sum(count for value, count in sizes.items() if value in saved)
+            unit.products += sum(sizes.values()) if known[key].arithmetic else 0
     for parameter, position in flow.first_uses.items():
         unit, tensor = units[bisect.bisect(starts, position) - 1], type_of(parameter)
         dtype = info.arguments[parameter.index].rests_in or tensor.dtype  # pyright: ignore

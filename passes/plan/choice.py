@@ -8,7 +8,6 @@ from ...dialects.program_info import AxisPlan, ProgramInfo
 from ...sharding.hardware import PROFILES, Hardware
 from ...sharding.placement import Layout
 from ...sharding.roles import Role, role_named
-from ...sharding.schedules import FASTEST
 from ..func_pass import FuncPass
 from ..propagate.relayout import require_plannable
 from ..registry import all_passes
@@ -21,7 +20,7 @@ class AxisChoice:
     """The role of an axis, in a form that plans any graph of the model without a search.
 
     Along a `local` axis, ranks pass their own batches. `layouts` settles parameters by name. A role that
-    weighs memory does so at `price` seconds a byte, on `hardware`. A pipeline has a `schedule`.
+    weighs memory does so at `price` seconds a byte, on `hardware`. A pipeline is balanced for that and for `memory`.
     """
 
     axis: str
@@ -30,8 +29,7 @@ class AxisChoice:
     price: float = 0.0
     hardware: Hardware = PROFILES["h100"]
     layouts: Layouts = ()
-    microbatches: int | None = None
-    schedule: str = FASTEST
+    memory: int | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The first release pickled the role's name.

@@ -24,9 +24,9 @@ from ...sharding.roles import PIPELINE
 from ...sharding.schedules import FASTEST, schedules_named
 from ...sharding.tensor_type import TensorType
 from ..pipelining.balance import Setting, Staging, best_staging, microbatch_counts
-from ..pipelining.flow import ForwardFlow
+from ..pipelining.flow import ForwardFlow, staged_arguments
 from ..pipelining.placement import ForwardStages
-from ..pipelining.units import Unit, units_of
+from ..pipelining.units import Unit, rows_of, units_of
 from ..propagate.assign import assign
 from ..propagate.options import Node
 from ..propagate.policy import LATENCY, LOCAL_COPY, Move
@@ -84,14 +84,6 @@ class MicrobatchPolicy(GlobalBatchPolicy):
         )
 
 
-def _rows(func: FuncOp) -> int:
-    """The length of the first dimension of the largest input, on a rank."""
-    info, inputs = func.info, [type_of(value) for value, a in func.arguments if a.role == "input"]
-    largest = max((tensor for tensor in inputs if tensor.rank), key=info.costs.local_bytes, default=None)
-    shared = math.prod(func.mesh.size(axis) for axis in info.batch_axes if axis not in info.local_axes)
-    return max(1, -(-info.costs.estimate(largest.local(func.mesh).shape[0]) // shared)) if largest else 1
-
-
 @dataclass(frozen=True)
 class PipelineParallelPass(RolePass):
     """Gives each parameter a stage, and splits the batch into `microbatches`.
@@ -112,25 +104,16 @@ class PipelineParallelPass(RolePass):
 
     @classmethod
     def applying(cls, choice: AxisChoice) -> Self:
-        return cls(choice.axis, choice.microbatches, choice.schedule, format_hardware(choice.hardware))
+        return cls(choice.axis, hardware=format_hardware(choice.hardware), memory=choice.memory)
 
     def within(self, hardware: Hardware, memory: float | None) -> Self:
-        limit = None if memory is None or memory == math.inf else int(memory)
-        return replace(self, hardware=format_hardware(hardware), memory=limit)
-
-    def _flow(self, func: FuncOp) -> ForwardFlow:
-        """Scalars stay on all ranks, as do the parameters that are pinned there."""
-        staged = [
-            value
-            for value, a in func.arguments
-            if a.home is not None or (a.role == "param" and type_of(value).rank and not a.pin(self.axis))
-        ]
-        return ForwardFlow(func, staged)
+        limits = [int(limit) for limit in (memory, self.memory) if limit is not None and limit < math.inf]
+        return replace(self, hardware=format_hardware(hardware), memory=min(limits, default=None))
 
     def _staging(self, flow: ForwardFlow) -> tuple[list[Unit], Staging]:
         require_microbatches(self.microbatches)
         func, hardware = flow.func, read_hardware(self.hardware)
-        info, mesh, rows = func.info, func.mesh, _rows(func)
+        info, mesh, rows = func.info, func.mesh, rows_of(func)
         homes = {
             value: a.home for value, a in func.arguments if a.home is not None and value in flow.first_uses
         }
@@ -140,6 +123,7 @@ class PipelineParallelPass(RolePass):
             ways=math.prod(
                 map(mesh.size, set(mesh.axes) - {self.axis, *(entry.axis for entry in info.plan)})
             ),
+            holders=mesh.size(info.expert_axis) if info.expert_axis else 1,
             hardware=hardware,
             link=hardware.network.link(mesh, self.axis, "permute"),
             memory=hardware.memory_bytes if self.memory is None else self.memory,
@@ -182,12 +166,12 @@ class PipelineParallelPass(RolePass):
 
     def choices(self, func: FuncOp) -> tuple[int, str, tuple[str, ...]]:
         """The micro-batches, the schedule and the starts that it would choose for a function."""
-        units, staging = self._staging(self._flow(func))
+        units, staging = self._staging(ForwardFlow(func, staged_arguments(func, self.axis)))
         starts = tuple(stage.first for stage, _ in self._stages(func, units, staging)[1:])
         return self.microbatches or staging.microbatches, staging.schedule.name, starts
 
     def lay_out(self, func: FuncOp, info: ProgramInfo) -> None:
-        flow = self._flow(func)
+        flow = ForwardFlow(func, staged_arguments(func, self.axis))
         units, staging = self._staging(flow)
         stages = self._stages(func, units, staging)
         homes = dict.fromkeys(flow.weights.keys() & set(func.block.args), 0)

@@ -38,7 +38,7 @@ class AutoPass(FuncPass):
         if axes:
             hardware = find_hardware(self.hardware)
             memory = hardware.memory_bytes if self.memory is None else self.memory
-            goal = Goal(tuple(axes), self.data, self.batch == "local", memory, hardware)
+            goal = Goal(tuple(axes), self.data, self.batch == "local", memory, hardware, recomputes=False)
             recipe = search(func, goal, StageOptions(keep_bytes=DEFAULT_KEEP_BYTES))
             for step in in_turn([choice.as_pass() for choice in recipe.axes], func):
                 step.run(func)

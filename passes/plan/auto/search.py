@@ -10,19 +10,24 @@ import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, reduce
 from typing import NamedTuple, TypeAlias
 
 from ....dialects.func import FuncOp
 from ....dialects.ops import type_of
+from ....dialects.program_info import ProgramInfo
 from ....errors import ShardingError
 from ....sharding.costs import format_bytes
 from ....sharding.hardware import Hardware
 from ....sharding.placement import WHOLE, split
-from ....sharding.roles import AUTO, DATA, ROLES, TENSOR, Role
+from ....sharding.roles import AUTO, DATA, ROLES, SEQUENCE, TENSOR, Role
 from ... import progress
 from ...analysis.layers import shortened
+from ...budget import Level
+from ...pipelining.units import rows_of
 from ...stages import StageOptions, in_turn
 from ..choice import AxisChoice, Layouts
+from .sketch import Rough, Sketch
 from .trials import Outcome, Steps, Trials, merit
 
 Candidate: TypeAlias = tuple[AxisChoice, ...]
@@ -33,6 +38,8 @@ SHORTENING = 2
 # How far an estimate from the short copies may be off.
 TIME_MARGIN = 1.05
 PEAK_MARGIN = 1.1
+# How many pipelines are simulated at most, and how far the sketch of one may be off.
+PIPELINES, SKETCH_MARGIN = 2, 1.1
 # Every layout of the parameters is tried if that lowers at most this many ops in all.
 EXHAUSTIVE_OPS = 2500
 # Prices of memory, as powers of two times the step's time for each byte of its peak.
@@ -43,13 +50,14 @@ class Estimate(NamedTuple):
     """A guess from the short copies.
 
     `fastest` is the time with all gathered parameters kept, and `peak` the least that was seen.
-    No schedule takes less than `least`.
+    No schedule takes less than `least`. If it `recomputes`, it does not fit otherwise.
     """
 
     seconds: float
     peak: float
     fastest: float
     least: float
+    recomputes: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,7 @@ class Goal:
     hardware: Hardware
     # Otherwise, when nothing fits, the answer is the plan with the smallest peak.
     must_fit: bool = True
+    recomputes: bool = True
 
 
 @dataclass(frozen=True)
@@ -77,32 +86,36 @@ class Recipe:
     bucket_bytes: int | None
     seconds: float
     peak_bytes: int
+    recompute: Level = ()
 
 
 class _Search:
     def __init__(self, func: FuncOp, goal: Goal, options: StageOptions) -> None:
         self.func, self.goal, self.options, self.memory = func, goal, options, goal.memory
-        self.full = Trials(func, options, goal.hardware)
+        self.full = Trials(func, options, goal.hardware, goal.recomputes)
         self.short = self._short_copies()
         self.estimates: dict[Candidate, Estimate] = {}
         self.outcomes: dict[Candidate, Outcome] = {}
         self.hand_plans: set[Candidate] = set()
-        is_held = any(step.plan.role.holds_experts for step in options.plan) or func.info.expert_axis
-        self._has_experts = not is_held and any(op.primitive.is_routed for op in func.ops())
+        planned = reduce(ProgramInfo.planning, (step.plan for step in options.plan), func.info)
+        self._is_staged = planned.pipeline_axis is not None
+        self._has_experts = not planned.expert_axis and any(op.primitive.is_routed for op in func.ops())
 
     def _short_copies(self) -> list[Trials]:
-        copies = [shortened(self.func, length) for length in SHORT_LENGTHS]
-        trials = [Trials(copy, self.options, self.goal.hardware) for copy in copies if copy]
+        goal, copies = self.goal, [shortened(self.func, length) for length in SHORT_LENGTHS]
+        trials = [Trials(copy, self.options, goal.hardware, goal.recomputes) for copy in copies if copy]
         pays = len(trials) == 2 and trials[0].size < trials[1].size <= self.full.size / SHORTENING
         return trials if pays else []
 
     def _steps(self, candidate: Candidate) -> Steps:
         return in_turn([*self.options.plan, *(choice.as_pass() for choice in candidate)], self.func)
 
-    def _roles(self, axis: str) -> list[Role]:
+    def _roles(self, axis: str, staging: bool = False) -> list[Role]:
+        """The roles that an axis can have: those of a pipeline if it is for `staging`, or else the others."""
         if self.func.mesh.size(axis) == 1:
-            return [DATA if axis in self.goal.data else AUTO]
+            return [] if staging else [DATA if axis in self.goal.data else AUTO]
         roles = [role for role in ROLES.values() if self._has_experts or not role.holds_experts]
+        roles = [role for role in roles if role.splits_layers == staging]
         if axis in self.goal.data:
             return [role for role in roles if role.splits_batch]
         is_pinned = any(
@@ -113,9 +126,12 @@ class _Search:
 
     def _candidate(self, roles: Iterable[Role], price: float = 0.0) -> Candidate:
         goal = self.goal
+        limit = int(goal.memory) if goal.memory < math.inf else None
         return tuple(
             AxisChoice(axis, role, goal.local and axis in goal.data)
             if role.splits_batch
+            else AxisChoice(axis, role, hardware=goal.hardware, memory=limit)
+            if role.splits_layers
             else AxisChoice(axis, role, False, price if role.weighs_memory else 0.0, goal.hardware)
             for axis, role in zip(goal.axes, roles)
         )
@@ -137,8 +153,11 @@ class _Search:
             self.outcomes[candidate] = self.full.best(self._steps(candidate), self.memory, to_beat)
         return self.outcomes[candidate]
 
-    def _extrapolated(self, candidate: Candidate, keep_bytes: int) -> tuple[float, float, float]:
-        first, second = (trials.outcome(self._steps(candidate), keep_bytes) for trials in self.short)
+    def _extrapolated(
+        self, candidate: Candidate, keep_bytes: int, recomputes: bool = False
+    ) -> tuple[float, float, float]:
+        steps = self._steps(candidate)
+        first, second = (trials.outcome(steps, keep_bytes, recomputes) for trials in self.short)
         reach = (self.full.size - self.short[0].size) / (self.short[1].size - self.short[0].size)
         return (
             first.seconds + reach * (second.seconds - first.seconds),
@@ -151,16 +170,20 @@ class _Search:
             return self.estimates[candidate]
         if not self.short:
             outcome = self._confirm(candidate)
-            estimate = Estimate(outcome.seconds, outcome.peak, outcome.seconds, outcome.least_seconds)
+            seconds, least = outcome.seconds, outcome.least_seconds
+            estimate = Estimate(seconds, outcome.peak, seconds, least, bool(outcome.level))
         else:
             progress.note(f"trying plan {len(self.estimates) + 1}: {_described(candidate)}")
             given = self.options.keep_bytes
             fast, large, least = self._extrapolated(candidate, sys.maxsize if given is None else given)
             estimate = Estimate(fast, large, fast, least)
-            if large > self.memory and given is None:
-                slow, small, _ = self._extrapolated(candidate, 0)
-                kept = min(1, max(0, (self.memory - small) / max(1, large - small)))
-                estimate = Estimate(slow + kept * (fast - slow), small, fast, least)
+            # Each way to save memory is used in part, if that is enough.
+            for recomputes in [False] * (given is None) + [True] * bool(self.full.segments):
+                if estimate.peak > self.memory:
+                    slow, small, _ = self._extrapolated(candidate, given or 0, recomputes)
+                    spare = min(1, max(0, (self.memory - small) / max(1, estimate.peak - small)))
+                    seconds = slow + spare * (estimate.seconds - slow)
+                    estimate = Estimate(seconds, small, fast, least, recomputes)
         self.estimates[candidate] = estimate
         return estimate
 
@@ -172,14 +195,14 @@ class _Search:
         return min(self.estimates, key=self._promise)
 
     def _try_prices(self, roles: Sequence[Role]) -> None:
-        """Find about the lowest price of memory at which the plan fits."""
+        """Find about the lowest price of memory at which the plan fits with nothing recomputed."""
         known = self.estimates[self._best_estimated()]
         unit = known.seconds / max(1, known.peak)
 
         def fits(power: float) -> bool:
             price = float(f"{unit * 2**power:.3g}")
             estimate = self._estimate(self._candidate(roles, price))
-            return estimate.peak <= self.memory
+            return estimate.peak <= self.memory and not estimate.recomputes
 
         low, high = LOWEST_PRICE, HIGHEST_PRICE
         if (
@@ -263,9 +286,48 @@ class _Search:
             if may_win:
                 self._confirm(candidate)
 
+    def _pipelines(self) -> Iterator[Candidate]:
+        """The plans with a pipeline, whose other axes have a usual role or that of the best plan without."""
+        best = [step.role for step in self._best_estimated()] if self.estimates else []
+        options = [
+            [
+                role
+                for role in self._roles(axis)
+                if role.usual_depth is not None or role.holds_experts or role in (SEQUENCE, *best[i : i + 1])
+                if not role.weighs_memory or self.func.mesh.size(axis) == 1
+            ]
+            + self._roles(axis, staging=True)
+            for i, axis in enumerate(self.goal.axes)
+        ]
+        for roles in itertools.product(*options):
+            stagings = sum(role.splits_layers for role in roles) + self._is_staged
+            if stagings == 1 and sum(role.holds_experts for role in roles) < 2:
+                yield self._candidate(roles)
+
+    def _try_pipelines(self) -> None:
+        """A short copy has too few layers for the stages, so a sketch says which are worth simulating."""
+        if not (candidates := list(self._pipelines())):
+            return
+        func, goal = self.func, self.goal
+        sketch, rows = Sketch(func, goal.hardware), rows_of(func)
+
+        @cache
+        def sketched(candidate: Candidate) -> Rough:
+            plan = [*func.info.plan, *(step.plan for step in self._steps(candidate))]
+            return sketch.step(func.mesh, plan, rows, self.memory)
+
+        for candidate in sorted(candidates, key=sketched)[:PIPELINES]:
+            seconds = (outcome.seconds for outcome in self.outcomes.values() if outcome.peak <= self.memory)
+            rough, to_beat = sketched(candidate), min([self._to_beat(), *seconds])
+            margin = SKETCH_MARGIN if self.short and not self.outcomes else 1 if self.short else math.inf
+            if to_beat == math.inf or (rough.seconds < margin * to_beat and rough.excess < self.memory):
+                self._confirm(candidate)
+
     def run(self) -> Recipe:
-        self._explore()
-        self._try_every_layout()
+        if not (self._is_staged and self.short):
+            self._explore()
+            self._try_every_layout()
+        self._try_pipelines()
         self._confirm_the_promising()
         # What counts is the program that the ranks will make from the answer, with its layouts settled.
         while True:
@@ -281,10 +343,10 @@ class _Search:
                 f"no plan fits in {format_bytes(self.memory)} a rank. The smallest peak that can be reached "
                 f"is {format_bytes(outcome.peak)} ({outcome.peak} bytes), with {_described(best)}.\n"
                 f"  It consists of {outcome.account}.\n"
-                "  Raise memory, use more ranks or a smaller batch, or move the limit to compile's memory, "
-                "which also recomputes activations."
+                "  Raise memory, or use more ranks or a smaller batch."
             )
-        return Recipe(best, outcome.keep_bytes, outcome.bucket_bytes, outcome.seconds, outcome.peak)
+        sizes = outcome.keep_bytes, outcome.bucket_bytes
+        return Recipe(best, *sizes, outcome.seconds, outcome.peak, outcome.level)
 
 
 def _settled(candidate: Candidate, layouts: Layouts) -> Candidate:

@@ -4,6 +4,8 @@ import gc
 import sys
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias
 
 from xdsl.ir import Block
@@ -14,8 +16,10 @@ from ....dialects.program_info import ProgramInfo
 from ....sharding.hardware import Hardware
 from ...analysis.memory import largest_tensor, memory_of
 from ...analysis.timing import timeline_of
+from ...budget import Level, least_level, recomputing
 from ...func_pass import FuncPass
 from ...lower.bucket import DEFAULT_BUCKET_BYTES
+from ...lower.recompute import segments_of
 from ...lower.regather import DEFAULT_KEEP_BYTES
 from ...stages import Schedule, StageOptions
 from ...trials import largest_keep, lowering_trials, trial
@@ -23,6 +27,9 @@ from ...tuning import Machine, saves, tuned_schedule
 from ..choice import Layouts
 
 Steps: TypeAlias = tuple[FuncPass, ...]
+
+# Smaller buckets are tried before recomputation if the peak is at most this many times the limit.
+_BUCKETS_SAVE = 1.5
 
 
 class Outcome(NamedTuple):
@@ -34,22 +41,26 @@ class Outcome(NamedTuple):
     account: str
     # No schedule takes less.
     least_seconds: float
+    level: Level
 
 
 class Measure(Protocol):
-    """Predicts a plan that is lowered with these sizes."""
+    """Predicts a plan that is lowered with these sizes, and recomputes at this level."""
 
-    def __call__(self, keep_bytes: int, bucket_bytes: int | None, is_tuned: bool = False) -> Outcome: ...
+    def __call__(
+        self, keep_bytes: int, bucket_bytes: int | None, level: Level = (), is_tuned: bool = False
+    ) -> Outcome: ...
 
 
 class Trials:
     """Tries plans on a function, and leaves it as it was. Those that give one program share their results."""
 
-    def __init__(self, func: FuncOp, options: StageOptions, hardware: Hardware) -> None:
+    def __init__(self, func: FuncOp, options: StageOptions, hardware: Hardware, recomputes: bool) -> None:
         self.func, self.options, self.hardware = func, options, hardware
         self.size = len(func.block.ops)
+        self.segments = len(segments_of(func)) if recomputes and func.phases()[1] is not None else 0
         self._planned: dict[Steps, tuple[ProgramInfo, Block]] = {(): (func.info, func.block)}
-        self._outcomes: dict[Hashable, dict[tuple[int, int | None, bool], Outcome]] = {}
+        self._outcomes: dict[Hashable, dict[Hashable, Outcome]] = {}
 
     @contextmanager
     def _applied(self, steps: Steps) -> Iterator[None]:
@@ -83,15 +94,22 @@ class Trials:
                 func.info.resting_axes,
                 func.info.fetching_axes,
                 func.info.expert_axis,
+                func.info.pipelining,
+                func.mesh,
                 tuple([type_of(v).layout for v in values]),
             )
             known = self._outcomes.setdefault(program, {})
-            with lowering_trials(func, self.options, "propagate") as lower:
+            with lowering_trials(func, "propagate") as lower:
 
-                def measure(keep_bytes: int, bucket_bytes: int | None, is_tuned: bool = False) -> Outcome:
-                    if (key := (keep_bytes, bucket_bytes, is_tuned)) not in known:
-                        lower(keep_bytes, bucket_bytes, self._tuned if is_tuned else None)
-                        known[key] = self._predicted(keep_bytes, bucket_bytes)
+                def measure(
+                    keep_bytes: int, bucket_bytes: int | None, level: Level = (), is_tuned: bool = False
+                ) -> Outcome:
+                    # A pipeline keeps all that it has gathered.
+                    key = (func.info.pipelining is None and keep_bytes, bucket_bytes, level, is_tuned)
+                    if key not in known:
+                        options = replace(self.options, keep_bytes=keep_bytes, bucket_bytes=bucket_bytes)
+                        lower(recomputing(options, level), self._tuned if is_tuned else None)
+                        known[key] = self._predicted(keep_bytes, bucket_bytes, level)
                     return known[key]
 
                 yield measure
@@ -99,16 +117,16 @@ class Trials:
     def _tuned(self, options: StageOptions) -> Schedule:
         return tuned_schedule(self.func, options, Machine(self.hardware), memory=0)
 
-    def _predicted(self, keep_bytes: int, bucket_bytes: int | None) -> Outcome:
+    def _predicted(self, keep_bytes: int, bucket_bytes: int | None, level: Level) -> Outcome:
         memory, timeline = memory_of(self.func), timeline_of(self.func, self.hardware)
         account = f"{memory}.\n  The largest tensor then is {largest_tensor(self.func, memory)}"
         return Outcome(
-            timeline.seconds, memory.peak, keep_bytes, bucket_bytes, account, timeline.least_seconds
+            timeline.seconds, memory.peak, keep_bytes, bucket_bytes, account, timeline.least_seconds, level
         )
 
-    def outcome(self, steps: Steps, keep_bytes: int) -> Outcome:
+    def outcome(self, steps: Steps, keep_bytes: int, recomputes: bool = False) -> Outcome:
         with self._measuring(steps) as measure:
-            return measure(keep_bytes, self.options.bucket_bytes)
+            return measure(keep_bytes, self.options.bucket_bytes, (1, self.segments) if recomputes else ())
 
     def best(self, steps: Steps, memory: float, to_beat: float) -> Outcome:
         """The fastest lowering within `memory`, or else the smallest. Sizes that were asked for stay."""
@@ -116,7 +134,7 @@ class Trials:
             best = self._best_sizes(measure, memory, to_beat)
             may_gain = best.least_seconds < to_beat and saves(best.least_seconds, best.seconds)
             return (
-                measure(best.keep_bytes, best.bucket_bytes, True)
+                measure(best.keep_bytes, best.bucket_bytes, best.level, True)
                 if may_gain and best.peak <= memory
                 else best
             )
@@ -126,18 +144,22 @@ class Trials:
         seen = [measure(sys.maxsize if keep_bytes is None else keep_bytes, usual)]
         if seen[0].peak <= memory or seen[0].least_seconds >= to_beat:
             return seen[0]
+
+        def peak_with(keep: int, bucket_bytes: int | None, level: Level = ()) -> int:
+            seen.append(measure(keep, bucket_bytes, level))
+            return seen[-1].peak
+
         # Smaller buckets hold less in flight, and pay more latency.
         smaller = min(DEFAULT_BUCKET_BYTES, seen[0].peak // 64), 0
-        for bucket_bytes in dict.fromkeys((usual, *smaller) if usual is None else (usual,)):
-
-            def peak_with(keep: int, bucket_bytes: int | None = bucket_bytes) -> int:
-                seen.append(measure(keep, bucket_bytes))
-                return seen[-1].peak
-
-            if peak_with(keep_bytes or 0) <= memory:
-                if keep_bytes is None and largest_keep(memory, peak_with) < DEFAULT_KEEP_BYTES:
-                    peak_with(DEFAULT_KEEP_BYTES)
-                break
+        sizes, least = [*dict.fromkeys((usual, *smaller) if usual is None else (usual,))], keep_bytes or 0
+        is_near = peak_with(least, usual) <= _BUCKETS_SAVE * memory or not self.segments
+        fitting = ((size, ()) for size in sizes if is_near and peak_with(least, size) <= memory)
+        if (choice := next(fitting, None)) is None and self.segments:
+            level = least_level(self.segments, memory, partial(peak_with, least, usual))
+            choice = next(((size, level) for size in sizes if peak_with(least, size, level) <= memory), None)
+        if choice is not None and keep_bytes is None:
+            if largest_keep(memory, lambda keep: peak_with(keep, *choice)) < DEFAULT_KEEP_BYTES:
+                peak_with(DEFAULT_KEEP_BYTES, *choice)
         return min(seen, key=lambda outcome: merit(outcome, memory))
 
 
