@@ -72,6 +72,7 @@ bench: .venv/installed
 	$(BIN)/python bench/context.py
 	$(BIN)/python bench/experts.py
 	$(BIN)/python bench/experts.py --slow-link
+	$(BIN)/python bench/pipeline.py
 	$(BIN)/python bench/values.py
 	$(BIN)/python bench/host.py
 	$(BIN)/python bench/update.py
@@ -79,6 +80,7 @@ bench: .venv/installed
 	$(BIN)/python bench/compiles.py
 	$(BIN)/python bench/predictions.py
 	$(BIN)/python bench/published.py
+	$(BIN)/python bench/jobs.py
 	$(BIN)/python bench/traffic.py
 
 bench-training: .venv/installed

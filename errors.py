@@ -9,6 +9,14 @@ class ShardingError(ShardwrightError):
     """A mesh, plan or layout that cannot be applied."""
 
 
+class MemoryLimitError(ShardingError):
+    """A step that does not fit. It needs a `peak` of at least so many bytes."""
+
+    def __init__(self, message: str, peak: int = 0) -> None:
+        super().__init__(message)
+        self.peak = peak
+
+
 class CaptureError(ShardwrightError):
     """A Python program that cannot be turned into a graph."""
 

@@ -93,6 +93,11 @@ def dry_compilation(
     return dry_run(module, mesh, plan, example_inputs, options, None, all_gradients).compilation
 
 
+def report_of(module: Callable[..., Any], dry: _DryRun, hardware: Hardware) -> Report:
+    title = type(module).__name__ if isinstance(module, nn.Module) else getattr(module, "__name__", "step")
+    return Report(title, *dry, hardware)
+
+
 def explain(
     module: Callable[..., Any],
     mesh: DeviceMesh | Mapping[str, int] | None = None,
@@ -109,8 +114,4 @@ def explain(
     """
     profile = find_hardware(hardware)
     with compiling(), progress.shown():
-        dry = dry_run(module, mesh, plan, example_inputs, options, profile)
-        title = (
-            type(module).__name__ if isinstance(module, nn.Module) else getattr(module, "__name__", "step")
-        )
-        return Report(title, *dry, profile)
+        return report_of(module, dry_run(module, mesh, plan, example_inputs, options, profile), profile)

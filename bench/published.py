@@ -18,7 +18,11 @@ H100 = PROFILES["h100"]
 # Torchtitan's cards have 96 GB of slower memory.
 HBM2E = replace(H100, memory_bytes=96e9, bandwidth=0.85 * 2.4e12, cache_bandwidth=0.85 * 2.4e12)
 # Hidden size, feed-forward size, heads and layers.
-LLAMAS = {"Llama-3.1-8B": (4096, 14336, 32, 32)}
+LLAMAS = {
+    "Llama-3.1-8B": (4096, 14336, 32, 32),
+    "Llama-3.1-70B": (8192, 28672, 64, 80),
+    "Llama-3.1-405B": (16384, 53248, 128, 126),
+}
 
 
 class Run(NamedTuple):
@@ -42,17 +46,21 @@ SERIES = {
 }
 
 
+def llama(name: str) -> Any:
+    names = "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"
+    sizes: dict[str, Any] = dict(zip(names, LLAMAS[name]))
+    return hf.LlamaForCausalLM(
+        hf.LlamaConfig(**sizes, vocab_size=128256, num_key_value_heads=8, use_cache=False)
+    )
+
+
 def model_of(run: Run) -> Any:
     if run.model not in LLAMAS:
         # It has MPT's blocks and tied table, with the learned positions and fused attention of those runs.
         sizes = {"n_embd": 5120, "n_head": 40, "n_layer": 40, "n_positions": run.length, "vocab_size": 50368}
         quiet = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "use_cache": False}
         return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes | quiet))
-    names = "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"
-    sizes: dict[str, Any] = dict(zip(names, LLAMAS[run.model]))
-    return hf.LlamaForCausalLM(
-        hf.LlamaConfig(**sizes, vocab_size=128256, num_key_value_heads=8, use_cache=False)
-    )
+    return llama(run.model)
 
 
 def predicted(run: Run) -> float:

@@ -88,7 +88,7 @@ class TaskWriter(FunctionWriter):
         self.assign_to(total, op, f"stages.{expression}")
 
     def _define(self, wish: str, body: list[str], given: dict[Hashable, str], own: Iterable[str] = ()) -> str:
-        """Add a function. Returns its name, and the numbers of what it is given, as arguments for the table."""
+        """Add a function. Returns its name and the numbers of its inputs, as arguments for the table."""
         words = set(re.findall(r"\w+", " ".join(body))) if self._binders else set()
         given = given | {
             x: self.symbols[x] for x in self._binders.keys() - set(own) if self.symbols[x] in words
@@ -141,10 +141,11 @@ class TaskWriter(FunctionWriter):
         is_spare = all(
             x.has_one_use() and self.buffers.of(x) == {x} and x.owner is not self.func.block for x in values
         )
-        return f"stages.MessageCode({function}, {ends}, {channel.source}, {[*channel.receiver.ranks]}, {is_spare})"
+        ranks = [*channel.receiver.ranks]
+        return f"stages.MessageCode({function}, {ends}, {channel.source}, {ranks}, {is_spare})"
 
     def _absent(self, phase: int) -> str:
-        """Write what the ranks without an output or a gradient return in its place. Returns the table's row."""
+        """Write what ranks return in place of an output or a gradient. Returns the table's row."""
         self.start_function()
         self.unbound_at_top, results = set(), dict[Hashable, str]()
         homes = {
@@ -159,7 +160,8 @@ class TaskWriter(FunctionWriter):
                 and op.primitive.returns_operand
             ):
                 tensor, primitive = type_of(op.operands[0]), op.primitive
-                text = f"torch.empty({self.shape((0, *tensor.shape[1:]))}, dtype={torch_dtype(tensor.dtype)}, device=device)"
+                shape = self.shape((0, *tensor.shape[1:]))
+                text = f"torch.empty({shape}, dtype={torch_dtype(tensor.dtype)}, device=device)"
                 if isinstance(primitive, Grad) and op.operands[0] in self.held_back:
                     text = f"rt.accumulated({primitive.of!r}, {text})"
                 key = (
@@ -224,8 +226,8 @@ class TaskWriter(FunctionWriter):
             "incoming": self._numbered(self._incoming),
             "outputs": [self._numbered((Output, slot) for slot in side) for side in (slots, later_slots)],
             "gradients": self._numbered((Grad, index) for index in self.gradients),
-            "assumed": f"stages.Assumed({self._numbered([(AssumedGradient,)])[0]}, {pipelining.assumes == NEAR}, "
-            f"{self._repeating_axes()})"
+            "assumed": f"stages.Assumed({self._numbered([(AssumedGradient,)])[0]}, "
+            f"{pipelining.assumes == NEAR}, {self._repeating_axes()})"
             if is_checked
             else None,
             "repeated": sorted(self._repeated),

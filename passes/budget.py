@@ -12,7 +12,7 @@ from functools import cache
 from typing import TypeAlias
 
 from ..dialects.func import FuncOp
-from ..errors import ShardingError
+from ..errors import MemoryLimitError
 from ..sharding.costs import format_bytes
 from .analysis.allocations import MemoryProfile
 from .analysis.memory import memory_of
@@ -61,7 +61,10 @@ def least_level(segments: int, budget: float, peak_at: Callable[[Level], int]) -
 
 def least_recomputation(func: FuncOp, options: StageOptions, budget: float, must_fit: bool) -> Level:
     """The lowest level that fits. Gathering parameters again is cheaper, so that is counted first."""
-    options, segments = replace(options, keep_bytes=options.keep_bytes or 0, fuse=False), len(segments_of(func))
+    options, segments = (
+        replace(options, keep_bytes=options.keep_bytes or 0, fuse=False),
+        len(segments_of(func)),
+    )
     with lowering_trials(func, "recompute") as lower:
 
         @cache
@@ -77,7 +80,7 @@ def least_recomputation(func: FuncOp, options: StageOptions, budget: float, must
             "  Raise memory, shard over more ranks, or use a smaller batch."
         )
         if must_fit:
-            raise ShardingError(problem)
+            raise MemoryLimitError(problem, memory(level).peak)
         logger.warning(problem)
     logger.info("recomputing as %s for a peak of %s", level or "written", format_bytes(memory(level).peak))
     return level

@@ -37,7 +37,7 @@ class Lowering(Protocol):
 
 @contextmanager
 def lowering_trials(func: FuncOp, first: str) -> Iterator[Lowering]:
-    """Give a function that lowers `func` from the stage `first` on. Its options may differ from "recompute" on."""
+    """Give a function that lowers `func` from the stage `first`. Options may differ from "recompute" on."""
     before_recompute: list[tuple[ProgramInfo, Block]] = []
     before_buckets: dict[RecomputePass | None, tuple[ProgramInfo, Block]] = {}
 

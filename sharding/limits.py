@@ -5,6 +5,9 @@ MAX_ELEMENTS = 1 << 63
 MAX_MESH_AXES = 8
 MAX_MESH_RANKS = 1 << 24
 MAX_MICROBATCHES = 4096
+# Of a job whose mesh is searched for.
+MAX_SEARCHED_RANKS = 1 << 17
+MAX_GLOBAL_ROWS = 1 << 24
 # Of brackets, within one type or one op's parameters.
 MAX_NESTING = 64
 # Of a symbolic size, once it is multiplied out.

@@ -2,8 +2,9 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from ..errors import ShardingError
@@ -135,8 +136,30 @@ def finish_times(
     return ends
 
 
-def in_flight(actions: Sequence[Action], held: Mapping[int, float]) -> float:
-    """The most that a rank holds at once, if each stage holds this much for a micro-batch."""
-    last = WEIGHTS if any(action.kind == WEIGHTS for action in actions) else BACKWARD
-    signs = {FORWARD: 1, last: -1}
-    return max(itertools.accumulate(signs.get(kind, 0) * held[stage] for kind, stage, _ in actions))
+def _most_between(actions: Iterable[Action], first: str, last: str, stages: Container[int]) -> int:
+    signs = {first: 1, last: -1}
+    return max(itertools.accumulate((signs.get(x.kind, 0) for x in actions if x.stage in stages), initial=0))
+
+
+class InFlight(NamedTuple):
+    """The micro-batches that a stage has `held` when its rank is fullest, and those of them that may be
+    `deferred`: past their backward, and waiting for the gradients of the weights."""
+
+    held: float
+    deferred: float
+
+
+@lru_cache(maxsize=256)
+def in_flight(name: str, ranks: int, count: int) -> list[InFlight]:
+    """That of each stage of a schedule."""
+    schedule = SCHEDULES[name]
+    actions, homes = schedule.actions(ranks, count), schedule.homes(ranks)
+
+    def most(stage: int, first: str, last: str) -> float:
+        own, stages = actions[homes[stage]], [x for x, home in enumerate(homes) if home == homes[stage]]
+        alone = {other: _most_between(own, first, last, [other]) for other in stages}
+        return _most_between(own, first, last, stages) * alone[stage] / sum(alone.values())
+
+    if schedule.splits_backward:
+        return [InFlight(most(x, FORWARD, WEIGHTS), most(x, BACKWARD, WEIGHTS)) for x in range(len(homes))]
+    return [InFlight(most(stage, FORWARD, BACKWARD), 0) for stage in range(len(homes))]

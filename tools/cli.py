@@ -2,14 +2,22 @@
 
 import argparse
 import io
+import math
 import os
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from ..errors import ShardingError, ShardwrightError
+from ..sharding.hardware import Hardware, find_hardware
+from ..sharding.limits import MAX_GLOBAL_ROWS, MAX_SEARCHED_RANKS
 from ..sharding.roles import AUTO, ROLES, Role
+
+if TYPE_CHECKING:
+    from ..api.reporting.report import Report
+    from .subjects import Subject
 
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base ** (power + 1)
@@ -25,9 +33,11 @@ def _bytes(text: str) -> int:
     return int(float(found[1]) * _UNITS[found[2]])
 
 
-def _count(text: str) -> int:
+def _count(text: str, most: float = math.inf) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    if int(text) > most:
+        raise argparse.ArgumentTypeError(f"{text} is more than the limit of {most}")
     return int(text)
 
 
@@ -74,10 +84,33 @@ def _plan(options: argparse.Namespace) -> tuple[Any, int | None]:
     return [*plan, Auto(*axes, memory=options.memory, data=data)], None
 
 
+def _require_one_way_to_a_mesh(options: argparse.Namespace) -> None:
+    if (options.ranks is None) != (options.global_rows is None):
+        raise ShardingError("--ranks and --global-rows go together.\n  Give both, or give --mesh.")
+    given = {"--mesh": options.mesh, "--plan": options.plan != "auto", "--rows": options.rows}
+    given |= {"--data": options.data is not None, "--batch": options.batch != "local"}
+    for flag in (flag for flag, value in given.items() if value and options.ranks):
+        raise ShardingError(f"with --ranks, what {flag} says is chosen for you.\n  Leave one of them out.")
+
+
+def _on_best_mesh(
+    options: argparse.Namespace, subject: "Subject", hardware: Hardware, settings: dict[str, Any]
+) -> tuple["Report", str]:
+    from ..api.meshes import MeshSearch
+    from ..api.reporting.advice import advice_of
+
+    search = MeshSearch(subject.module, subject.inputs, hardware, settings)
+    memory = hardware.memory_bytes if options.memory is None else options.memory
+    simulated, sketched = search.run(options.ranks, options.global_rows, memory)
+    work = options.global_rows * (search.tokens or 1), "tokens" if search.tokens else "rows"
+    written = {"device": "cpu" if hardware.name == "cpu" else "cuda", "outputs": settings["outputs"]}
+    return simulated[0].report, advice_of(simulated, sketched, work, written)
+
+
 def _explain(options: argparse.Namespace) -> None:
     from ..passes import progress
-    from ..sharding.hardware import find_hardware
 
+    _require_one_way_to_a_mesh(options)
     hardware = find_hardware(options.hardware)
     with progress.shown():
         progress.note("loading")
@@ -85,20 +118,19 @@ def _explain(options: argparse.Namespace) -> None:
         from .subjects import load_subject
 
         plan, memory = _plan(options)
-        subject = load_subject(options.model, options.input, options.rows, options.length, options.dtype)
+        subject = load_subject(options.model, options.input, options.rows or 1, options.length, options.dtype)
+        settings: dict[str, Any] = {
+            "batch": options.batch,
+            "kernels": options.kernels or ("aten" if hardware.name == "cpu" else "triton"),
+            "outputs": options.outputs or ("loss" if subject.has_loss else "whole"),
+        }
         progress.note("tracing")
-        report = explain(
-            subject.module,
-            options.mesh or None,
-            plan,
-            example_inputs=subject.inputs,
-            hardware=hardware,
-            batch=options.batch,
-            kernels=options.kernels or ("aten" if hardware.name == "cpu" else "triton"),
-            outputs=options.outputs or ("loss" if subject.has_loss else "whole"),
-            memory=memory,
-        )
-    print(report)
+        if options.ranks:
+            report, *advice = _on_best_mesh(options, subject, hardware, settings)
+        else:
+            settings |= {"example_inputs": subject.inputs, "hardware": hardware, "memory": memory}
+            report, advice = explain(subject.module, options.mesh or None, plan, **settings), []
+    print(report, *advice, sep="\n")
     for path, save in ((options.html, report.save_html), (options.save_plan, report.save_plan)):
         if path is not None:
             save(path)
@@ -119,12 +151,14 @@ def _parser() -> argparse.ArgumentParser:
     add = explain.add_argument
     add("model", help="a Hugging Face name, folder or config.json, or module:factory")
     add("--mesh", type=_mesh, default={}, help="sizes by name, outermost first: dp=32,tp=8")
+    add("--ranks", type=partial(_count, most=MAX_SEARCHED_RANKS), help="choose a mesh of so many ranks")
+    add("--global-rows", type=partial(_count, most=MAX_GLOBAL_ROWS), help="with --ranks: all rows of a step")
     roles = f"roles by axis ({', '.join(ROLES)}): dp=fsdp,tp=tensor"
     add("--plan", type=_roles_or_path, default="auto", help=f"auto (the default), a plan file, or {roles}")
     add("--memory", type=_bytes, help="the limit for each rank: 40GiB")
     add("--data", metavar="AXES", help="the auto axes along which ranks pass their own batches (default: dp)")
     add("--hardware", default="h100", help="h100 (the default), a100, local, or a file from calibrate")
-    add("--rows", type=_count, default=1, help="rows in the batch that a rank passes (default: 1)")
+    add("--rows", type=_count, help="rows in the batch that a rank passes (default: 1)")
     add("--length", type=_count, help="tokens in a row (default: 2048, or the model's limit)")
     add(
         "--input",

@@ -7,7 +7,7 @@ import logging
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from ...errors import CaptureError, CommunicationError, IRError, RankError, Shar
 from ...frontend.capture import Capture, CaptureTarget, capture
 from ...frontend.errors import EagerError, UntraceableError
 from ...frontend.estimate import GuessedCapture, estimate
+from ...frontend.gpu_attention import GpuAttention
 from ...frontend.origins import origin_of_error
 from ...frontend.python.effects import SINGLE_NUMBERS
 from ...frontend.python.guards import Match
@@ -88,7 +89,7 @@ def example_capture(subject: Callable[..., Any], settings: Settings, example_inp
     devices = [tensor.device for tensor in _tensors_in([args, kwargs])]
     device = next((device for device in devices if device.type not in ("cpu", "meta")), None)
     target = replace(target_of(subject, settings), device=device)
-    with example_draws():
+    with example_draws(), GpuAttention() if any(x.type == "meta" for x in devices) else nullcontext():
         if settings.fullgraph:
             return GuessedCapture(capture(target, args, kwargs, History(), "none"), [], None)
         return estimate(target, args, kwargs)

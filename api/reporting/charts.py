@@ -108,7 +108,8 @@ def _run_bar(findings: Findings, run: TaskRun) -> str:
     work = f"{task.work} of micro-batch {run.microbatch}" if task.repeats else "once a step"
     place = f'x="{_x(findings, run.start)}" width="{_x(findings, seconds)}" height="{HEIGHT}"'
     shade = " later" * ((task.stage or 0) >= len(findings.timeline.runs))
-    return f'<rect class="{task.work} task{shade}" {place} data-tip="{owner}, {work}: {format_seconds(seconds)}"/>'
+    tip = f"{owner}, {work}: {format_seconds(seconds)}"
+    return f'<rect class="{task.work} task{shade}" {place} data-tip="{tip}"/>'
 
 
 def _lane(findings: Findings, name: str, bars: Sequence[str]) -> str:
@@ -130,7 +131,8 @@ def timeline_chart(findings: Findings) -> str:
     works = [run.task.work for runs in timeline.runs for run in runs if run.task.repeats]
     spans = sorted(timeline.spans, key=lambda span: (bool(span.axis), _category(span)))
     legend = _legend(list(dict.fromkeys([*works, *[ONCE] * bool(timeline.runs), *map(_category, spans)])))
-    note = f"Gaps are bubbles. The traffic is rank {timeline.rank}'s, and the memory rank {findings.memory.rank}'s."
+    note = f"Gaps are bubbles. The traffic is rank {timeline.rank}'s"
+    note += f", and the memory rank {findings.memory.rank}'s."
     return (
         legend
         + f'<div id="timeline">{"".join(rows)}</div>'

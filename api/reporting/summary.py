@@ -216,7 +216,7 @@ def tables_of(findings: Findings) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def _lines(table: Table) -> list[str]:
+def table_lines(table: Table) -> list[str]:
     rows = [list(map(printable, row)) for row in (table.header, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows)]
     cells = [
@@ -235,4 +235,4 @@ def summary_of(findings: Findings) -> str:
         f"  Predicted step time  {format_seconds(findings.timeline.seconds)} ({time_note(findings)})",
         f"  Peak memory a rank   {format_bytes(findings.memory.peak)} ({memory_note(findings)})",
     ]
-    return "\n".join(lines + [line for table in tables_of(findings) for line in _lines(table)])
+    return "\n".join(lines + [line for table in tables_of(findings) for line in table_lines(table)])

@@ -26,7 +26,7 @@ from ...sharding.tensor_type import TensorType
 
 @dataclass(frozen=True)
 class CollectiveCall:
-    """A collective, or a pipeline's send. `bytes` is what one rank sends, and `tensor_bytes` its larger side."""
+    """A collective or a send. `bytes` is what one rank sends, and `tensor_bytes` its larger side."""
 
     kind: str
     axes: tuple[str, ...]

@@ -1,7 +1,7 @@
 """Plays the ranks' orders through, which proves that they end and tells how long they take.
 
-It assumes the least of a network, as NCCL needs: messages have no tags, a rank's transfers finish in the order
-in which they start, and a send finishes only together with its receive.
+It assumes the least of a network, as NCCL needs: messages have no tags, a rank's transfers finish in the
+order in which they start, and a send finishes only together with its receive.
 """
 
 from collections import Counter, deque

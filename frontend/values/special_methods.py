@@ -34,6 +34,14 @@ _DIVISIONS = {
     for index, prefix in enumerate(("r", ""))
 }
 _ROUNDINGS = ("__trunc__", "__floor__", "__ceil__", "__round__")
+# These loop over chunks of rows to bound eager's temporaries. A graph would grow with the batch.
+_CHUNKING = {("transformers.integrations.moe", "_weighted_sum")}
+
+
+def _split(tensor: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    frame = sys._getframe(1)
+    is_chunking = (frame.f_globals.get("__name__"), frame.f_code.co_name) in _CHUNKING
+    return (tensor,) if is_chunking else Tensor.split(tensor, *args, **kwargs)
 
 
 class SpecialMethods:
@@ -64,6 +72,7 @@ class SpecialMethods:
         methods = {
             "__repr__": format_as_repr,
             "__format__": format_tensor,
+            "split": _split,
             **ItemWrites(self._tracer).methods,
         }
         with contextlib.ExitStack() as stack:

@@ -39,6 +39,15 @@ def output_layers(func: FuncOp) -> Iterator[Op]:
                 yield op
 
 
+def output_layers_to_rewrite(func: FuncOp) -> Iterator[Op]:
+    """The output layers, last first, so that a rewrite leaves the places of the earlier ones as they are."""
+    layers, block = [*output_layers(func)], func.block
+    for index in reversed(range(len(layers))):
+        if func.block is not block:
+            layers, block = [*output_layers(func)], func.block
+        yield layers[index]
+
+
 def _users(value: Value) -> Iterator[tuple[Op, int]]:
     return ((use.operation, use.index) for use in value.uses if isinstance(use.operation, Op))
 

@@ -28,7 +28,7 @@ class _Lifetime(NamedTuple):
 def _lifetimes(
     tasks: Tasks, allocations: Sequence[Allocation], end: int
 ) -> dict[_Lifetime, tuple[int, Value]]:
-    """The bytes that have each lifetime, and their largest value. The reader of what stays is past the last."""
+    """The bytes of each lifetime, and their largest value. The reader of what stays is past the last."""
     starts = [*(task.position - 1 for task in tasks.bodies), end]
     ends = [(bisect.bisect(starts, x.first) - 1, bisect.bisect(starts, x.last) - 1) for x in allocations]
     # What a task that repeats shares with its other runs is there in all of them, and so decides no peak.

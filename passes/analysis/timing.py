@@ -36,7 +36,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
-    """A predicted step. `ends` has the time at which each op of the block is left, or each phase of a pipeline.
+    """A predicted step. `ends` has the time at which each op ends, or each phase of a pipeline.
 
     With `least_seconds`, the compute or the busiest link would never wait. A pipeline has the `runs` of
     each rank's tasks. Its `spans` are then only the messages of the `rank` that computes the longest.

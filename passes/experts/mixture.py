@@ -154,7 +154,7 @@ class Mixture:
         return form if op.primitive.is_view or is_late or self.pairs.width(op.results[0]) != 1 else None
 
     def work(self, phase: int, values: Sequence[Value]) -> int:
-        """A digest of what a phase does to the rows, and of the `values` in a message. No batch's size enters."""
+        """A digest of what a phase does to the rows, and of a message's `values`, for any batch size."""
         ops = [op for op in self.forms if self.phase_of(op) == phase]
         ends = (x for op in ops for x in op.results if not any(use.operation in ops for use in x.uses))
         return _checksum(sorted({*map(self._digest, ends)}), [*map(self._digest, values)])

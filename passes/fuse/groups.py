@@ -39,7 +39,7 @@ class Grouper:
         self.graph, self.members = graph, members
         self.group_of: dict[Value, Cluster] = {}
         self._anchors = [graph.position[op] for op in graph.anchors]
-        # No node moves up across these: they begin a phase or a task, bind a size, or start what must not be delayed.
+        # No node moves up across these: they begin a phase or a task, bind a size, or must not be delayed.
         fences = [
             op
             for op in graph.anchors

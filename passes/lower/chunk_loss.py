@@ -24,7 +24,7 @@ from ..analysis.logits import (
     Region,
     is_large,
     ops_on_logits,
-    output_layers,
+    output_layers_to_rewrite,
     region_of,
     scaled_values,
 )
@@ -229,6 +229,5 @@ class ChunkLossPass(FuncPass):
         ops = self.unfused_ops(func)
         if not func.info.partitioned or any(t.pending for op in ops for t in types_of(op.results)):
             raise IRError(f"{self.name} must run after sw-partition, and before sw-schedule.")
-        # Last first, so that a rewrite leaves the places of the earlier ones as they are.
-        for index in reversed(range(len([*output_layers(func)]))):
-            self._chunk(func, [*output_layers(func)][index])
+        for layer in output_layers_to_rewrite(func):
+            self._chunk(func, layer)

@@ -83,9 +83,15 @@ class _Chooser:
         at_hand = {*self.func.block.args, *held, *self.returned}
         for op in self.forward:
             is_free = not _is_view(op) and at_hand.issuperset(self.owner[value] for value in op.operands)
-            if is_free and _can_repeat(self.func, op) and not is_heavy(op) and not op.primitive.communicates:
+            if is_free and _can_repeat(self.func, op) and self._is_light(op):
                 at_hand.update(op.results)
                 self.dropped.update(set(op.results) - self.returned)
+
+    def _is_light(self, op: Op) -> bool:
+        """Sequence parallelism's gather is: only a weight's gradient needs it, so other work hides it."""
+        if (collective := collective_of(op)) and collective.kind == "all_gather":
+            return set(collective.axes) <= set(self.func.info.layout_axes)
+        return not (is_heavy(op) or op.primitive.communicates)
 
     def redone(self) -> set[Value]:
         return {value for value, owner in self.owner.items() if owner in self.dropped}

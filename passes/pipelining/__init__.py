@@ -1,1 +1,1 @@
-"""Pipeline parallelism: where the stages begin, which ops they have, and in which order the ranks run them."""
+"""Pipeline parallelism: where the stages begin, which ops they have, and in which order they run."""

@@ -3,7 +3,6 @@
 import bisect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from ...dialects.ops import Value
@@ -12,9 +11,7 @@ from ...sharding.hardware import Hardware
 from ...sharding.schedules import (
     BACKWARD,
     FORWARD,
-    SCHEDULES,
     WEIGHTS,
-    Action,
     PipelineSchedule,
     Work,
     finish_times,
@@ -34,8 +31,8 @@ Bounds: TypeAlias = tuple[int, ...]
 class Setting(NamedTuple):
     """What a pipeline has to work with.
 
-    `ways` ranks divide each stage's work along other axes, and `holders` its experts. `homes` are those that parameters have already,
-    and `bounds` those of the stages if they are given.
+    `ways` ranks divide each stage's work along other axes, and `holders` its experts. `homes` are those
+    that parameters have already, and `bounds` those of the stages if they are given.
     """
 
     ranks: int
@@ -69,37 +66,22 @@ def microbatch_counts(rows: int, ranks: int) -> list[int]:
     return sorted(count for count in counts if 2 * count >= min(rows, ranks))
 
 
-@lru_cache(maxsize=256)
-def _actions(schedule: str, ranks: int, count: int) -> tuple[list[list[Action]], list[float]]:
-    """The ranks' actions, and how many micro-batches each stage holds when its rank holds the most."""
-    actions, homes = SCHEDULES[schedule].actions(ranks, count), SCHEDULES[schedule].homes(ranks)
-    stages, held = range(len(homes)), []
-    for stage, rank in enumerate(homes):
-        together = in_flight(actions[rank], dict.fromkeys(stages, 1))
-        alone = [
-            in_flight(actions[rank], {s: s == own for s in stages}) for own in stages if homes[own] == rank
-        ]
-        held.append(together * alone[homes[:stage].count(rank)] / sum(alone))
-    return actions, held
-
-
 class _Balancer:
     def __init__(
         self, units: Sequence[Unit], setting: Setting, schedule: PipelineSchedule, count: int
     ) -> None:
         self.units, self.setting, self.schedule, self.count = units, setting, schedule, count
         self.homes = schedule.homes(setting.ranks)
-        self.actions, self.held = _actions(schedule.name, setting.ranks, count)
+        self.actions = schedule.actions(setting.ranks, count)
+        self.held, self.deferred = zip(*in_flight(schedule.name, setting.ranks, count))
         self.share = -(-setting.rows // count) / setting.rows
         times = [unit.seconds(self.share, setting.ways, setting.hardware, setting.holders) for unit in units]
         self.forward, self.backward, self.weights = ([0, *itertools.accumulate(x)] for x in zip(*times))
         self.total = [sum(parts) for parts in zip(self.forward, self.backward, self.weights)]
-        saved = [self.share * (min(x.saved, x.products) if setting.recomputes else x.saved) for x in units]
-        sizes = [(unit.resident, count, unit.crossing * self.share) for unit, count in zip(units, saved)]
-        self.resident, self.saved, self.kept = (
-            [total / setting.ways for total in (0, *itertools.accumulate(x))] for x in zip(*sizes)
-        )
-        self.largest = max(saved) / setting.ways
+        sizes = [unit.held(self.share, setting.ways, setting.recomputes) for unit in units]
+        self.saved, self.kept, self.for_weights = ([0, *itertools.accumulate(x)] for x in zip(*sizes))
+        self.resident = [0, *itertools.accumulate(unit.resident / setting.ways for unit in units)]
+        self.largest = max(size.saved for size in sizes)
         homes = [[setting.homes[x] for x in unit.parameters if x in setting.homes] for unit in units]
         self.misplaced = [
             [0, *itertools.accumulate(len(own) - own.count(rank) for own in homes)]
@@ -114,11 +96,17 @@ class _Balancer:
             )
         return totals
 
+    def _held(self, bounds: Bounds, sums: Sequence[float]) -> list[float]:
+        """Each rank's activations. No recomputation shrinks what backward leaves for the weights."""
+        held, replaced = (self._by_rank(bounds, sums, counts) for counts in (self.held, self.deferred))
+        deferred = self._by_rank(bounds, self.for_weights, self.deferred)
+        return [total + max(0, new - old) for total, old, new in zip(held, replaced, deferred)]
+
     def _memory(self, bounds: Bounds) -> tuple[float, list[float]]:
         """The bytes too many on the fullest rank, and the share of its forward that each must repeat."""
         setting, excess, shares = self.setting, 0.0, []
         resident = self._by_rank(bounds, self.resident)
-        saved, kept = (self._by_rank(bounds, sums, self.held) for sums in (self.saved, self.kept))
+        saved, kept = (self._held(bounds, sums) for sums in (self.saved, self.kept))
         for fixed, most, least in zip(resident, saved, kept):
             least = min(most, least + self.largest) if setting.recomputes else most
             excess = max(excess, fixed + least - setting.memory)

@@ -40,7 +40,7 @@ _MUL = Pointwise("mul")
 
 
 def runs_ahead(func: FuncOp) -> bool:
-    """Whether the call can do backward's work, since only a loss gets a gradient and nothing observes that."""
+    """Whether the call can do backward's work: only a loss gets a gradient, and nothing observes that."""
     pipelining, (_, marker, backward) = func.info.pipelining, func.phases()
     if pipelining is None or marker is None or not SCHEDULES[pipelining.schedule].runs_ahead:
         return False
@@ -50,7 +50,7 @@ def runs_ahead(func: FuncOp) -> bool:
 
 
 def _assumption(func: FuncOp) -> str:
-    """How far the loss's gradient may be from the one that was assumed, if multiplying is to make up for it."""
+    """How far the loss's gradient may be from the assumed one, if multiplying is to make up for it."""
     _, marker, ops = func.phases()
     backward = cast(list[Op], ops)
     scaled = multiples_of(cast(Op, marker).results[0], backward)
@@ -65,7 +65,7 @@ def _assumption(func: FuncOp) -> str:
 
 
 def _joining_early(nodes: list[Placed]) -> list[Placed]:
-    """A task's nodes, with each join right after what it reads. One call can then add a product to its sum."""
+    """A task's nodes, with each join right after what it reads, so that one call can add up a product."""
     positions: dict[Placed | None, int] = {}
     for position, node in enumerate(nodes):
         follows = leads_to_join(cast(Op, node.op))

@@ -1,8 +1,9 @@
 """Sorts the ops into tasks, with a message wherever a value is read on another rank than it is made.
 
 A task's place is (phase, level, lane, stage), and nothing reads from a later place. Even levels run once, and
-odd ones for each micro-batch. Their lanes lead through the stages' forwards, back through their backwards, and
-then through the gradients of their weights. A usual step has one odd level. What couples micro-batches adds more.
+odd ones for each micro-batch. Their lanes lead through the stages' forwards, back through their backwards,
+and then through the gradients of their weights. A usual step has one odd level. What couples micro-batches
+adds more.
 """
 
 from collections import defaultdict

@@ -27,7 +27,7 @@ _FUSED = 0.3
 
 
 class OpWork(NamedTuple):
-    """An op's arithmetic in seconds, the bytes that it touches, and whether a weight's gradient repeats it."""
+    """An op's arithmetic in seconds, the bytes that it touches, and whether it trains a weight."""
 
     arithmetic: float
     activations: int
@@ -42,12 +42,20 @@ class UnitSeconds(NamedTuple):
     weights: float
 
 
+class UnitBytes(NamedTuple):
+    """What is `saved` for backward, `kept` if the unit is recomputed, and left `for_weights` by backward."""
+
+    saved: float
+    kept: float
+    for_weights: float
+
+
 @dataclass
 class Unit:
     """The ops from position `start` on, for the whole batch. `crossing` bytes come from the unit before.
 
-    Backward needs `saved` bytes of it, or about its `products` if light ops are repeated. Its `parameters` take
-    `resident` bytes with all that goes with them.
+    Backward needs `saved` bytes of it, or about its `products` if light ops are repeated. The gradients of
+    its weights need `factors`. Its `parameters` take `resident` bytes with all that goes with them.
     """
 
     start: int
@@ -56,10 +64,19 @@ class Unit:
     work: Counter[OpWork] = field(default_factory=Counter[OpWork])
     saved: int = 0
     products: int = 0
+    factors: int = 0
     resident: int = 0
 
+    def held(self, share: float, ways: int, recomputes: bool) -> UnitBytes:
+        """Its activations. Ranks that divide a layer each have its whole input, and its output's gradient."""
+        whole = self.crossing if ways > 1 and self.factors else 0
+        saved = min(self.saved, self.products) / ways if recomputes else self.saved / ways + whole
+        return UnitBytes(
+            share * saved, share * self.crossing / ways, share * (self.factors / ways + 2 * whole)
+        )
+
     def seconds(self, share: float, ways: int, hardware: Hardware, holders: int = 1) -> UnitSeconds:
-        """The times for a `share` of the batch, when `ways` ranks divide the work, and `holders` the experts."""
+        """The times for a `share` of the batch, if `ways` ranks divide it, and `holders` the experts."""
         forward = backward = weights = 0.0
         for (arithmetic, activations, weight, trains, is_routed), count in self.work.items():
             if is_routed and holders > 1:
@@ -123,6 +140,7 @@ def units_of(flow: ForwardFlow, least: int, hardware: Hardware, cuts: Iterable[i
     trained = {value for value, argument in func.arguments if argument.name in names or marker is None}
     saved = {flow.bases.get(value, value) for op in backward for value in op.operands}
     known: dict[object, OpWork] = {}
+    factors: set[Value] = set()
     for position, op in enumerate(flow.ops):
         if not flow.activations.isdisjoint(op.results) and not op.primitive.is_view:
             unit = units[bisect.bisect(starts, position) - 1]
@@ -133,6 +151,10 @@ def units_of(flow: ForwardFlow, least: int, hardware: Hardware, cuts: Iterable[i
             sizes = {value: info.costs.local_bytes(type_of(value)) for value in op.results}
             unit.saved += sum(count for value, count in sizes.items() if value in saved)
             unit.products += sum(sizes.values()) if known[key].arithmetic else 0
+            if known[key].trains:
+                ports = {flow.bases.get(x, x) for x in (*op.operands, *op.results) if x not in flow.weights}
+                unit.factors += sum(info.costs.local_bytes(type_of(value)) for value in ports - factors)
+                factors |= ports
     for parameter, position in flow.first_uses.items():
         unit, tensor = units[bisect.bisect(starts, position) - 1], type_of(parameter)
         dtype = info.arguments[parameter.index].rests_in or tensor.dtype  # pyright: ignore

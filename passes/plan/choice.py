@@ -20,7 +20,8 @@ class AxisChoice:
     """The role of an axis, in a form that plans any graph of the model without a search.
 
     Along a `local` axis, ranks pass their own batches. `layouts` settles parameters by name. A role that
-    weighs memory does so at `price` seconds a byte, on `hardware`. A pipeline is balanced for that and for `memory`.
+    weighs memory does so at `price` seconds a byte, on `hardware`. A pipeline is balanced for that and for
+    `memory`.
     """
 
     axis: str
@@ -64,7 +65,7 @@ class RolePass(FuncPass):
 
     @property
     def turn(self) -> int:
-        """When it runs among the others: the batch is split first, then into micro-batches, then the sequence."""
+        """When it runs among the others: the batch is split, then micro-batches, then the sequence."""
         role = self.plan.role
         return [role.splits_batch, role.splits_layers, role.splits_sequence, True].index(True)
 

@@ -38,7 +38,8 @@ from .data_parallel import GlobalBatchPolicy
 def require_microbatches(count: object) -> None:
     if count is not None and (type(count) is not int or not 1 <= count <= MAX_MICROBATCHES):
         raise ShardingError(
-            f"microbatches is {count!r}.\n  Pass a number from 1 to {MAX_MICROBATCHES}, or None to have it chosen."
+            f"microbatches is {count!r}.\n"
+            f"  Pass a number from 1 to {MAX_MICROBATCHES}, or None to have it chosen."
         )
 
 
@@ -88,8 +89,8 @@ class MicrobatchPolicy(GlobalBatchPolicy):
 class PipelineParallelPass(RolePass):
     """Gives each parameter a stage, and splits the batch into `microbatches`.
 
-    What is not given is chosen for the least time on `hardware`, within its memory. With `memory`, that is the
-    limit, and recomputation is counted on. A parameter that has a home keeps it.
+    What is not given is chosen for the least time on `hardware`, within its memory. With `memory`, that is
+    the limit, and recomputation is counted on. A parameter that has a home keeps it.
     `starts` may name the first parameter of each stage after the first, or "" for an empty one.
     """
 
@@ -190,7 +191,7 @@ class PipelineParallelPass(RolePass):
 
 
 def _leave_free_outputs_at_home(func: FuncOp, flow: ForwardFlow) -> None:
-    """Let those stay on the stage that makes them, such as a cache. One that gets a gradient is everywhere."""
+    """Leave free outputs, such as a cache, on the stage that makes them, unless they get a gradient."""
     stages, marker = ForwardStages(func, flow), func.phases()[1]
     differentiated = getattr(marker and marker.primitive, "slots", ())
     homes: dict[Op, Output] = {}

@@ -11,7 +11,7 @@ from ...dialects.primitive import resized
 from ...dialects.primitives import Matmul, Pad, Reduce, Reshape, Slice, Transpose
 from ...sharding.sizes import Shape, product
 from ..analysis.linearity import is_linear
-from ..analysis.logits import output_layers
+from ..analysis.logits import output_layers_to_rewrite
 from ..func_pass import FuncPass
 from .simplify import Simplifier
 
@@ -118,8 +118,8 @@ class _Shifter(Simplifier):
             self._padded.add(op.results[0])
 
 
-def _shift(func: FuncOp, layer: Op) -> None:
-    if (found := _only_slice(layer, set(func.forward_ops()))) is None:
+def _shift(func: FuncOp, layer: Op, forward: set[Op]) -> None:
+    if (found := _only_slice(layer, forward)) is None:
         return
     (end, logits), cut = found, found[0].primitive
     assert isinstance(cut, Slice)
@@ -144,5 +144,8 @@ class ShiftLogitsPass(FuncPass):
 
     def run(self, func: FuncOp) -> None:
         self.unfused_ops(func)
-        for index in reversed(range(len([*output_layers(func)]))):
-            _shift(func, [*output_layers(func)][index])
+        forward, block = set(func.forward_ops()), func.block
+        for layer in output_layers_to_rewrite(func):
+            if func.block is not block:
+                forward, block = set(func.forward_ops()), func.block
+            _shift(func, layer, forward)

@@ -48,7 +48,7 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
 
 
 class Assumed(NamedTuple):
-    """The `number` of the loss's assumed gradient, and the `axes` along which ranks decide if it was wrong."""
+    """The `number` of the loss's assumed gradient, and the `axes` along which ranks judge it."""
 
     number: int
     may_be_near: bool
@@ -157,7 +157,7 @@ class _PhaseRun:
             self._finish_oldest()
         return self._arrived.pop((number, microbatch))
 
-    def _own(self, number: int, tensors: list[Tensor]) -> list[Tensor]:
+    def _own(self, number: int, tensors: list[Any]) -> list[Tensor]:
         """What the sender of a message to all ranks gets itself."""
         if self._messages[number].is_spare:
             return [tensor.contiguous() for tensor in tensors]

@@ -313,7 +313,8 @@ class _Search:
 
         @cache
         def sketched(candidate: Candidate) -> Rough:
-            plan = [*func.info.plan, *(step.plan for step in self._steps(candidate))]
+            steps = *self.options.plan, *(choice.as_pass() for choice in candidate)
+            plan = [*func.info.plan, *(step.plan for step in steps)]
             return sketch.step(func.mesh, plan, rows, self.memory)
 
         for candidate in sorted(candidates, key=sketched)[:PIPELINES]:

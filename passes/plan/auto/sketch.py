@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
+from statistics import fmean
 from typing import NamedTuple
 
 from ....dialects.func import FuncOp
@@ -17,24 +18,30 @@ from ....sharding.costs import sent_bytes
 from ....sharding.hardware import Hardware
 from ....sharding.mesh import Mesh
 from ....sharding.roles import Role
-from ....sharding.schedules import BACKWARD, FORWARD, SCHEDULES, WEIGHTS, finish_times
+from ....sharding.schedules import BACKWARD, FORWARD, SCHEDULES, WEIGHTS, InFlight, finish_times, in_flight
 from ...analysis.layers import is_heavy
 from ...analysis.memory import OPTIMIZER_STATES
 from ...experts.load import ASSUMED_IMBALANCE
 from ...pipelining.balance import microbatch_counts
 from ...pipelining.flow import ForwardFlow, staged_arguments
-from ...pipelining.units import Unit, rows_of, units_of
+from ...pipelining.units import Unit, UnitSeconds, rows_of, units_of
 
-_SCHEDULE = SCHEDULES["zero-bubble"]
+# The fastest schedule, and the one that recomputation shrinks and that idles the least.
+_SCHEDULES = "zero-bubble", "interleaved"
 # The gathered parameters and whole gradients in flight under FSDP, in units.
 _UNITS_IN_FLIGHT = 4
+# How often a phase reads or writes a mixture's rows, which ranks along a tensor axis all have in full.
+_ROW_PASSES = 8
+# How many counts of micro-batches are tried.
+_COUNTS = 4
 
 
 class Rough(NamedTuple):
-    """A step that needs `excess` bytes too many, even with recomputation."""
+    """A step that needs `excess` bytes too many, even if it `recomputes`."""
 
     excess: float
     seconds: float
+    recomputes: bool
 
 
 class _Sizes(NamedTuple):
@@ -49,12 +56,33 @@ class _Sizes(NamedTuple):
     routed: float
 
 
+class _Seconds(NamedTuple):
+    """The times of all units: at work, and fetching. `longest` is one's work, and `edges` one's fetching."""
+
+    forward: float
+    backward: float
+    gathers: float
+    reductions: float
+    longest: float
+    edges: float
+
+
 @cache
-def _bubble(ranks: int, count: int) -> float:
+def _bubble(name: str, ranks: int, count: int) -> float:
     """How long a rank idles, in units of its work on one micro-batch, if the stages are even."""
-    stages = range(len(_SCHEDULE.homes(ranks)))
-    seconds = {(kind, stage): 1 / 6 for kind in (FORWARD, BACKWARD, WEIGHTS) for stage in stages}
-    return max(finish_times(_SCHEDULE.actions(ranks, count), seconds, [0.0] * stages[-1]).values()) - count
+    schedule = SCHEDULES[name]
+    stages, backward = range(len(schedule.homes(ranks))), 1 if schedule.splits_backward else 2
+    shares = {FORWARD: 1, BACKWARD: backward, WEIGHTS: 1}
+    seconds = {(kind, stage): share / 6 for kind, share in shares.items() for stage in stages}
+    return max(finish_times(schedule.actions(ranks, count), seconds, [0.0] * stages[-1]).values()) - count
+
+
+@cache
+def _most_in_flight(name: str, ranks: int, count: int) -> InFlight:
+    """The micro-batches that the fullest rank holds for all its stages."""
+    homes, stages = SCHEDULES[name].homes(ranks), in_flight(name, ranks, count)
+    own = ([x for x, home in zip(stages, homes) if home == rank] for rank in range(ranks))
+    return max(InFlight(*map(fmean, zip(*counts))) for counts in own)
 
 
 class Sketch:
@@ -79,6 +107,10 @@ class Sketch:
         examples = dict(zip(keys, units))
         self.kinds = [(examples[key], key[0], count) for key, count in Counter(keys).items()]
         self.units = len(units)
+        self.seconds = cache(self._seconds)
+
+    def _seconds(self, share: float, ways: int, holders: int) -> list[UnitSeconds]:
+        return [unit.seconds(share, ways, self.hardware, holders) for unit, _, _ in self.kinds]
 
     def _bytes(self, op: Op, port: int) -> int:
         return self._func.info.costs.local_bytes(type_of((*op.operands, *op.results)[port]))
@@ -94,12 +126,16 @@ class Sketch:
         for op in products:
             self.experts = max(self.experts, costs.estimate(type_of(op.operands[1]).shape[0]))
         experts = {owner for op in products for owner in weights.get(op.operands[1], ())}
-        counts, arguments = {x: costs.local_bytes(type_of(x)) for x in unit.parameters}, dict(self._func.arguments)
+        counts, arguments = (
+            {x: costs.local_bytes(type_of(x)) for x in unit.parameters},
+            dict(self._func.arguments),
+        )
         held = sum(count for value, count in counts.items() if value in experts)
         return _Sizes(
             parameters=sum(counts.values()) - held,
             experts=held,
-            trained=sum(n for x, n in counts.items() if arguments[x].name in self._trained) / (sum(counts.values()) or 1),
+            trained=sum(n for x, n in counts.items() if arguments[x].name in self._trained)
+            / (sum(counts.values()) or 1),
             saved=min(unit.saved, unit.products),
             stream=unit.crossing,
             queries=sum(self._bytes(op, 0) for op in attentions),
@@ -111,7 +147,8 @@ class Sketch:
         step = _Step(self, mesh, plan, memory)
         rows = -(-rows // math.prod(mesh.size(x.axis) for x in plan if x.role.splits_batch and not x.local))
         counts = microbatch_counts(rows, step.stages) if step.stages > 1 else [1]
-        return min(step.rough(-(-rows // count) / self.rows, count) for count in counts)
+        # More micro-batches are smaller, and idle less.
+        return min(step.rough(-(-rows // count) / self.rows, count) for count in counts[-_COUNTS:])
 
     def gradient_bytes(self, mesh: Mesh, plan: Sequence[AxisPlan]) -> float:
         """What the gradients take on a rank between steps."""
@@ -144,6 +181,9 @@ class _Step:
         for axis, role in self.roles.items():
             if role.splits_parameters:
                 seconds += 2 * self._sending("all_gather", axis, own.stream * share)
+                seconds += self.hardware.traffic_seconds(
+                    _ROW_PASSES * own.routed * share * (1 - 1 / self.tensor)
+                )
             elif role.splits_sequence:
                 seconds += 2 * self._sending("all_to_all", axis, 1.5 * own.queries * share / self.tensor)
             elif role.holds_experts:
@@ -161,53 +201,75 @@ class _Step:
                 dense /= self.mesh.size(axis)
                 experts /= 1 if role.holds_experts else self.mesh.size(axis)
         copies = (axis for axis, role in self.roles.items() if role.splits_batch and not role.rests_split)
-        return gathering, own.trained * (gathering + sum(self._sending("all_reduce", x, dense + experts) for x in copies))
+        return gathering, own.trained * (
+            gathering + sum(self._sending("all_reduce", x, dense + experts) for x in copies)
+        )
 
     def _resident(self, own: _Sizes) -> tuple[float, float]:
-        """A unit's bytes at rest, with gradients and the optimizer's state, and those of its gathered copy."""
+        """A unit's bytes at rest, with gradients and optimizer state, and those of its gathered copy."""
         at_rest = (own.parameters + own.experts) / (self.tensor * self.resting)
         experts = own.experts / self.holders * (self.resting > self.holders)
         gathered = (own.parameters + experts) / self.tensor * (self.resting > 1)
         return at_rest * (1 + own.trained * (1 + OPTIMIZER_STATES)), gathered
 
-    def _repeated(self, share: float, count: int) -> tuple[float, float]:
+    def _repeated(self, share: float, flying: InFlight) -> tuple[float, float]:
         """The bytes too many, and the share of forward that must be repeated."""
-        kinds, stages = self.sketch.kinds, self.stages
-        fixed = saved = kept = largest = in_flight = 0.0
-        for _, own, times in kinds:
+        stages, share = self.stages, share / self.context
+        fixed = saved = kept = for_weights = largest = gathered_at_most = 0.0
+        for unit, own, times in self.sketch.kinds:
             at_rest, gathered = self._resident(own)
             fixed += times * (at_rest + (stages > 1) * gathered * (1 + own.trained)) / stages
-            # A token's rows for its experts are as wide as it is on every rank along a tensor axis.
-            activations = own.saved / self.tensor * (ASSUMED_IMBALANCE if own.routed and self.holders > 1 else 1)
+            imbalance = ASSUMED_IMBALANCE if own.routed and self.holders > 1 else 1
+            activations = share * (own.saved / self.tensor + (self.tensor > 1) * 2 * own.routed) * imbalance
             saved += times * activations
-            kept += times * own.stream / self.tensor / 2
-            largest, in_flight = max(largest, activations), max(in_flight, gathered)
-        share /= self.context
-        fixed += 3 * largest * share + (stages == 1) * _UNITS_IN_FLIGHT * in_flight
-        most, least = (self.sketch.trains * x * share * min(count, stages) / stages for x in (saved, min(saved, kept)))
+            kept += times * share * own.stream / self.tensor / 2
+            if own.saved >= min(unit.saved, unit.products):
+                for_weights += times * unit.held(share, self.tensor, True).for_weights * imbalance
+            largest, gathered_at_most = max(largest, activations), max(gathered_at_most, gathered)
+        fixed += 3 * largest + (stages == 1) * _UNITS_IN_FLIGHT * gathered_at_most
+        most, least = (
+            self.sketch.trains
+            * (flying.held * count + flying.deferred * max(0, for_weights - count))
+            / stages
+            for count in (saved, min(saved, kept))
+        )
         over = fixed + most - self.memory
         return max(0.0, over - most + least), min(1, max(0, over) / max(1, most - least))
 
-    def rough(self, share: float, count: int) -> Rough:
-        """The step of `count` micro-batches, each of which is this `share` of the traced batch."""
-        sketch, hardware, stages = self.sketch, self.hardware, self.stages
-        excess, repeated = self._repeated(share, count)
-        forward = backward = gathers = reductions = longest = edges = stream = 0.0
-        for unit, own, times in sketch.kinds:
-            seconds = unit.seconds(share / self.context, self.tensor, hardware, self.holders)
+    def _work(self, share: float) -> _Seconds:
+        forward = backward = gathers = reductions = longest = edges = 0.0
+        computing = self.sketch.seconds(share / self.context, self.tensor, self.holders)
+        for (_, own, times), seconds in zip(self.sketch.kinds, computing):
             waiting, (gathering, reducing) = self._waiting(own, share), self._fetching(own)
             there = seconds.forward + waiting
-            back = sketch.trains * (seconds.backward + seconds.weights + waiting + repeated * there)
+            back = self.sketch.trains * (seconds.backward + seconds.weights + waiting)
             forward, backward = forward + times * there, backward + times * back
             gathers, reductions = gathers + times * gathering, reductions + times * reducing
             longest, edges = max(longest, there + back), max(edges, gathering + reducing)
-            stream = max(stream, own.stream * share / (self.tensor * self.context))
-        if stages == 1:
-            phases = (forward, gathers), (backward, sketch.trains * gathers + reductions)
-            return Rough(excess, edges + sum(max(a + (1 - hardware.overlap) * b, b) for a, b in phases))
+        return _Seconds(forward, backward, gathers, reductions, longest, edges)
+
+    def _staged(self, work: _Seconds, share: float, count: int, schedule: str) -> Rough:
+        sketch, stages = self.sketch, self.stages
+        # Beyond this many, neither the bubble nor the memory changes.
+        few = min(count, 2 * stages)
+        excess, repeated = self._repeated(share, _most_in_flight(schedule, stages, few))
         axis = next(axis for axis, role in self.roles.items() if role.splits_layers)
-        hop, total = self._sending("permute", axis, stream), forward + backward
+        stream = max(own.stream for _, own, _ in sketch.kinds) * share / (self.tensor * self.context)
+        hop, total = self._sending("permute", axis, stream), work.forward * (1 + repeated) + work.backward
         # A stage is whole units, and a rank takes part in eight messages for each micro-batch.
-        load = max(total / stages + total / sketch.units / 2, longest, 8 * hop)
-        turns = count + _bubble(stages, min(count, 2 * stages))
-        return Rough(excess, turns * load + 4 * stages * hop + (gathers + reductions) / stages)
+        load = max(total / stages + total / sketch.units / 2, work.longest, 8 * hop)
+        seconds = (count + _bubble(schedule, stages, few)) * load + 4 * stages * hop
+        return Rough(excess, seconds + (work.gathers + work.reductions) / stages, repeated > 0)
+
+    def rough(self, share: float, count: int) -> Rough:
+        """The step of `count` micro-batches, each of which is this `share` of the traced batch."""
+        work = self._work(share)
+        if self.stages > 1:
+            return min(self._staged(work, share, count, schedule) for schedule in _SCHEDULES)
+        excess, repeated = self._repeated(share, InFlight(1, 0))
+        backward = (
+            work.backward + repeated * work.forward,
+            self.sketch.trains * work.gathers + work.reductions,
+        )
+        phases, shown = ((work.forward, work.gathers), backward), 1 - self.hardware.overlap
+        return Rough(excess, work.edges + sum(max(a + shown * b, b) for a, b in phases), repeated > 0)

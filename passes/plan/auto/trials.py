@@ -158,7 +158,8 @@ class Trials:
             level = least_level(self.segments, memory, partial(peak_with, least, usual))
             choice = next(((size, level) for size in sizes if peak_with(least, size, level) <= memory), None)
         if choice is not None and keep_bytes is None:
-            if largest_keep(memory, lambda keep: peak_with(keep, *choice)) < DEFAULT_KEEP_BYTES:
+            most = largest_keep(memory, lambda keep: peak_with(keep, *choice))
+            if most < DEFAULT_KEEP_BYTES:
                 peak_with(DEFAULT_KEEP_BYTES, *choice)
         return min(seen, key=lambda outcome: merit(outcome, memory))
 
