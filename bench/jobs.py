@@ -61,8 +61,8 @@ def _row(job: Published) -> str:
         calls = f", {found.job.calls} calls" if found.job.calls > 1 else ""
         return f"`{sizes_of(found.job)}`{calls} | {job.rows * job.length / job.ranks / found.seconds:,.0f}"
 
-    batch = f"{job.rows:,} x {job.length:,}"
-    return f"| {job.model} | {job.ranks:,} | {batch} | {cells(published)} | {cells(simulated[0])} | {seconds:.0f} |"
+    title = f"{job.model} | {job.ranks:,} | {job.rows:,} x {job.length:,}"
+    return f"| {title} | {cells(published)} | {cells(simulated[0])} | {seconds:.0f} |"
 
 
 def main() -> None:

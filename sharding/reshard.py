@@ -17,7 +17,7 @@ from .tensor_type import TensorType
 _SHARD_SECONDS = 1e-9
 # Joining micro-batches stalls a pipeline, so a chain does that only where it must.
 _MICROBATCH_SECONDS = 100.0
-# The layouts grow exponentially with the axes. Past this many, the plain chain will do.
+# The layouts grow exponentially with the axes. Past this many, a chain without detours will do.
 _MAX_LAYOUTS = 500
 
 
@@ -64,7 +64,9 @@ def check_reachable(source: TensorType, target: TensorType) -> None:
             raise IRError(f"cannot reshard {source} to {target} along {axis!r}: {why}.")
 
 
-def _placements_toward(tensor: TensorType, axis: str, target: TensorType) -> Iterator[Placement]:
+def _placements_toward(
+    tensor: TensorType, axis: str, target: TensorType, detours: bool
+) -> Iterator[Placement]:
     """Where `axis` may go next: to its target, or out of the way."""
     yield WHOLE
     goal, rest = target.placement(axis), tensor.without([axis])
@@ -75,20 +77,22 @@ def _placements_toward(tensor: TensorType, axis: str, target: TensorType) -> Ite
             yield goal
     elif goal == VARYING or not any(p.is_partial and p.kind not in ("sum", "avg") for _, p in rest.layout):
         yield goal
-    yield from (split(dim) for dim, size in enumerate(tensor.shape) if size != 1)
+    yield from (split(dim) for dim, size in enumerate(tensor.shape) if size != 1 and detours)
 
 
-def _moves(tensor: TensorType, target: TensorType, axes: list[str], mesh: Mesh) -> Iterator[Step]:
+def _moves(
+    tensor: TensorType, target: TensorType, axes: list[str], mesh: Mesh, detours: bool
+) -> Iterator[Step]:
     for axis in axes:
         before = tensor.placement(axis)
         if not tensor.is_innermost(axis):
             continue
-        for after in dict.fromkeys(_placements_toward(tensor, axis, target)):
+        for after in dict.fromkeys(_placements_toward(tensor, axis, target, detours)):
             is_direct = axis != MICROBATCH or WHOLE in (before, after)
             if after != before and is_direct and (kind := step_kind(before, after)):
                 yield Step(kind, (axis,), tensor.placed(axis, after))
     for first, second in itertools.combinations((axis for axis in axes if axis != MICROBATCH), 2):
-        if can_swap(tensor, first, second, mesh):
+        if detours and can_swap(tensor, first, second, mesh):
             yield Step("permute", (first, second), swapped(tensor, first, second))
 
 
@@ -121,10 +125,10 @@ def _seconds(tensor: TensorType, step: Step, costs: CostModel) -> float:
     return times * max(costs.seconds(step.kind, axis, before, after) for axis in step.axes) + _SHARD_SECONDS
 
 
-@lru_cache(maxsize=8192)
-def _search(source: TensorType, target: TensorType, costs: CostModel) -> tuple[float, tuple[Step, ...]]:
+def _cheapest(
+    source: TensorType, target: TensorType, costs: CostModel, detours: bool
+) -> tuple[float, tuple[Step, ...]] | None:
     """Dijkstra's search over layouts. Axes along which both types are whole stay out of it."""
-    check_reachable(source, target)
     mesh = costs.mesh
     used = {axis for axis, _ in (*source.layout, *target.layout)}
     axes = [axis for axis in mesh.axes if axis in used]
@@ -138,10 +142,18 @@ def _search(source: TensorType, target: TensorType, costs: CostModel) -> tuple[f
         if tensor in seen:
             continue
         seen.add(tensor)
-        for step in _moves(tensor, target, axes, mesh):
+        for step in _moves(tensor, target, axes, mesh, detours):
             if step.result not in seen:
                 total = seconds + _seconds(tensor, step, costs)
                 heapq.heappush(queue, (total, next(order), step.result, (*chain, step)))
+    return None
+
+
+@lru_cache(maxsize=8192)
+def _search(source: TensorType, target: TensorType, costs: CostModel) -> tuple[float, tuple[Step, ...]]:
+    check_reachable(source, target)
+    if found := _cheapest(source, target, costs, True) or _cheapest(source, target, costs, False):
+        return found
     chain = tuple(_plain_chain(source, target))
     befores = (source, *(step.result for step in chain))
     return sum(_seconds(before, step, costs) for before, step in zip(befores, chain)), chain

@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 
 from xdsl.ir import Block, Operation
 
 from ...sharding.mesh import RANK_PREFIX
 from ...sharding.sizes import Expr, symbols_of
+from ...sharding.tensor_type import TensorType
 from ..nodes import ops_in
 from ..ops import LocatedOp, Op, types_of
+from ..primitive import Primitive
 from ..primitives import Backward
 from ..program_info import ProgramInfo
 
@@ -24,10 +27,17 @@ def _symbols_in(value: object) -> Iterator[str]:
             yield from _symbols_in(getattr(value, field.name))
 
 
+@lru_cache(maxsize=1 << 14)
+def _symbols_of_part(part: Primitive | TensorType) -> frozenset[str]:
+    return frozenset(_symbols_in(part))
+
+
 def mentioned_symbols(op: Operation) -> set[str]:
     """The symbols in the parameters and results of an op, or of a kernel's ops."""
-    ops = [inner for inner in op.walk() if isinstance(inner, Op)]
-    return {name for inner in ops for name in _symbols_in((inner.primitive, types_of(inner.results)))}
+    ops = [op] if isinstance(op, Op) else [inner for inner in op.walk() if isinstance(inner, Op)]
+    return {
+        name for x in ops for part in (x.primitive, *types_of(x.results)) for name in _symbols_of_part(part)
+    }
 
 
 def _bound_by(op: Operation) -> tuple[str, ...]:

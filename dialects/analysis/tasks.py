@@ -69,7 +69,6 @@ class Tasks:
         self._binders: dict[str, TaskBody] = {}
         self._sent: dict[int, Op] = {}
         self._homes = {argument.name: argument.home for argument in info.arguments}
-        self._mentioned: dict[object, set[str]] = {}
         phase = 0
         for position, op in enumerate(ops_in(block)):
             assert isinstance(op, LocatedOp)
@@ -112,12 +111,6 @@ class Tasks:
         if [*task.ranks] != ([*range(self.ranks)] if home is None else [home]):
             op.fail(f"{what} belongs on {'all ranks' if home is None else f'rank {home}'}, unlike {task}")
 
-    def _symbols(self, op: Operation) -> set[str]:
-        key = op.form if isinstance(op, Op) else op
-        if key not in self._mentioned:
-            self._mentioned[key] = mentioned_symbols(op)
-        return self._mentioned[key]
-
     def _add(self, op: LocatedOp, task: TaskBody) -> None:
         task.ops.append(op)
         self.of[op] = task
@@ -127,7 +120,7 @@ class Tasks:
                     self._require_home(op, task, argument.home, repr(argument.name))
             elif maker := self.of.get(value.owner):  # pyright: ignore[reportArgumentType]
                 self._need(op, task, maker, self.is_repeated(value))
-        for name in self._symbols(op) if self._binders else ():
+        for name in mentioned_symbols(op) if self._binders else ():
             if binder := self._binders.get(name):
                 self._need(op, task, binder, binder.repeats)
         if isinstance(op, Op):
@@ -164,7 +157,7 @@ class Tasks:
         ) or not channel.targets:
             op.fail(f"it must run as often as {channel.sender}, in the same phase, on another rank")
         first = self.bodies[0]
-        for name in self._symbols(op) & self._binders.keys():
+        for name in mentioned_symbols(op) & self._binders.keys():
             if self._binders[name] is not first or first.repeats or first.stage is not None:
                 op.fail(f"its size {name} is not known when the message is awaited")
         task.receives.append(number)

@@ -67,12 +67,11 @@ def _overlapped(ops: Sequence[Op], blocking: set[Op]) -> list[Op]:
     return order
 
 
-def _fixed_order(ops: Sequence[Op], deliveries: set[Op], prefetch: int) -> list[Op]:
-    """An order for the gathers of parameters, tokens and the reductions of gradients that no layout changes.
+def _fixed_order(ops: Sequence[Op], gathers: Sequence[Op], deliveries: set[Op], prefetch: int) -> list[Op]:
+    """An order for the `gathers` of parameters, tokens and gradients' reductions that no layout changes.
 
     A reduction follows the last gather that its gradients depend on, and those that are fetched ahead.
     """
-    gathers = [op for op in ops if is_parameter_gather(op)]
     needs = {op: count for count, op in enumerate(gathers, 1)}
     order: list[Op] = []
     # The steps after a reduction's first, which start just before the next one does.
@@ -144,7 +143,7 @@ class _Scheduler(Rewriter):
         if local and self.func.mesh.ranks > math.prod(map(self.func.mesh.size, local)):
             # What overlaps the other axes' collectives depends on the batch, and NCCL has no tags.
             tokens = {op for op in blocking if op.primitive.moves_tokens and is_backward}
-            order = _fixed_order(_overlapped(ops, tokens), deliveries, self.prefetch)
+            order = _fixed_order(_overlapped(ops, tokens), [*self.gathers], deliveries, self.prefetch)
             self.previous = dict(zip(order[1:], order))
         ops = _hoisted(ops, {op for op in blocking if not self._holds_much(op, gathers)})
         self._prefetch()

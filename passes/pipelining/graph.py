@@ -73,7 +73,6 @@ class TaskGraph:
         self._copies: dict[tuple[Op, int], Placed] = {}
         self._received: dict[tuple[Value, int, int], Placed] = {}
         self._binders: dict[str, Placed] = {}
-        self._mentioned: dict[object, set[str]] = {}
         forward, self._marker, backward = stages.func.phases()
         ops, self._backward = cast(list[Op], [*forward, *backward]), set(backward)
         self._of_weights = self._weight_gradients(ops) if splits_backward else set[Op]()
@@ -119,9 +118,7 @@ class TaskGraph:
     def _add_op(self, op: Op, stage: int, phase: int) -> None:
         lane = self._lane(op, stage)
         sources = [self._source(value, stage, phase) for value in op.operands]
-        if self._binders and op.form not in self._mentioned:
-            self._mentioned[op.form] = mentioned_symbols(op)
-        names = self._mentioned[op.form] if self._binders else ()
+        names = mentioned_symbols(op) if self._binders else ()
         binders = [self._binders[name] for name in names if name in self._binders]
         repeats = any(node and node.gives_each for node in (*sources, *binders)) or any(
             type_of(value).placement(MICROBATCH) != WHOLE for value in op.results

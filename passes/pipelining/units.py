@@ -151,6 +151,14 @@ def units_of(flow: ForwardFlow, least: int, hardware: Hardware, cuts: Iterable[i
             sizes = {value: info.costs.local_bytes(type_of(value)) for value in op.results}
             unit.saved += sum(count for value, count in sizes.items() if value in saved)
             unit.products += sum(sizes.values()) if known[key].arithmetic else 0
+            if op.primitive.is_routed and (rows := op.operands[0]) in flow.bases:
+                # A token's copies for its experts are a view here, and get memory once they are sorted.
+                copies = info.costs.local_bytes(type_of(rows)) - info.costs.local_bytes(
+                    type_of(flow.bases[rows])
+                )
+                unit.saved, unit.products, unit.factors = (
+                    n + copies for n in (unit.saved, unit.products, unit.factors)
+                )
             if known[key].trains:
                 ports = {flow.bases.get(x, x) for x in (*op.operands, *op.results) if x not in flow.weights}
                 unit.factors += sum(info.costs.local_bytes(type_of(value)) for value in ports - factors)

@@ -23,7 +23,7 @@ _MOST_PIPELINE_RANKS = 32
 # Attention on fewer positions a rank no longer keeps a device busy.
 _LEAST_POSITIONS = 512
 # Each further axis must promise this much, since a sketch leaves out what it costs to have one.
-_AXIS_GAIN = 1.005
+_AXIS_GAIN = 1.02
 
 
 class Job(NamedTuple):
