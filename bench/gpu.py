@@ -1,14 +1,18 @@
-"""Times each kernel family and whole training steps on one GPU, beside eager and `torch.compile`.
+"""Times kernel families and whole steps on one GPU, and each plan on all GPUs, beside their peers.
 
-With --toy it runs the same code at tiny sizes, on a CPU if there is no GPU. Those times mean nothing.
+Each part is sized for eight minutes. With --toy it runs the same code at tiny sizes, on a CPU if there is no
+GPU. Those times mean nothing.
 """
 
 import argparse
 import contextlib
+import gc
+import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -95,21 +99,48 @@ def time_families(toy: bool) -> None:
     print(f"\n{reached} of {len(shares)} large kernels reach {TARGET_SHARE:.0%} of a copy's bandwidth.")
 
 
+def _on_all_cards(script: str, toy: bool) -> None:
+    if torch.cuda.device_count() < 2 and not toy:
+        print(f"\n{script} is left out: it needs two GPUs or more.")
+    elif subprocess.call([sys.executable, Path(__file__).with_name(script), *(["--toy"] if toy else [])]):
+        sys.exit(f"{script} failed.")
+
+
+def _kernels(toy: bool) -> None:
+    name, contenders = next(iter(gpu_steps.STEPS.items()))
+    gpu_steps.report(name, contenders(toy))
+    time_families(toy)
+
+
+def _steps(toy: bool) -> None:
+    for name, contenders in list(gpu_steps.STEPS.items())[1:]:
+        gpu_steps.report(name, contenders(toy))
+
+
+PARTS = {
+    "kernels": _kernels,
+    "plans": partial(_on_all_cards, "gpu_plans.py"),
+    "pipeline": partial(_on_all_cards, "pipeline.py"),
+    "steps": _steps,
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="tiny sizes, to check that it runs")
-    parser.add_argument("--all-steps", action="store_true", help="also Hugging Face's models, and FSDP")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=["kernels", "plans", "pipeline"])
+    parser.add_argument("--all-steps", action="store_true", help="also the part `steps`")
     options = parser.parse_args()
     if DEVICE == "cpu" and not options.toy:
         sys.exit("There is no CUDA device. With --toy this runs at tiny sizes on a CPU.")
-    print(f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'CPU'}, torch {torch.__version__}")
-    first, *others = gpu_steps.STEPS.items()
-    gpu_steps.report(first[0], first[1](options.toy))
-    time_families(options.toy)
-    if options.all_steps:
-        for name, contenders in others:
-            gpu_steps.report(name, contenders(options.toy))
-    print(f"This took {time.monotonic() - STARTED:.0f} s.")
+    cards = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if DEVICE == "cuda" else "CPU"
+    print(f"{cards}, torch {torch.__version__}", flush=True)
+    for name in (name for name in PARTS if name in options.parts or (name == "steps" and options.all_steps)):
+        start = time.monotonic()
+        PARTS[name](options.toy)
+        print(f"The part {name} took {time.monotonic() - start:.0f} s.", flush=True)
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

@@ -90,24 +90,26 @@ def llama(toy: bool) -> dict[str, Contender]:
     return _started(model.bfloat16(), loss_of, ways, compared=10)
 
 
-def fsdp2(model: decoder.Llama, mesh: DeviceMesh) -> nn.Module:
+def fsdp2(model: decoder.Llama, mesh: DeviceMesh, reduce: torch.dtype = REDUCE_DTYPE) -> nn.Module:
     """The model under FSDP2, with one unit for each layer and one for the rest."""
     for unit in (*model.layers, model):
-        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(PARAM_DTYPE, REDUCE_DTYPE))
+        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(PARAM_DTYPE, reduce))
     return model
 
 
-def fsdp2_layers_compiled(model: decoder.Llama, mesh: DeviceMesh) -> nn.Module:
+def fsdp2_layers_compiled(
+    model: decoder.Llama, mesh: DeviceMesh, reduce: torch.dtype = REDUCE_DTYPE
+) -> nn.Module:
     """The model under FSDP2 with each layer compiled, and the embedding, output layer and loss in eager."""
     for layer in model.layers:
         layer.compile(backend=BACKEND)
-    return fsdp2(model, mesh)
+    return fsdp2(model, mesh, reduce)
 
 
-def fsdp2_compiled(model: decoder.Llama, mesh: DeviceMesh) -> nn.Module:
+def fsdp2_compiled(model: decoder.Llama, mesh: DeviceMesh, reduce: torch.dtype = REDUCE_DTYPE) -> nn.Module:
     """The model under FSDP2 with all of its ops compiled. FSDP2's hooks run between the graphs."""
     model.embed, model.loss = torch_compiled(model.embed), torch_compiled(model.loss)
-    return fsdp2_layers_compiled(model, mesh)
+    return fsdp2_layers_compiled(model, mesh, reduce)
 
 
 def fsdp(toy: bool) -> dict[str, Contender]:

@@ -108,12 +108,15 @@ class OpStages(ForwardStages):
         # The stages that have a value of forward, or could make one of backward from those.
         self._at_hand: dict[Value, set[int]] = defaultdict(set)
         self._by_origin: dict[Origin, set[int]] = defaultdict(set)
+        self._readers: dict[Value, set[int]] = defaultdict(set)
         for op, stage in self.fixed.items():
             if stage != EVERYWHERE:
                 self._by_origin[op.origin].add(stage)
                 for value in (*op.operands, *op.results):
                     if (own := self.of_value(value)) is not None:
                         self._at_hand[self.flow.bases.get(value, value)].update((own, stage))
+                    else:
+                        self._readers[self.flow.bases.get(value, value)].add(stage)
         for value, stage in self._homes.items():
             self._at_hand[value].add(stage)
         ops = cast(list[Op], backward)
@@ -150,7 +153,8 @@ class OpStages(ForwardStages):
             self.fixed[op] = before[0]
         elif (is_gradient and (at_hand or before)) or op.primitive.has_effect:
             limit, same_line = min(before, default=len(self.ranks)), self._by_origin.get(op.origin, set())
-            choices = (at_hand & same_line, at_hand) if at_hand else (same_line, {limit})
+            readers = same_line & set[int]().union(*(self._readers.get(x, ()) for x in operands))
+            choices = (at_hand & same_line, at_hand) if at_hand else (readers, same_line, {limit})
             earlier = (max((stage for stage in stages if stage <= limit), default=None) for stages in choices)
             self.fixed[op] = next((stage for stage in earlier if stage is not None), min(at_hand, default=0))
         elif at_hand:

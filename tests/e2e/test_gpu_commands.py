@@ -1,6 +1,7 @@
 """`make test-gpu` and `make bench-gpu` at toy sizes, from a plain copy of the checkout, and their peers."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -27,22 +28,32 @@ def outputs(tmp_path_factory):
     options = {"env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     running = {
         target: subprocess.Popen(
-            ["make", "-C", copy, target, f"PYTHON={sys.executable}", "ARGS=--toy"], **options
+            ["make", "-C", copy, target, f"PYTHON={sys.executable}", f"ARGS=--toy {parts}"], **options
         )
-        for target in ("test-gpu", "bench-gpu")
+        for target, parts in (("test-gpu", ""), ("bench-gpu", "--parts kernels"))
     }
     return {target: (process.communicate()[0], process.returncode) for target, process in running.items()}
 
 
 def test_test_gpu(outputs):
     text, status = outputs["test-gpu"]
-    assert status == 0 and "All passed." in text and "on {'tp': " in text, text
+    assert status == 0 and "All passed." in text and "on {'tp': " in text and "on {'pp': " in text, text
 
 
 def test_bench_gpu(outputs):
     text, status = outputs["bench-gpu"]
     assert status == 0 and "1.00 times ours" in text, text
     assert text.count("of a copy") > 20 and "SwiGLU: ours" in text
+
+
+@pytest.mark.slow
+def test_bench_gpu_on_several_ranks():
+    command = [sys.executable, ROOT / "bench/gpu.py", "--toy", "--parts", "plans", "pipeline"]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ours, theirs = (
+        float(re.search(rf"Llama, {name} +(\S+)", text)[1]) for name in ("FSDP", "FSDP2 compiled")
+    )
+    assert ours == pytest.approx(theirs, 0.01) and "Qwen3-MoE, expert" in text and "torch 1F1B" in text
 
 
 def graphs_of(step):

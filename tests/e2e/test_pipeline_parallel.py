@@ -19,6 +19,7 @@ from reference import (
     case_with_reference,
     compiled_beside_eager,
     plan_for,
+    whole,
 )
 from small import place_among_batches
 from torch import nn
@@ -145,6 +146,28 @@ def test_each_pair_of_roles_on_a_mixture(pair):
         assert_same_step(model, eager, loss=own_loss, **text_batch(8, 8))
 
     on_ranks(dict.fromkeys(pair, 2), work)
+
+
+@pytest.mark.parametrize(
+    "form", slow_but(["triton", "bf16", "float8", "memory", "auto", "sequence"], "memory")
+)
+def test_with_each_way_to_lower(form):
+    def work(mesh):
+        eager, batch = llama(use_cache=False), text_batch(8, 16)
+        others = {"bf16": sw.FSDP("other", param_dtype=torch.bfloat16), "auto": sw.Auto("other")}
+        others["sequence"] = sw.TensorParallel("other", sequence=True)
+        plan = [sw.PipelineParallel("pp", 2, "interleaved"), others.get(form, sw.FSDP("other"))]
+        options = {"triton": {"kernels": "triton"}, "float8": {"float8": True}}.get(form, {})
+        options |= {"batch": "global", "outputs": "loss"}
+        if form in ("memory", "sequence"):
+            options["memory"] = sw.explain(eager, mesh, plan, example_inputs=batch, **options).peak_bytes - 1
+        model = sw.compile(copy.deepcopy(eager), mesh, plan, **options)
+        for module in (model, eager):
+            module(**batch).loss.backward()
+        ours, theirs = (torch.cat([whole(p.grad).flatten() for p in m.parameters()]) for m in (model, eager))
+        assert (ours - theirs).norm() < {"float8": 0.2, "bf16": 0.03}.get(form, 1e-5) * theirs.norm()
+
+    on_ranks({"pp": 2, "other": 1 if form in ("triton", "memory") else 2}, work)
 
 
 class Bent(nn.Module):

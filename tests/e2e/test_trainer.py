@@ -97,7 +97,13 @@ def whole_run(run):
 
 
 @pytest.mark.parametrize(
-    "axes", [BOTH, {"cp": 2}, pytest.param(TP, marks=slow), pytest.param({"ddp": 4}, marks=slow)], ids=str
+    "axes",
+    [
+        BOTH,
+        {"cp": 2},
+        *(pytest.param(x, marks=slow) for x in (TP, {"ddp": 4}, {"pp": 2}, {"pp": 2, "dp": 2})),
+    ],
+    ids=str,
 )
 def test_training_evaluating_and_predicting(axes, tmp_path):
     assert_as_one_process(axes, whole_run, tmp_path)

@@ -425,6 +425,12 @@ def on_a_mesh(device, toy, mesh, folder):
         yield from _anywhere(device, toy, mesh)
 
 
+def operator_samples(device):
+    # Torch's own samples need this package.
+    for part in range(OPERATOR_PARTS) if importlib.util.find_spec("expecttest") else ():
+        yield f"operators, part {part}", partial(operators, device, part)
+
+
 def on_one_device(device, toy, folder):
     if device == "cuda" and not toy:
         yield "a rank dies, and a rank stalls", partial(faults.the_other_names_the_collective, folder)
@@ -451,9 +457,6 @@ def on_one_device(device, toy, folder):
         yield f"grouped product, {dtype}, {width} wide", partial(grouped_product, device, dtype, width)
     for seed in range(2 if toy else 100):
         yield f"random program {seed}", partial(random_program, seed, device)
-    # Torch's own samples need this package.
-    for part in range(OPERATOR_PARTS) if not toy and importlib.util.find_spec("expecttest") else ():
-        yield f"operators, part {part}", partial(operators, device, part)
     yield "64-bit offsets", partial(wide_offsets, device, 1 << 12 if toy else (1 << 31) + (1 << 20))
     if device == "cuda":
         if HAS_TRANSFORMERS:

@@ -32,6 +32,7 @@ from shardwright.passes.registry import all_passes
 
 TESTS = Path(__file__).parents[1]
 PLAN = TESTS / "samples" / "v1-plan.json"
+STAGED_PLAN = TESTS / "samples" / "v1-staged-plan.json"
 MESH = {"dp": 2, "tp": 2}
 NAME = "mutant"
 HANG_SECONDS = 10
@@ -54,6 +55,7 @@ NUMBERS = [
 ]
 PIECES = [
     *"@tp @dp @(dp,tp) @(tp,dp) partial[tp] partial_max[dp] partial_avg[dp] varying[dp] varying[tp]".split(),
+    *["on[pp = 1]", "@_microbatch", "partial[_microbatch]", "{home = 1}", '"0 r0 1"', '"weights"'],
     *"pending none true nan [] {} () <f32[]> $0 $9.9 #float32 ^bb0: %0#1 -> loc(unknown) i32 //".split(),
     *[
         "\0",
@@ -72,6 +74,15 @@ PIECES = [
 ]
 VALUES = [None, True, 0, -1, 2, 0.5, 1e400, 10**400, "", "all", "é\n", [], [[]], {}, {"size": 2}, "none"]
 VALUES += ["data", "fsdp", "tensor", "sequence", "auto", "float16", "int8", "Tensor", "a100"]
+VALUES += [
+    "pipeline",
+    "expert",
+    "context",
+    "1f1b",
+    "zero-bubble",
+    "f32[16, 8] on[dp = 1]",
+    "f32[8] on[tp = 7]",
+]
 VALUES += ["f32[16, 8@tp]", "f32[(2, 8@tp), 8]", "f32[(3@tp | 13@tp)]", "f32[16@dp]", "f32[n]", "f32[8@tp]"]
 
 
@@ -175,7 +186,7 @@ def mutated_plan(text, rng):
     if rng.random() < 0.3:
         return mutated(text, rng)
     record = json.loads(text)
-    tables = [record, record["axes"], *record["axes"].values(), record["parameters"]]
+    tables = [record, *(x for x in (*record.values(), *record["axes"].values()) if isinstance(x, dict))]
     for table in rng.choices(tables, k=rng.choice([1, 1, 2])):
         key = rng.choice(
             [*table, rng.choice(["memory", "param_dtype", "own_batches", "{0..999999999}", "0.0.bias"])]
@@ -203,7 +214,7 @@ def check_plan(text, rng):
 def mutant(kind, seed, samples):
     rng = random.Random(f"{kind} {seed}")
     if kind == "plan":
-        return mutated_plan(PLAN.read_text(), rng), rng
+        return mutated_plan((STAGED_PLAN if seed % 3 == 2 else PLAN).read_text(), rng), rng
     is_random = seed % 2
     text = random_function(rng) if is_random else rng.choice(samples)
     for _ in range(rng.choice([0, 0, 1] if is_random else [1, 1, 1, 2, 3])):

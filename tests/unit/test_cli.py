@@ -2,10 +2,15 @@
 
 import json
 import re
+from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
 
 import models
 import pytest
+import torch
 
+import shardwright as sw
 from shardwright.sharding.hardware import find_hardware
 from shardwright.tools.cli import main
 
@@ -57,6 +62,21 @@ def test_a_factory_is_planned_within_the_memory_given(run):
     assert run("explain nets.py:bare --input f32[64,512]") == run("explain nets:with_inputs")
 
 
+def test_the_lines_for_a_chosen_mesh_give_its_report(run):
+    text = run("explain nets:with_inputs --ranks 4 --global-rows 65536 --kernels aten")
+    *lines, rows = (line.strip() for line in text.partition("To use it\n")[2].splitlines())
+    inputs = torch.ones(int(re.match(r"# Pass (\d+) rows in each call\.$", rows)[1]), 512)
+    names = {
+        "sw": SimpleNamespace(**{x: getattr(sw, x) for x in sw.__all__}),
+        "model": import_module("nets").bare(),
+    }
+    names["init_device_mesh"] = lambda device, sizes, mesh_dim_names: dict(zip(mesh_dim_names, sizes))
+    names["sw"].compile = partial(sw.explain, example_inputs=inputs)
+    exec("\n".join(lines), names)
+    assert text.startswith(str(names["model"])) and len(inputs) == 65536 // 4
+    assert text.count("  simulation") + text.count("  sketch") > 2
+
+
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
@@ -71,6 +91,11 @@ def test_a_factory_is_planned_within_the_memory_given(run):
         ("explain nets:bare --mesh dp=two", 2, "not a positive integer"),
         ("explain nets:bare --plan dp=zero3", 2, "The roles are"),
         ("explain nets:bare --memory lots", 2, "40GiB"),
+        ("explain nets:with_inputs --ranks 4", 1, "--ranks and --global-rows go together"),
+        ("explain nets:with_inputs --ranks 4 --global-rows 8 --mesh dp=4", 1, "what --mesh says is chosen"),
+        ("explain nets:with_inputs --ranks 7 --global-rows 8", 1, "Make --global-rows a multiple of 7"),
+        ("explain nets:with_inputs --ranks 2 --global-rows 8 --memory 1MB", 1, "no mesh of 2 ranks fits"),
+        ("explain nets:with_inputs --ranks 99999999 --global-rows 8", 2, "more than the limit"),
         ("calibrate -o .", 1, "cannot write"),
     ],
 )

@@ -8,7 +8,7 @@ import tracemalloc
 import fuzz
 import pytest
 import torch
-from fuzz import MESH, PLAN, planned_model
+from fuzz import MESH, PLAN, STAGED_PLAN, planned_model
 
 import shardwright as sw
 from shardwright.sharding import json_file
@@ -52,6 +52,17 @@ def plan_with(**parameters):
 def test_mlir_of_version_1_is_still_read_and_lowered(stage, run_opt):
     source = run_opt(PLAN.with_name(f"v1-{stage}.mlir").read_bytes(), "-p", "sw-lower", "-t", "python")
     assert {"forward", "backward"} <= {getattr(node, "name", "") for node in ast.parse(source).body}
+
+
+@pytest.mark.parametrize("name", ["staged-planned", "staged-lowered", "experts-lowered"])
+def test_mlir_of_version_2_is_still_read_and_lowered(name, run_opt):
+    source = run_opt(PLAN.with_name(f"v2-{name}.mlir").read_bytes(), "-p", "sw-lower", "-t", "python")
+    assert ast.parse(source).body and ("StagedStep" if "staged" in name else "send_tokens") in source
+
+
+def test_a_plan_with_stages_is_still_read_and_written_back(explain, tmp_path):
+    explain(STAGED_PLAN.read_bytes()).save_plan(tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_text() == STAGED_PLAN.read_text()
 
 
 def test_a_plan_of_version_1_is_still_read_and_written_back(explain, tmp_path):
