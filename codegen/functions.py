@@ -36,7 +36,7 @@ aten = torch.ops.aten
 """
 
 
-class FunctionWriter(LineWriter):
+class OpWriter(LineWriter):
     """Writes runs of ops. It notes the `outputs`, `gradients` and `collectives` that they have."""
 
     def __init__(self, func: FuncOp) -> None:

@@ -10,13 +10,13 @@ The values of the symbols that forward binds are its last item.
 from ..dialects.analysis.merges import is_absorbed, tensors_read
 from ..dialects.func import FuncOp
 from ..errors import IRError
-from .functions import FunctionWriter
+from .functions import OpWriter
 from .kernel_calls import expected_launches
 from .program import HostProgram
 from .tasks import TaskWriter
 
 
-class _HostWriter(FunctionWriter):
+class _HostWriter(OpWriter):
     def program(self) -> HostProgram:
         forward, marker, backward = self.func.phases()
         forward, backward = ([op for op in ops if not is_absorbed(op)] for ops in (forward, backward))

@@ -20,7 +20,7 @@ from ..dialects.primitives import AssumedGradient, Grad, JoinMicrobatches, Outpu
 from ..dialects.program_info import EQUAL, NEAR, Pipelining
 from ..sharding.mesh import MICROBATCH
 from .collective_calls import cut_text, microbatch_text
-from .functions import FunctionWriter
+from .functions import OpWriter
 from .kernel_calls import expected_launches
 from .program import HostProgram, Sent
 from .spelling import torch_dtype
@@ -29,7 +29,7 @@ _IMPORT = "from shardwright.runtime.step import stages"
 _ASSUMED = "assumed"
 
 
-class TaskWriter(FunctionWriter):
+class TaskWriter(OpWriter):
     def __init__(self, func: FuncOp) -> None:
         super().__init__(func)
         self.preamble.append(_IMPORT)

@@ -22,7 +22,7 @@ TOLERANCE = 1e-4
 _NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 
 
-class Job(NamedTuple):
+class DemoJob(NamedTuple):
     """What the demo trains. `model` names a pretrained GPT-2, or is None for a small random one."""
 
     model: str | None
@@ -49,7 +49,7 @@ def _load_model(name: str | None, device: str) -> Any:
     return model.to(device)
 
 
-def _prepare(name: str, steps: int) -> Job:
+def _prepare(name: str, steps: int) -> DemoJob:
     from transformers import AutoTokenizer
 
     text = resources.files(__package__ or "").joinpath("demo.txt").read_text()
@@ -60,7 +60,7 @@ def _prepare(name: str, steps: int) -> Job:
         print(f"Cannot download {name} ({str(error).splitlines()[0]})\nUsing a small random GPT-2 instead.")
         model, tokens = None, list(text.encode())
     starts = torch.randint(len(tokens) - LENGTH, (steps, ROWS), generator=torch.Generator().manual_seed(0))
-    return Job(model, [[tokens[start : start + LENGTH] for start in rows] for rows in starts.tolist()])
+    return DemoJob(model, [[tokens[start : start + LENGTH] for start in rows] for rows in starts.tolist()])
 
 
 def _progress(label: str, batches: Sequence[Any]) -> Iterator[Any]:
@@ -83,7 +83,7 @@ def _trainer(model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     return step
 
 
-def _train(label: str, model: Any, job: Job, splits_batch: bool) -> Result:
+def _train(label: str, model: Any, job: DemoJob, splits_batch: bool) -> Result:
     step, batches = _trainer(model), torch.tensor(job.batches, device=next(model.parameters()).device)
     batches = batches.chunk(RANKS, 1)[dist.get_rank()].contiguous() if splits_batch else batches
     losses: list[torch.Tensor] = []
@@ -101,7 +101,7 @@ def _with_fsdp2(model: Any, mesh: DeviceMesh) -> Any:
     return model
 
 
-def _run(job: Job, eager: list[float]) -> None:
+def _run(job: DemoJob, eager: list[float]) -> None:
     mesh = init_device_mesh(device_type(RANKS), (RANKS,), mesh_dim_names=("ranks",))
     ways: dict[str, Callable[[Any], Any]] = {
         "FSDP": lambda model: compile_module(model, mesh, [FSDP("ranks")], outputs="loss"),

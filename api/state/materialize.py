@@ -164,7 +164,8 @@ def materialize(
     values = computed_values(module, given, group, source if callable(source) else None)
     total = sum(stored.nbytes for _, _, stored in sources)
     with (
-        group.sharing_io_errors(f"read {source}"),
+        # A function's text has its address, which differs between ranks.
+        group.sharing_io_errors("fill the module" if callable(source) else f"read {source}"),
         torch.no_grad(),
         progress("Loading", total, not group.rank) as bar,
     ):

@@ -19,7 +19,7 @@ class TaskRun(NamedTuple):
     end: float
 
 
-class Transfer(NamedTuple):
+class StageMessage(NamedTuple):
     """A message that a rank has begun to send to `peer`, or to receive from it, at the time `start`."""
 
     channel: int
@@ -43,11 +43,11 @@ class Playback:
             raise IRError(f"it needs an order for each of its {tasks.ranks} ranks")
         self._tasks, self._task_seconds, self._message_seconds = tasks, task_seconds, message_seconds
         self.runs: list[list[TaskRun]] = [[] for _ in orders]
-        self.sent: list[list[Transfer]] = [[] for _ in orders]
+        self.sent: list[list[StageMessage]] = [[] for _ in orders]
         # When the call and backward end.
         self.ends: list[float] = []
         self._counts = [Counter[str]() for _ in orders]
-        self._queues = [deque[Transfer]() for _ in orders]
+        self._queues = [deque[StageMessage]() for _ in orders]
         self._arrivals: dict[tuple[int, int, int], float] = {}
         for phase in range(2):
             now = self.ends[-1] if self.ends else 0.0
@@ -90,7 +90,7 @@ class Playback:
             if not self._run(rank, task, microbatch):
                 return False
         elif digits != step and (channel := tasks.channels.get(number)) and rank in channel.targets:
-            self._queues[rank].append(Transfer(number, microbatch, channel.source, self._clocks[rank]))
+            self._queues[rank].append(StageMessage(number, microbatch, channel.source, self._clocks[rank]))
         else:
             raise IRError(f"{step[:20]!r} is neither a task nor a channel to rank {rank}")
         self._counts[rank][steps.popleft()] += 1
@@ -113,7 +113,7 @@ class Playback:
         self.runs[rank].append(TaskRun(task, microbatch, start, end))
         for number in task.sends:
             self._queues[rank] += (
-                Transfer(number, microbatch, to, end) for to in tasks.channels[number].targets
+                StageMessage(number, microbatch, to, end) for to in tasks.channels[number].targets
             )
         return True
 
@@ -134,5 +134,5 @@ class Playback:
         source = self._tasks.channels[ours.channel].source
         target = ours.peer if source == rank else rank
         self._arrivals[ours.channel, ours.microbatch, target] = end
-        self.sent[source].append(Transfer(ours.channel, ours.microbatch, target, start, end))
+        self.sent[source].append(StageMessage(ours.channel, ours.microbatch, target, start, end))
         return True

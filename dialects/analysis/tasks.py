@@ -151,13 +151,14 @@ class Tasks:
         channel = self.channels[number] = Channel(send, op, self.of[send], task)
         if [value.type for value in send.operands] != [value.type for value in op.results]:
             op.fail("its results must have the types that are sent")
-        if (channel.sender.phase, channel.sender.repeats) != (
-            task.phase,
-            task.repeats,
-        ) or not channel.targets:
+        sender = channel.sender
+        if sender.phase != task.phase or sender.repeats != task.repeats or not channel.targets:
             op.fail(f"it must run as often as {channel.sender}, in the same phase, on another rank")
         first = self.bodies[0]
         for name in mentioned_symbols(op) & self._binders.keys():
             if self._binders[name] is not first or first.repeats or first.stage is not None:
-                op.fail(f"its size {name} is not known when the message is awaited")
+                op.fail(
+                    f"a tensor whose size {name} depends on values cannot go to another rank of a pipeline.\n"
+                    '  Keep its shape with a mask, or do not return it, as with outputs="loss".'
+                )
         task.receives.append(number)

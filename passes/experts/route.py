@@ -22,10 +22,11 @@ from ...dialects.ops import (
     type_of,
     types_of,
 )
-from ...dialects.primitives import Broadcast, Pad, Reduce, Reshape
+from ...dialects.primitives import Broadcast, LayoutStep, Pad, Reduce, Reshape
 from ...errors import IRError
 from ...sharding.dtypes import DTYPES, is_float
 from ...sharding.sizes import Size, product
+from ...sharding.tensor_type import TensorType
 from ..analysis.rows import on_chunk
 from ..func_pass import FuncPass
 from ..precision.float8 import OwnScales
@@ -140,9 +141,24 @@ class _Rows:
         elif isinstance(op.primitive, Reshape | Broadcast):
             view = b.reshape if isinstance(op.primitive, Reshape) else b.broadcast
             results = [view(operands[0], types[0].shape)]
+        elif isinstance(op.primitive, LayoutStep):
+            results = b.emit(self._on_rows(op.primitive, type_of(operands[0])), *operands)
         else:
             results = b.emit(on_chunk(op.primitive, types_of(operands), types), *operands)
         self._made(op, results, form.result)
+
+    def _on_rows(self, step: LayoutStep, rows: TensorType) -> LayoutStep:
+        """The collective for rows. Along an axis that splits or routes the pairs, each rank has its own."""
+        (source,), (to,), mesh = step.source, step.to, self.b.mesh
+        leading = self.pairs.leading(source.local(mesh).shape)
+
+        def whole(side: TensorType) -> TensorType:
+            tensor = rows.without(step.axes)._replace(shape=(*rows.shape[:leading], *side.shape[leading:]))
+            kept = [(axis, p) for axis, p in side.layout if p.is_partial or (p.is_split and p.dim >= leading)]
+            tensor = tensor.without(axis for axis, _ in kept)
+            return tensor._replace(layout=(*tensor.layout, *kept)).canonical(mesh)
+
+        return replace(step, source=(whole(source),), to=(whole(to),))
 
     def _made(self, op: Op, results: Sequence[Value], port: Port) -> None:
         if port == Port.PAIR:

@@ -22,7 +22,7 @@ from ...sharding.tensor_type import TensorType
 from ..analysis.halves import HALVES, Halving, global_half, half_size, half_start, halving_of
 from ..analysis.traffic import held_bytes
 from ..func_pass import FuncPass
-from .turns import Task, Turns
+from .turns import Emission, Turns
 
 
 def blocking_bytes(func: FuncOp) -> dict[Op, int]:
@@ -73,7 +73,7 @@ def _seeds(func: FuncOp, least_bytes: int) -> dict[Op, Halving]:
 class _Future(NamedTuple):
     """A value of the new body: the task that makes it, and the list in which it then is at `position`."""
 
-    task: Task | None
+    task: Emission | None
     results: list[Value]
     position: int
 

@@ -8,13 +8,13 @@ FIRST, SECOND = 0, 1
 
 
 @dataclass(eq=False)
-class Task:
+class Emission:
     """An op to emit, for one `half` or for neither. A half's turn ends when it `communicates`."""
 
     number: int
     emit: Callable[[], None]
     half: int | None
-    needs: Sequence["Task"]
+    needs: Sequence["Emission"]
     flops: int
     communicates: bool
     is_done: bool = False
@@ -24,27 +24,27 @@ class Turns:
     """Collects tasks, and then emits them. Those of a half keep their order, as do those of neither."""
 
     def __init__(self) -> None:
-        self._queues: dict[int | None, deque[Task]] = {FIRST: deque(), SECOND: deque(), None: deque()}
+        self._queues: dict[int | None, deque[Emission]] = {FIRST: deque(), SECOND: deque(), None: deque()}
         self._count = 0
 
     def add(
         self,
         emit: Callable[[], None],
         half: int | None,
-        needs: Sequence[Task],
+        needs: Sequence[Emission],
         flops: int,
         communicates: bool,
-    ) -> Task:
+    ) -> Emission:
         needs = [task for task in needs if not task.is_done]
         is_shared = half is None and all(task.half is None for task in needs)
         self._count += 1
         # What joins the halves belongs to the one that comes second.
         owner = None if is_shared else SECOND if half is None else half
-        task = Task(self._count, emit, owner, needs, flops, communicates and half is not None)
+        task = Emission(self._count, emit, owner, needs, flops, communicates and half is not None)
         self._queues[owner].append(task)
         return task
 
-    def _run_through(self, last: Task) -> None:
+    def _run_through(self, last: Emission) -> None:
         queue, shared = self._queues[last.half], self._queues[None]
         while not last.is_done:
             task = queue[0]
@@ -56,8 +56,8 @@ class Turns:
             queue.popleft().emit()
             task.is_done = True
 
-    def _turn(self, half: int) -> list[Task]:
-        tasks: list[Task] = []
+    def _turn(self, half: int) -> list[Emission]:
+        tasks: list[Emission] = []
         for task in self._queues[half]:
             tasks.append(task)
             if task.communicates:

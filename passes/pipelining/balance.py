@@ -25,7 +25,7 @@ MOST_PER_RANK = 16
 _LEAST_GAIN = 0.005
 
 # The index of each stage's first unit, and then the number of units.
-Bounds: TypeAlias = tuple[int, ...]
+StageBounds: TypeAlias = tuple[int, ...]
 
 
 class Setting(NamedTuple):
@@ -44,7 +44,7 @@ class Setting(NamedTuple):
     memory: float
     recomputes: bool
     homes: Mapping[Value, int]
-    bounds: Bounds = ()
+    bounds: StageBounds = ()
 
 
 class Staging(NamedTuple):
@@ -55,7 +55,7 @@ class Staging(NamedTuple):
     seconds: float
     schedule: PipelineSchedule
     microbatches: int
-    bounds: Bounds
+    bounds: StageBounds
 
 
 def microbatch_counts(rows: int, ranks: int) -> list[int]:
@@ -88,7 +88,9 @@ class _Balancer:
             for rank in range(setting.ranks if setting.homes else 0)
         ]
 
-    def _by_rank(self, bounds: Bounds, sums: Sequence[float], factors: Sequence[float] = ()) -> list[float]:
+    def _by_rank(
+        self, bounds: StageBounds, sums: Sequence[float], factors: Sequence[float] = ()
+    ) -> list[float]:
         totals = [0.0] * self.setting.ranks
         for stage, rank in enumerate(self.homes):
             totals[rank] += (sums[bounds[stage + 1]] - sums[bounds[stage]]) * (
@@ -96,13 +98,13 @@ class _Balancer:
             )
         return totals
 
-    def _held(self, bounds: Bounds, sums: Sequence[float]) -> list[float]:
+    def _held(self, bounds: StageBounds, sums: Sequence[float]) -> list[float]:
         """Each rank's activations. No recomputation shrinks what backward leaves for the weights."""
         held, replaced = (self._by_rank(bounds, sums, counts) for counts in (self.held, self.deferred))
         deferred = self._by_rank(bounds, self.for_weights, self.deferred)
         return [total + max(0, new - old) for total, old, new in zip(held, replaced, deferred)]
 
-    def _memory(self, bounds: Bounds) -> tuple[float, list[float]]:
+    def _memory(self, bounds: StageBounds) -> tuple[float, list[float]]:
         """The bytes too many on the fullest rank, and the share of its forward that each must repeat."""
         setting, excess, shares = self.setting, 0.0, []
         resident = self._by_rank(bounds, self.resident)
@@ -115,11 +117,11 @@ class _Balancer:
             )
         return excess, shares
 
-    def _misplaced(self, bounds: Bounds) -> int:
+    def _misplaced(self, bounds: StageBounds) -> int:
         spans = zip(self.homes if self.misplaced else (), bounds, bounds[1:])
         return sum(self.misplaced[rank][stop] - self.misplaced[rank][start] for rank, start, stop in spans)
 
-    def _merit(self, bounds: Bounds) -> tuple[float, ...]:
+    def _merit(self, bounds: StageBounds) -> tuple[float, ...]:
         excess, shares = self._memory(bounds)
         loads = zip(self._by_rank(bounds, self.total), self._by_rank(bounds, self.forward), shares)
         ranks = [total + forward * share for total, forward, share in loads]
@@ -129,7 +131,7 @@ class _Balancer:
         uneven = sum((load / scale) ** 8 for load in ranks) + sum((load / scale) ** 8 for load in stages) * 16
         return self._misplaced(bounds), excess, uneven
 
-    def _even(self) -> Bounds:
+    def _even(self) -> StageBounds:
         stages, total = len(self.homes), self.total
         if len(self.units) <= stages:
             return tuple(min(stage, len(self.units)) for stage in range(stages + 1))
@@ -137,7 +139,7 @@ class _Balancer:
         inner = (bisect.bisect(middles, total[-1] * stage / stages) for stage in range(1, stages))
         return (0, *inner, len(self.units))
 
-    def _as_settled(self) -> Bounds:
+    def _as_settled(self) -> StageBounds:
         bounds = [0]
         for index, unit in enumerate(self.units):
             home = next((self.setting.homes[x] for x in unit.parameters if x in self.setting.homes), None)
@@ -145,7 +147,7 @@ class _Balancer:
                 bounds += [index] * ahead.index(home)
         return (*bounds, *[len(self.units)] * (len(self.homes) + 1 - len(bounds)))
 
-    def _neighbours(self, bounds: Bounds) -> Iterator[Bounds]:
+    def _neighbours(self, bounds: StageBounds) -> Iterator[StageBounds]:
         """The bounds with one unit passed from a stage to another, through those in between."""
         for first, step in itertools.product(range(1, len(bounds) - 1), (-1, 1)):
             for last in range(first + 1, min(first + 5, len(bounds))):
@@ -168,7 +170,7 @@ class _Balancer:
             int(merit[0]), excess, self._seconds(bounds, shares), self.schedule, self.count, bounds
         )
 
-    def _seconds(self, bounds: Bounds, repeated: Sequence[float]) -> float:
+    def _seconds(self, bounds: StageBounds, repeated: Sequence[float]) -> float:
         seconds: dict[Work, float] = {}
         for stage, (rank, start, stop) in enumerate(zip(self.homes, bounds, bounds[1:])):
             forward, backward, weights = (

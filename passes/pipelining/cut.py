@@ -32,7 +32,7 @@ from ...sharding.dtypes import DTYPES, accumulator, is_float
 from ...sharding.schedules import SCHEDULES
 from ..analysis.linearity import multiples_of
 from ..func_pass import FuncPass
-from .graph import Place, Placed, TaskGraph
+from .graph import Placed, TaskGraph, TaskKey
 from .order import orders_of
 from .placement import EVERYWHERE, OpStages, is_join, leads_to_join
 
@@ -141,8 +141,8 @@ class _Cutter(Rewriter):
         )
 
     def run(self) -> None:
-        tasks: dict[Place, list[Placed]] = defaultdict(list)
-        messages: dict[tuple[Place, Place], list[Placed]] = defaultdict(list)
+        tasks: dict[TaskKey, list[Placed]] = defaultdict(list)
+        messages: dict[tuple[TaskKey, TaskKey], list[Placed]] = defaultdict(list)
         for node in self._graph.nodes:
             if node.is_receive:
                 messages[cast(Placed, node.sources[0]).place, node.place].append(node)
@@ -153,13 +153,14 @@ class _Cutter(Rewriter):
             received[target].append((channel, messages[source, target]))
         carried: dict[int, list[Value]] = {}
         marker = self._marker
-        for place in sorted(tasks) or [Place(0, 0, 0, EVERYWHERE)]:
+        for place in sorted(tasks) or [TaskKey(0, 0, 0, EVERYWHERE)]:
             if place.phase and marker:
                 marker = self._end_forward(marker)
             self._factors.clear()
             self.location = UnknownLoc()
             self.emit(Task(self._graph.work(place), None if place.stage == EVERYWHERE else place.stage))
             for channel, nodes in received[place]:
+                self.location = getattr(carried[channel][0].owner, "location", UnknownLoc())
                 results = self.emit(Receive(channel, types_of(carried[channel])), like=carried[channel])
                 self._made.update({node: [value] for node, value in zip(nodes, results)})
             for node in _joining_early(tasks[place]):

@@ -23,7 +23,7 @@ from .placement import EVERYWHERE, OpStages, is_join
 _DELIVERY = 1 << 30
 
 
-class Place(NamedTuple):
+class TaskKey(NamedTuple):
     phase: int
     level: int
     lane: int
@@ -49,7 +49,7 @@ class Placed:
     is_lazy: bool = False
     # What else must come first: the ops that bind its sizes.
     binders: list["Placed"] = field(default_factory=list["Placed"])
-    place: Place = Place(0, 0, 0, 0)
+    place: TaskKey = TaskKey(0, 0, 0, 0)
 
     @property
     def is_join(self) -> bool:
@@ -83,7 +83,7 @@ class TaskGraph:
                 self._add_op(op, stage, phase)
         self._put_off_lazy_nodes()
 
-    def work(self, place: Place) -> str:
+    def work(self, place: TaskKey) -> str:
         return (
             ONCE if place.level % 2 == 0 else (FORWARD, BACKWARD, WEIGHTS)[max(0, place.lane) // self._count]
         )
@@ -130,7 +130,7 @@ class TaskGraph:
         self._binders.update(dict.fromkeys(op.primitive.bound_symbols, node))
         self._add(node)
         if op in self._stages.tails:
-            node.place = Place(phase, _DELIVERY, 0, stage)
+            node.place = TaskKey(phase, _DELIVERY, 0, stage)
 
     def _source(self, value: Value, stage: int, phase: int) -> Placed | None:
         """The node from which a stage reads a value, after any message that this takes."""
@@ -171,11 +171,11 @@ class TaskGraph:
                 level = max(level, at.level + 2 * (before.is_join or at.lane > node.lane))
             else:
                 level, lane = max((level, lane), (at.level, at.lane + (before.stage != node.stage)))
-        node.place = Place(node.phase, level, lane, node.stage)
+        node.place = TaskKey(node.phase, level, lane, node.stage)
 
     def _put_off_lazy_nodes(self) -> None:
         """Move what is recomputed, or received, to the first task that reads it."""
-        first_reads: dict[Placed, Place] = {}
+        first_reads: dict[Placed, TaskKey] = {}
         for node in reversed(self.nodes):
             read = first_reads.get(node)
             if (

@@ -57,8 +57,9 @@ def narrow_sums(func: FuncOp) -> dict[Op, Primitive]:
     if not halves or not is_plannable(func) or any(_is_partial(x) for op in boundaries for x in op.operands):
         return {}
     averages = _vector_averages(func)
-    # Parts that a matmul has rounded gain nothing from it.
-    halves = [op for op in halves if op in averages or not _only_carries_parts(op)]
+    # Parts that a matmul has rounded gain nothing from it but range, which only f16 lacks.
+    is_f16 = {op: type_of(op.results[0]).dtype == "f16" for op in halves}
+    halves = [op for op in halves if op in averages or is_f16[op] or not _only_carries_parts(op)]
     forms = {op: op.primitive if op in averages else op.primitive.summing_in_f32() for op in halves}
     return {op: form for op, form in forms.items() if form is not None}
 

@@ -226,7 +226,7 @@ class StagedStep:
 
     def _steps_of(self, rt: Any) -> _RankSteps:
         if (rank := rt.collectives[self.axis].index) not in self._steps:
-            table, (first, second) = self.table, self._orders[rank]
+            table, first, second = self.table, self._orders[rank][0], self._orders[rank][1]
             sizes = [table.keys(code.reads) for code in self._elsewhere]
             backward, saved = table.phase(second, rank, [*self._outputs[1], *self._gradients, *sizes[1]])
             saved = sorted(set(saved).difference(self._incoming, self._outputs[1], self._gradients))

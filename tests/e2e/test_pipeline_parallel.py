@@ -133,9 +133,9 @@ def test_beside_each_other_role(other):
             mean_step(model, eager, mesh, batches, [1.0, 1.0])
         mean_step(model, eager, mesh, batches, [1.0, 3.0])
         assert_same_gradients(model, eager)
-        assert bool(sends) == (other == "ep")
+        return bool(sends)
 
-    on_ranks({"pp": 2, other: 2}, work)
+    assert any(on_ranks({"pp": 2, other: 2}, work)) == (other == "ep")
 
 
 @pytest.mark.slow

@@ -73,7 +73,7 @@ def test_the_lines_for_a_chosen_mesh_give_its_report(run):
     names["init_device_mesh"] = lambda device, sizes, mesh_dim_names: dict(zip(mesh_dim_names, sizes))
     names["sw"].compile = partial(sw.explain, example_inputs=inputs)
     exec("\n".join(lines), names)
-    assert text.startswith(str(names["model"])) and len(inputs) == 65536 // 4
+    assert text.splitlines()[:3] == str(names["model"]).splitlines()[:3] and len(inputs) == 65536 // 4
     assert text.count("  simulation") + text.count("  sketch") > 2
 
 

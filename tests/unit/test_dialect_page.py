@@ -21,7 +21,7 @@ def test_the_types_can_be_read():
     types = re.findall(r"(?m)^\| `(b?f\d+\[.*?)` \|", PAGE.replace("\\|", "|"))
     assert len(types) > 5
     for text in types:
-        parse_type(text).canonical(Mesh(("dp", "tp"), (2, 2)))
+        parse_type(text).canonical(Mesh(("dp", "tp", "pp"), (2, 2, 2)))
 
 
 def test_the_commands_run(tmp_path, monkeypatch, capsys):

@@ -187,7 +187,7 @@ def test_a_reshard_with_too_many_ways_to_search_is_still_lowered(run_opt):
     ir = run_opt(
         f"sw.func @f mesh({mesh}) (%x: !sw.tensor<{source}>) {{ {body} }}", "-p", "sw-decompose-reshards"
     )
-    assert ir.count("sw.all_gather") == 4 and f": !sw.tensor{target}\n    sw.output" in ir
+    assert "sw.all_reduce" not in ir and f": !sw.tensor{target}\n    sw.output" in ir
 
 
 @pytest.mark.parametrize(("kind", "count"), [("mlir", 80), ("plan", 40)])

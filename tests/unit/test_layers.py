@@ -91,7 +91,7 @@ def test_each_class_name_has_one_meaning():
 
 
 # The ops that every function is built around, and the files whose job is to rewrite particular others.
-STRUCTURAL = {"boundary", "collectives", "loops"}
+STRUCTURAL = {"boundary", "collectives", "loops", "stages"}
 PATTERNS = {
     "passes/lower/interleave.py": {"Cast", "Concat", "Pointwise", "Reshape", "Slice"},
     "passes/lower/chunk_loss.py": {
@@ -104,15 +104,17 @@ PATTERNS = {
         "Slice",
     },
     "passes/lower/gather_keys.py": {"Concat", "Slice", "Split"},
-    "passes/analysis/logits.py": {
+    "passes/analysis/logits.py": {"Matmul", "Opaque", "Reduce", "Softmax", "SumExp"},
+    "passes/analysis/linearity.py": {
         "Constant",
         "CrossEntropyGrad",
-        "Matmul",
+        "GroupedMatmul",
         "Opaque",
-        "Reduce",
-        "Softmax",
-        "SumExp",
+        "SumRows",
+        "TakeRows",
     },
+    "passes/pipelining/cut.py": {"Cast", "Constant", "Pointwise"},
+    "passes/pipelining/placement.py": {"BindSize", "Check"},
     "passes/lower/schedule.py": {"ExpertsGradient"},
     "passes/analysis/rows.py": {"Reshape"},
     "passes/analysis/orders.py": {"Reshape", "Transpose"},

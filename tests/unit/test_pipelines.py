@@ -94,6 +94,16 @@ def test_an_order_that_the_verifier_accepts_pairs_its_messages():
     assert 20 < sum(verdicts) < 180
 
 
+def test_an_output_whose_size_depends_on_a_stage_is_refused_with_its_line():
+    class Picking(Stack):
+        def forward(self, x):
+            y = self.layers[1](self.layers[0](x))
+            return y[y > 0]
+
+    with pytest.raises(sw.ShardwrightError, match=r"(?s)depends on values.*with a mask.*test_pipelines\.py:"):
+        sw.explain(Picking(2), {"pp": 2}, sw.PipelineParallel("pp", 2), example_inputs=torch.ones(4, 32))
+
+
 def test_a_plan_file_keeps_the_stages(tmp_path):
     report, path = explained(sw.PipelineParallel("pp")), tmp_path / "plan.json"
     report.save_plan(path)

@@ -9,6 +9,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, reduce
 from typing import NamedTuple, TypeAlias
@@ -16,7 +17,7 @@ from typing import NamedTuple, TypeAlias
 from ....dialects.func import FuncOp
 from ....dialects.ops import type_of
 from ....dialects.program_info import ProgramInfo
-from ....errors import ShardingError
+from ....errors import IRError, ShardingError
 from ....sharding.costs import format_bytes
 from ....sharding.hardware import Hardware
 from ....sharding.placement import WHOLE, split
@@ -40,6 +41,8 @@ TIME_MARGIN = 1.05
 PEAK_MARGIN = 1.1
 # How many pipelines are simulated at most, and how far the sketch of one may be off.
 PIPELINES, SKETCH_MARGIN = 2, 1.1
+# A pipeline must be this much faster, since it rules out ranks that take different paths.
+PIPELINE_GAIN = 1.05
 # Every layout of the parameters is tried if that lowers at most this many ops in all.
 EXHAUSTIVE_OPS = 2500
 # Prices of memory, as powers of two times the step's time for each byte of its peak.
@@ -266,7 +269,11 @@ class _Search:
             self._estimate(_settled(self._candidate(roles), layouts))
 
     def _best_confirmed(self) -> Candidate:
-        return min(self.outcomes, key=lambda candidate: merit(self.outcomes[candidate], self.memory))
+        def handicapped(candidate: Candidate) -> tuple[float, ...]:
+            outcome, is_staged = self.outcomes[candidate], any(step.role.splits_layers for step in candidate)
+            return merit(outcome._replace(seconds=outcome.seconds * PIPELINE_GAIN**is_staged), self.memory)
+
+        return min(self.outcomes, key=handicapped)
 
     def _confirm_the_promising(self) -> None:
         """Simulate all that may beat the best so far, with the benefit of the doubt for the hand plans."""
@@ -322,7 +329,9 @@ class _Search:
             rough, to_beat = sketched(candidate), min([self._to_beat(), *seconds])
             margin = SKETCH_MARGIN if self.short and not self.outcomes else 1 if self.short else math.inf
             if to_beat == math.inf or (rough.seconds < margin * to_beat and rough.excess < self.memory):
-                self._confirm(candidate)
+                # Not every program can be cut into stages.
+                with suppress(*(() if self._is_staged else (IRError,))):
+                    self._confirm(candidate)
 
     def run(self) -> Recipe:
         if not (self._is_staged and self.short):

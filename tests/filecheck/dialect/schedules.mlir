@@ -1,7 +1,7 @@
 // RUN: shardwright-opt %s --split-input-file --verify-diagnostics | filecheck %s
 
 // A send may wait for its receive, as NCCL's does.
-// CHECK: the schedule would mix up messages: rank 0 is at channel 0 when rank 1 is at channel 1
+// CHECK: the schedule would mix up messages: rank 1 is at channel 1 when rank 0 is at channel 0
 sw.func @both_send_first mesh(pp = 2, _microbatch = 1) {version = 2, plan = [{axis = "pp", role = "pipeline"}], partitioned = true, pipelining = {axis = "pp", schedule = "1f1b", stages = [{rank = 0}, {rank = 1}], orders = [["0 r1 3", ""], ["1 r0 2", ""]]}} (%x: !sw.tensor<f32[4]>) {
   sw.task {work = "once", stage = 0}
   sw.send %x {channel = 0}
