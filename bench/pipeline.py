@@ -105,10 +105,9 @@ def run(options: argparse.Namespace) -> None:
     alone, contenders = copy.deepcopy(reference), {}
 
     def accumulate(model: nn.Module) -> None:
-        # A GPU could not hold the whole batch's activations.
-        parts = ids.chunk(MICROBATCHES if device == "cuda" else 1)
-        for part in parts:
-            (model(part, part) / len(parts)).backward()
+        # On a CPU this is faster than the whole batch, whose activations a GPU could not hold.
+        for part in ids.chunk(MICROBATCHES):
+            (model(part, part) / MICROBATCHES).backward()
 
     accumulate(reference)
     for name in ("auto",) if options.toy else ("auto", *SCHEDULES):
@@ -118,7 +117,9 @@ def run(options: argparse.Namespace) -> None:
     for name in ("1F1B",) if options.toy else PEERS:
         contenders[f"torch {name}"] = _peer(model := copy.deepcopy(alone), name, ids)
         _check(name, contenders[f"torch {name}"], model, reference)
-    contenders["one rank, eager"] = Contender(alone, lambda: dist.get_rank() or accumulate(alone))
+    for name, model in ("eager", alone), ("compiled", sw.compile(copy.deepcopy(alone))):
+        contenders[f"one rank, {name}"] = Contender(model, lambda x=model: dist.get_rank() or accumulate(x))
+        contenders[f"one rank, {name}"].step()
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(1 if options.toy else options.rounds):
         for name, contender in contenders.items():

@@ -1,5 +1,7 @@
 """The programs that are easy to shard wrongly, on every kind of mesh."""
 
+import math
+
 import pytest
 from cases import CASES
 from ranks import on_ranks
@@ -43,7 +45,10 @@ def test_on_one_device(name):
 
 @pytest.mark.parametrize(
     "axes",
-    [pytest.param(axes, marks=pytest.mark.slow) if 4 in axes.values() else axes for axes in MESHES],
+    [
+        pytest.param(axes, marks=pytest.mark.slow) if math.prod(axes.values()) == 4 else axes
+        for axes in MESHES
+    ],
     ids=str,
 )
 def test_on_a_mesh(axes):

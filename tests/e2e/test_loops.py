@@ -212,9 +212,9 @@ def test_on_one_device(loop):
 @pytest.mark.parametrize(
     ("axes", "batch_mode"),
     [
-        pytest.param({"dp": 2}, "local", marks=pytest.mark.slow),
+        ({"dp": 2}, "local"),
         pytest.param({"dp": 2}, "global", marks=pytest.mark.slow),
-        ({"dp": 2, "tp": 2}, "local"),
+        pytest.param({"dp": 2, "tp": 2}, "local", marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -2,9 +2,11 @@
 
 import zlib
 
+import pytest
 from operator_sweep import OPERATORS, run
 
 
+@pytest.mark.slow
 def test_a_slice_of_torchs_operators():
     verdicts = run(sorted(OPERATORS, key=lambda name: zlib.crc32(name.encode()))[:50], count=2)
     assert {name: detail for name, (outcome, detail) in verdicts.items() if outcome == "wrong"} == {}

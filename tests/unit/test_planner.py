@@ -40,7 +40,7 @@ def residual_stack(layers):
     return Program(forward, layers=nn.ModuleList(blocks))
 
 
-@pytest.mark.parametrize(("layers", "rows"), [(1, 256), (6, 16)])
+@pytest.mark.parametrize(("layers", "rows"), [(1, 256), pytest.param(6, 16, marks=pytest.mark.slow)])
 def test_auto_is_no_slower_than_any_hand_plan_that_fits(layers, rows):
     """The deep model is explored on short copies."""
     module, mesh, x = residual_stack(layers), {"a": 2, "b": 2}, torch.ones(rows, 32)
