@@ -45,6 +45,10 @@ class RankError(ShardwrightError):
     """Another rank has failed, or the ranks disagree."""
 
 
+class UnlikeCallsError(RankError):
+    """Ranks that share a batch have made different calls."""
+
+
 class CommunicationError(ShardwrightError, RuntimeError):
     """A collective that could not finish. Torch raises RuntimeError in the same cases."""
 

@@ -22,7 +22,7 @@ from .reporting.report import Report
 logger = logging.getLogger("shardwright")
 
 # Jobs are simulated until they have had this many ops in all, or are this many.
-_SIMULATED_OPS, _MOST_SIMULATED = 24_000, 4
+_SIMULATED_OPS, _MOST_SIMULATED = 30_000, 4
 # How far a sketch may be off, and how many of those that turn out too large are tried.
 _SKETCH_MARGIN, _MOST_TOO_LARGE = 1.1, 3
 
@@ -40,7 +40,7 @@ class Simulated(NamedTuple):
 
 
 class MeshSearch:
-    """The jobs for a module whose `example_inputs` have the batch as their first dimension."""
+    """The jobs for a module whose first tensor input has the rows as its first dimension."""
 
     def __init__(
         self, module: Callable[..., Any], example_inputs: Any, hardware: Hardware, options: Mapping[str, Any]
@@ -49,14 +49,15 @@ class MeshSearch:
         tensors = [x for x in leaves_of(example_inputs) if isinstance(x, Tensor) and x.dim()]
         if not tensors:
             raise ShardingError("no input has rows to share among the ranks.\n  Give a mesh with --mesh.")
-        largest = max(tensors, key=lambda tensor: tensor.nbytes)
-        self._rows = len(largest)
+        first = tensors[0]
+        self._rows = len(first)
         # The positions in a row, if it is one of tokens.
-        self.tokens = largest.shape[1] if largest.dim() == 2 and not largest.is_floating_point() else None
+        self.tokens = first.shape[1] if first.dim() == 2 and not first.is_floating_point() else None
+        self.shapes = [list(tensor.shape) for tensor in tensors if len(tensor) == self._rows]
         with compiling():
             func = dry_run(module, None, (), example_inputs, options, None).compilation.func
             unroll(func)
-            self.sketch, self._size = Sketch(func, hardware), len(func.block.ops)
+            self.sketch, self._size = Sketch(func, hardware, self._rows), len(func.block.ops)
 
     def _inputs_with(self, rows: int) -> Any:
         def resized(tensor: Tensor) -> Tensor:
@@ -79,6 +80,12 @@ class MeshSearch:
             report = report_of(self._module, dry, self._hardware)
         return Simulated(job, with_schedule_of(dry.compilation.func.info, tuple(plan)), report)
 
+    def _refusal(self, job: Job, error: Exception) -> ShardingError:
+        return ShardingError(
+            f"the model fails when the inputs of shapes {self.shapes} get a first dimension of {job.rows}: "
+            f"{error}\n  If those are not the batch, give --mesh. Otherwise change --global-rows."
+        )
+
     def run(self, ranks: int, global_rows: int, memory: float) -> tuple[list[Simulated], list[Job]]:
         """The simulated jobs that fit and then the others that may, each the fastest first."""
         progress.note("sketching meshes")
@@ -91,16 +98,25 @@ class MeshSearch:
         most = min(_MOST_SIMULATED, max(1, _SIMULATED_OPS // self._size))
         found: list[Simulated] = []
         errors: list[MemoryLimitError] = []
+        refusal: ShardingError | None = None
         while jobs and len(found) < most and len(errors) < _MOST_TOO_LARGE:
             if found and (jobs[0].rough.excess or jobs[0].seconds > _SKETCH_MARGIN * found[0].job.seconds):
                 break
             if jobs[0].rough.excess > memory:
                 break
+            job = jobs.pop(0)
             try:
-                found.append(self.simulate(jobs.pop(0)))
+                found.append(self.simulate(job))
             except MemoryLimitError as error:
                 logger.info("a mesh does not fit: %s", error)
                 errors.append(error)
+            except Exception as error:
+                if job.rows == self._rows:
+                    raise
+                # The model traced with its own rows, so it is these that it cannot take.
+                refusal, jobs = refusal or self._refusal(job, error), [x for x in jobs if x.rows != job.rows]
+        if not found and refusal:
+            raise refusal
         if not found:
             need = errors[0].peak if errors else memory + jobs[0].rough.excess
             raise ShardingError(

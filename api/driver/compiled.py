@@ -17,7 +17,15 @@ from torch.compiler import is_dynamo_compiling
 
 from ... import torch_internals as internals
 from ...dialects.attributes import Origin
-from ...errors import CaptureError, CommunicationError, IRError, RankError, ShardingError, ShardwrightError
+from ...errors import (
+    CaptureError,
+    CommunicationError,
+    IRError,
+    RankError,
+    ShardingError,
+    ShardwrightError,
+    UnlikeCallsError,
+)
 from ...frontend.capture import Capture, CaptureTarget, capture
 from ...frontend.errors import EagerError, UntraceableError
 from ...frontend.estimate import GuessedCapture, estimate
@@ -179,6 +187,11 @@ class Compiled(Transparent):
         try:
             result = program(match, args, kwargs)
             return loss_terms.WithTerms.unpack(result) if self.owner.notes_terms else result
+        except UnlikeCallsError:
+            # The ranks have seen different sizes, and would go on to choose different programs.
+            self._programs.clear()
+            self._history = History(draws=self._history.draws)
+            raise
         except Exception as error:
             if (failure := failed_check(error)) is None:
                 raise

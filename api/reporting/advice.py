@@ -32,7 +32,7 @@ def _lines_to_paste(best: Simulated, device: str, outputs: str) -> list[str]:
             f"plan = [{', '.join(map(_written, best.plan))}]",
             f"model = sw.compile(model, mesh, plan, {options})",
         ]
-    batch = f"# Pass {job.rows} row{'s' * (job.rows > 1)} in each call."
+    batch = f"# Pass {job.rows} row{'s' * (job.rows > 1)} in each call, as the first dimension."
     if job.calls > 1:
         batch += f" Accumulate gradients over {job.calls} calls."
     if shared := [entry.axis for entry in job.plan if not entry.local]:
@@ -54,8 +54,8 @@ def advice_of(
     found += [(job, job.seconds, "", "sketch") for job in sketched]
     rows = [
         (
-            sizes_of(job) or "none",
-            ",".join(f"{entry.axis}={entry.role.name}" for entry in job.plan),
+            sizes_of(job) or "dp=1",
+            ",".join(f"{entry.axis}={entry.role.name}" for entry in job.plan) or "dp=data",
             str(job.rows),
             str(job.calls),
             f"{count / seconds:,.0f}",

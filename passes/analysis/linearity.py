@@ -6,7 +6,7 @@ from ...dialects.literals import Scalar
 from ...dialects.ops import Op, Value, primitive_of, type_of, types_of
 from ...dialects.primitives import Constant, CrossEntropyGrad, GroupedMatmul, Opaque, SumRows, TakeRows
 from ...dialects.primitives.opaque import leaves
-from ...sharding.dtypes import is_float
+from ...sharding.dtypes import DTYPES, is_float
 
 # ATen's ops that only move and add the elements of their floats, unless they are given a number to fill in.
 _MOVES = (
@@ -37,6 +37,10 @@ def _opaque_groups(op: Op, opaque: Opaque) -> list[tuple[int, ...]]:
 def is_linear(op: Op, ports: Collection[int]) -> bool:
     """Whether scaling these operands by one factor scales the results by it."""
     primitive = op.primitive
+    if primitive.is_cast:
+        # Integers and 8-bit floats round differently at each scale.
+        dtypes = (DTYPES[tensor.dtype] for tensor in types_of((*op.operands, *op.results)))
+        return all(dtype.kind in ("float", "complex") and dtype.bytes > 1 for dtype in dtypes)
     if primitive.relays or (primitive.is_view and len(op.operands) == 1):
         return True
     groups = [*primitive.rule(types_of(op.operands), types_of(op.results)).linear]

@@ -67,16 +67,52 @@ def _overlapped(ops: Sequence[Op], blocking: set[Op]) -> list[Op]:
     return order
 
 
-def _fixed_order(ops: Sequence[Op], gathers: Sequence[Op], deliveries: set[Op], prefetch: int) -> list[Op]:
+class _Gathers:
+    """A phase's gathers of parameters. One that rests split along several axes has a step for each.
+
+    Another step reads each of the `inner` ones, and those that read none are `first`.
+    """
+
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self.ops = [op for op in ops if is_parameter_gather(op)]
+        self.inner, later = set[Op](), set[Op]()
+        sources: dict[Value, Op] = {value: op for op in self.ops for value in op.results}
+        for op in ops:
+            read = {sources[value] for value in op.operands if value in sources}
+            if read and is_parameter_gather(op):
+                self.inner |= read
+                later.add(op)
+            elif len(read) == 1 and op.primitive.relays and not collective_of(op):
+                sources.update(dict.fromkeys(op.results, *read))
+        self.first = self.inner - later
+
+    def reach(self, used: int, buckets: int) -> int:
+        """How many have started when these many buckets are fetched beyond those `used`."""
+        left = buckets
+        while used < len(self.ops) and (left or (buckets and self.ops[used] in self.first)):
+            left -= self.ops[used] not in self.inner
+            used += 1
+        return used
+
+
+def _fixed_order(
+    ops: Sequence[Op], gathers: _Gathers, deliveries: set[Op], prefetch: int, lag: int
+) -> list[Op]:
     """An order for the `gathers` of parameters, tokens and gradients' reductions that no layout changes.
 
-    A reduction follows the last gather that its gradients depend on, and those that are fetched ahead.
+    A reduction follows the last gather that its gradients depend on, those that are fetched ahead, and `lag`
+    buckets more.
     """
-    needs = {op: count for count, op in enumerate(gathers, 1)}
+    needs = {op: count for count, op in enumerate(gathers.ops, 1)}
     order: list[Op] = []
     # The steps after a reduction's first, which start just before the next one does.
     later_steps: list[Op] = []
-    reduced, started = set[Op](), 0
+    reduced, waiting = set[Op](), deque(gathers.ops)
+
+    def start_gathers(before: Op, buckets: int) -> None:
+        while len(gathers.ops) - len(waiting) < gathers.reach(needs[before], buckets):
+            order.append(waiting.popleft())
+
     for op in ops:
         makers = [maker for value in op.operands if isinstance(maker := value.owner, Op)]
         needs.setdefault(op, max((needs.get(maker, 0) for maker in makers), default=0))
@@ -85,12 +121,14 @@ def _fixed_order(ops: Sequence[Op], gathers: Sequence[Op], deliveries: set[Op], 
             reduced.add(op)
             later_steps += [op] if collective else []
         elif op.primitive.moves_tokens:
-            order += [*gathers[started : (started := max(started, needs[op] + prefetch))], op]
+            start_gathers(op, prefetch)
+            order.append(op)
         elif op in deliveries and collective and _is_averaged(op):
-            order += [*gathers[started : (started := max(started, needs[op] + prefetch))], *later_steps, op]
+            start_gathers(op, prefetch + lag)
+            order += [*later_steps, op]
             reduced.add(op)
             later_steps.clear()
-    return [*order, *gathers[started:], *later_steps]
+    return [*order, *waiting, *later_steps]
 
 
 def _is_averaged(op: Op) -> bool:
@@ -130,23 +168,27 @@ class _Scheduler(Rewriter):
         self.in_flight: dict[Op, Sequence[Value]] = {}
         self.done: set[Op] = set()
         self.gathers: deque[Op] = deque()
+        self.steps = _Gathers(())
         self.prefetched: set[Op] = set()
         # The collective that must have started before each, and those that have.
         self.previous: dict[Op, Op] = {}
         self.started: set[Op] = set()
 
     def run_phase(self, ops: Sequence[Op], is_backward: bool) -> None:
-        self.gathers.extend(op for op in ops if is_parameter_gather(op))
+        self.steps = _Gathers(ops)
+        self.gathers.extend(self.steps.ops)
         deliveries = _delivers_gradients(ops)
         blocking = {op for op in ops if collective_of(op)} - deliveries - set(self.gathers)
         gathers, local = set(self.gathers), self.func.info.local_axes
         if local and self.func.mesh.ranks > math.prod(map(self.func.mesh.size, local)):
             # What overlaps the other axes' collectives depends on the batch, and NCCL has no tags.
             tokens = {op for op in blocking if op.primitive.moves_tokens and is_backward}
-            order = _fixed_order(_overlapped(ops, tokens), [*self.gathers], deliveries, self.prefetch)
+            # Gradients are first summed along a context axis, which takes a bucket's time.
+            lag = int(bool(self.func.info.context_axes))
+            order = _fixed_order(_overlapped(ops, tokens), self.steps, deliveries, self.prefetch, lag)
             self.previous = dict(zip(order[1:], order))
         ops = _hoisted(ops, {op for op in blocking if not self._holds_much(op, gathers)})
-        self._prefetch()
+        self._prefetch(may_wait=False)
         buckets = 0
         for op in _overlapped(ops, blocking) if is_backward else ops:
             if op in deliveries and any(
@@ -159,7 +201,7 @@ class _Scheduler(Rewriter):
                 buckets += 1
                 self._advance(buckets - self.reductions)
             self.place(op)
-            if op in self.previous:
+            if op in self.previous or op in gathers:
                 self._prefetch()
         # All that is left starts before anything else is waited for.
         for op in sorted(self.held, key=lambda op: not collective_of(op)):
@@ -185,13 +227,16 @@ class _Scheduler(Rewriter):
                     unfinished.add(op)
                     self.lingering.update([op] if _may_linger(op) else [])
 
-    def _prefetch(self) -> None:
-        while self.gathers and len(self.prefetched) < self.prefetch:
+    def _prefetch(self, may_wait: bool = True) -> None:
+        """Fetch the next buckets. A first step runs a bucket earlier still, so that the second hides too."""
+        while self.gathers and self.prefetch:
             op = self.gathers[0]
+            awaited = {value.owner for value in op.operands if value.owner in self.in_flight}
             if (
-                self._is_early(op)
+                (len(self.prefetched) >= self.prefetch and op not in self.steps.first)
+                or self._is_early(op)
                 or self._must_follow_current(op)
-                or any(value.owner in self.in_flight for value in op.operands)
+                or not awaited <= (self.steps.inner if may_wait else set())
             ):
                 return
             self.place(op)
@@ -220,7 +265,7 @@ class _Scheduler(Rewriter):
             while self.gathers[0] is not op:
                 self.place(self.gathers[0])
             self.gathers.popleft()
-            self.prefetched.add(op)
+            self.prefetched.update({op} - self.steps.inner)
         for value in op.operands:
             if value not in self.values and primitive_of(value) is not None:
                 self.place(producer(value))

@@ -101,7 +101,10 @@ class _Cutter(Rewriter):
         if wide not in self._factors:
             factor = self.cast(self.reshape(self.values[cast(Op, self._marker).results[0]], ()), wide)
             if self._assumes == NEAR:
-                factor = self.apply("div", factor, self.cast(self.reshape(self._assumed(), ()), wide))
+                assumed = self.cast(self.reshape(self._assumed(), ()), wide)
+                # Both may be 0.
+                is_same = self.apply("eq", factor, assumed)
+                factor = self.apply("where", is_same, 1, self.apply("div", factor, assumed))
             self._factors[wide] = factor
         if dtype == wide:
             return self.emit(_MUL, value, self._factors[wide], like=[like])[0]

@@ -165,7 +165,9 @@ def ranks_named(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_RANKS_NAMED]))}{more}"
 
 
-def out_of_step(notes: Sequence[Note], describe: Callable[[Note], str], remedy: str) -> RankError:
+def out_of_step(
+    notes: Sequence[Note], describe: Callable[[Note], str], remedy: str, kind: type[RankError] = RankError
+) -> RankError:
     """The error that says what each rank was doing, and where."""
     groups: dict[str, list[Note]] = {}
     for note in notes:
@@ -184,7 +186,7 @@ def out_of_step(notes: Sequence[Note], describe: Callable[[Note], str], remedy: 
             lines.append(
                 f"Rank {note.rank} compiled a program that rank {other} has not: {note.details.change}."
             )
-    return RankError("\n  ".join([*lines, remedy]))
+    return kind("\n  ".join([*lines, remedy]))
 
 
 def with_step(note: Note) -> str:

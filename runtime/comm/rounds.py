@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ... import torch_internals as internals
-from ...errors import CommunicationError, RankError
+from ...errors import CommunicationError, RankError, UnlikeCallsError
 from .host_channel import AbsenceError, HostChannel
 from .intents import (
     Alike,
@@ -198,7 +198,7 @@ class Rounds:
                 by_kind.setdefault(type(note.request), []).append(note)
         obstacle = next((note.details.obstacle for note in active if note.details.obstacle), "")
         if any(type(note.request) is Alike for note in active):
-            raise out_of_step(active, with_step, _SAME_BATCH)
+            raise out_of_step(active, with_step, _SAME_BATCH, UnlikeCallsError)
         if obstacle or not by_kind:
             joined = f"{ranks_named(sorted(self.joined))} joined, and " if self.joined else ""
             cause = joined + (obstacle or "all ranks must take part in that")

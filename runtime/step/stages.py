@@ -1,7 +1,7 @@
 """Runs a rank's part of a pipeline. Generated code knows this as `stages`."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from .stage_steps import KEEP, POST, RUN, SEND, MessageCode, RankStep, StepTable
 
 __all__ = ["Assumed", "MessageCode", "StagedStep", "TaskCode", "add_product", "collect", "piece", "reduce"]
 
-_FINISH = Activity("finish their stages")
+_FINISH = Activity("finish the pipeline's step")
 # In fp16, the true gradient of the loss may be between these multiples of the assumed one.
 _NEAR = 0.55, 1.9
 
@@ -225,8 +225,9 @@ class StagedStep:
         return self._profiled[number]
 
     def _steps_of(self, rt: Any) -> _RankSteps:
-        if (rank := rt.collectives[self.axis].index) not in self._steps:
-            table, first, second = self.table, self._orders[rank][0], self._orders[rank][1]
+        rank: int = rt.collectives[self.axis].index
+        if rank not in self._steps:
+            table, (first, second) = self.table, self._orders[rank]
             sizes = [table.keys(code.reads) for code in self._elsewhere]
             backward, saved = table.phase(second, rank, [*self._outputs[1], *self._gradients, *sizes[1]])
             saved = sorted(set(saved).difference(self._incoming, self._outputs[1], self._gradients))
@@ -266,9 +267,14 @@ class StagedStep:
             *for_again,
         ]
 
-    def _was_wrong(self, rt: Any, assumed: Tensor, gradient: Tensor, rule: Assumed) -> bool:
-        ratio = gradient / assumed
-        is_right = (ratio > _NEAR[0]) & (ratio < _NEAR[1]) if rule.may_be_near else gradient == assumed
+    def _was_wrong(
+        self, rt: Any, assumed: Tensor, gradient: Tensor, rule: Assumed, computed: Iterable[Any]
+    ) -> bool:
+        is_right, ratio = gradient == assumed, gradient / assumed
+        if rule.may_be_near and not is_right and _NEAR[0] < ratio < _NEAR[1]:
+            # What has overflowed may not with a smaller gradient.
+            suspects = [x for x in computed if isinstance(x, Tensor)] if ratio < 1 else []
+            is_right = torch.stack([ratio > 0, *(x.isfinite().all() for x in suspects)]).all()
         is_wrong = is_right.logical_not().int()
         for axis in rule.axes:
             (is_wrong,) = rt.all_reduce(axis, [is_wrong], ["max"], 0).wait()
@@ -285,7 +291,7 @@ class StagedStep:
         saved.clear()
         if self._assumed is not None:
             (assumed, *args), gradient = for_again, grads[0].detach().reshape(()).to(torch.float64, copy=True)
-            if self._was_wrong(rt, assumed, gradient, self._assumed):
+            if self._was_wrong(rt, assumed, gradient, self._assumed, values.values()):
                 values.clear()
                 self._last_gradient[rt.coordinate] = gradient
                 values = self._call(rt, sizes, args, gradient)

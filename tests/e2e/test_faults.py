@@ -483,3 +483,15 @@ def test_a_forward_without_backward_frees_what_it_saved():
     finally:
         gc.enable()
     assert before > len(left) and all(any(t is own for own in (IDS, *net.parameters())) for t in left)
+
+
+def test_ranks_that_once_passed_different_rows_go_on_with_one_program():
+    def work(mesh):
+        net, eager = compiled_beside_eager(nn.Linear(8, 8), mesh)
+        assert_same_step(net, eager, torch.ones(7, 8))
+        with raises("same batch"):
+            net(torch.ones(7 + dist.get_rank(), 8))
+        for rows in (7, 8, 7):
+            assert_same_step(net, eager, torch.ones(rows, 8))
+
+    on_ranks({"tp": 2}, work)

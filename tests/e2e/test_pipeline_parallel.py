@@ -175,24 +175,39 @@ class Bent(nn.Module):
 
     class Clip(torch.autograd.Function):
         @staticmethod
-        def forward(ctx, x):
+        def forward(ctx, x, bend):
+            ctx.bend = bend
             return x.clone()
 
         @staticmethod
         def backward(ctx, gradient):
-            return gradient.clamp(-0.01, 0.01)
+            return ctx.bend(gradient), None
 
-    def __init__(self):
+    def __init__(self, bend):
         super().__init__()
+        self.bend = bend
         self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
 
     def forward(self, x):
-        return self.second(self.Clip.apply(self.first(x))).square().mean()
+        return self.second(self.Clip.apply(self.first(x), self.bend)).square().mean()
 
 
-def test_a_backward_that_is_not_linear_runs_again_only_when_the_gradient_changes():
+BENDS = {
+    "clamp": lambda gradient: gradient.clamp(-0.01, 0.01),
+    "int": lambda gradient: (gradient * 100).int().float(),
+    "bool": lambda gradient: gradient.bool().float(),
+    "float8": lambda gradient: gradient.to(torch.float8_e5m2).float(),
+}
+
+
+@pytest.mark.parametrize("bend", BENDS)
+def test_a_backward_that_is_not_linear_runs_again_only_when_the_gradient_changes(bend):
     def work(mesh):
-        calls, (model, eager), x = counting_calls(), staged(Bent(), mesh, 2, "1f1b"), torch.randn(6, 8)
+        calls, (model, eager), x = (
+            counting_calls(),
+            staged(Bent(BENDS[bend]), mesh, 2, "1f1b"),
+            torch.randn(6, 8),
+        )
         for factor in (1, 1, 40, 40):
             assert_same_step(model, eager, x, loss=lambda loss, factor=factor: loss * factor)
         assert len(calls) == 5
@@ -200,12 +215,46 @@ def test_a_backward_that_is_not_linear_runs_again_only_when_the_gradient_changes
     on_ranks({"pp": 2}, work)
 
 
-def test_small_fp16_gradients_do_not_underflow_under_a_scaler():
-    class Faint(nn.Sequential):
-        def forward(self, x):
-            with torch.autocast("cpu", torch.float16):
-                return super().forward(x).float().mean() * 1e-7
+class Faint(nn.Sequential):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.float16):
+            return super().forward(x).float().mean() * 1e-7
 
+
+def test_in_fp16_a_loss_may_weigh_nothing_or_so_much_that_it_overflows():
+    def work(mesh):
+        model, eager = staged(Faint(nn.Linear(8, 8), nn.Linear(8, 8)), mesh, 2, "1f1b")
+        x, overflowing = torch.randn(4, 8), 1e15
+        for factor in (0, 0, 1e7, overflowing, 0, 1e7):
+            for module in (model, eager):
+                module.zero_grad()
+                (module(x) * factor).backward()
+            if factor < overflowing:
+                assert_same_gradients(model, eager, 4e-3)
+
+    on_ranks({"pp": 2}, work)
+
+
+def test_a_scaler_that_backs_off_gently_skips_the_steps_that_eagers_does():
+    def work(mesh):
+        # With one micro-batch, no sum is wider than eager's.
+        models = staged(Faint(nn.Linear(8, 8), nn.Linear(8, 8)), mesh, 1, "1f1b")
+        x, scales = torch.randn(4, 8), []
+        for module in models:
+            scaler = torch.amp.GradScaler("cpu", init_scale=2.0**45, backoff_factor=0.9)
+            optimizer = torch.optim.SGD(module.parameters(), 0.0)
+            for _ in range(40):
+                optimizer.zero_grad()
+                scaler.scale(module(x)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+            scales.append(scaler.get_scale())
+        assert scales[0] == scales[1] > 2.0**45 * 0.9**39
+
+    on_ranks({"pp": 2}, work)
+
+
+def test_small_fp16_gradients_do_not_underflow_under_a_scaler():
     def work(mesh):
         calls, x = counting_calls(), torch.randn(4, 8)
         model, eager = staged(Faint(nn.Linear(8, 8), nn.Linear(8, 8)), mesh, 2, "1f1b")

@@ -49,7 +49,7 @@ from shardwright.frontend.errors import UntraceableError
 # "single" compiles on one process, "eager" only shrinks, and "files" loads and exports the weights.
 # "expert" is for mixtures alone.
 MESHES = {"fsdp": {"dp": 2}, "data": {"ddp": 2}, "tensor": {"tp": 2}, "single": None, "eager": None}
-MESHES |= {"files": {"dp": 2}, "expert": {"ep": 2}}
+MESHES |= {"files": {"dp": 2}, "expert": {"ep": 2}, "pipeline": {"pp": 2}}
 # From the best to the worst. An architecture counts as its worst plan.
 OUTCOMES = ("shrunk", "whole", "fallback", "refused", "wrong", "not shrunk")
 WHOLE_TARGETS = {CAUSAL: 0.97, VISION_LANGUAGE: 0.5, OTHER: 0.95}
@@ -90,7 +90,7 @@ def average_gradients(replicas):
 
 def train_beside_eager(mesh, model, make_batch, **options):
     """Compare each step's outputs and gradients. Along a data axis each rank has its own batch."""
-    has_own_batch = mesh is not None and mesh.mesh_dim_names != ("tp",)
+    has_own_batch = mesh is not None and mesh.mesh_dim_names not in (("tp",), ("pp",))
     rank, count = (mesh.get_rank(), mesh.size()) if has_own_batch else (0, 1)
     replicas = [copy.deepcopy(model) for _ in range(count)]
     sw.compile(model, mesh, plan_for(mesh) if mesh else (), **options)
@@ -287,7 +287,10 @@ def main():
     parser.add_argument("names", nargs="*", default=list(ARCHITECTURES), help="model types")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument(
-        "--plans", nargs="+", choices=MESHES, default=["fsdp", "data", "tensor", "expert", "files"]
+        "--plans",
+        nargs="+",
+        choices=MESHES,
+        default=["fsdp", "data", "tensor", "expert", "pipeline", "files"],
     )
     parser.add_argument("--results", type=Path, help="a file to keep the verdicts in, and to resume from")
     parser.add_argument("--again", nargs="+", choices=OUTCOMES, default=(), help="kept outcomes to repeat")

@@ -23,6 +23,16 @@ def bare():
 
 def with_inputs():
     return bare(), (torch.ones(64, 512),)
+
+def normed():
+    return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)), (torch.ones(4, 8),)
+
+class Scaled(torch.nn.Linear):
+    def forward(self, x, scale):
+        return super().forward(x) * scale
+
+def square():
+    return Scaled(8, 8), (torch.ones(8, 8), torch.ones(8))
 """
 
 
@@ -65,7 +75,9 @@ def test_a_factory_is_planned_within_the_memory_given(run):
 def test_the_lines_for_a_chosen_mesh_give_its_report(run):
     text = run("explain nets:with_inputs --ranks 4 --global-rows 65536 --kernels aten")
     *lines, rows = (line.strip() for line in text.partition("To use it\n")[2].splitlines())
-    inputs = torch.ones(int(re.match(r"# Pass (\d+) rows in each call\.$", rows)[1]), 512)
+    inputs = torch.ones(
+        int(re.match(r"# Pass (\d+) rows in each call, as the first dimension\.$", rows)[1]), 512
+    )
     names = {
         "sw": SimpleNamespace(**{x: getattr(sw, x) for x in sw.__all__}),
         "model": import_module("nets").bare(),
@@ -75,6 +87,10 @@ def test_the_lines_for_a_chosen_mesh_give_its_report(run):
     exec("\n".join(lines), names)
     assert text.splitlines()[:3] == str(names["model"]).splitlines()[:3] and len(inputs) == 65536 // 4
     assert text.count("  simulation") + text.count("  sketch") > 2
+
+
+def test_a_mesh_whose_rows_the_model_cannot_take_is_passed_over(run):
+    assert re.search(r"# Pass [24] rows", run("explain nets:normed --ranks 4 --global-rows 4"))
 
 
 @pytest.mark.parametrize(
@@ -95,6 +111,11 @@ def test_the_lines_for_a_chosen_mesh_give_its_report(run):
         ("explain nets:with_inputs --ranks 4 --global-rows 8 --mesh dp=4", 1, "what --mesh says is chosen"),
         ("explain nets:with_inputs --ranks 7 --global-rows 8", 1, "Make --global-rows a multiple of 7"),
         ("explain nets:with_inputs --ranks 2 --global-rows 8 --memory 1MB", 1, "no mesh of 2 ranks fits"),
+        (
+            "explain nets:square --ranks 2 --global-rows 6",
+            1,
+            r"shapes \[\[8, 8\], \[8\]\] get a first dimension",
+        ),
         ("explain nets:with_inputs --ranks 99999999 --global-rows 8", 2, "more than the limit"),
         ("calibrate -o .", 1, "cannot write"),
     ],

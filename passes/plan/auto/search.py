@@ -316,7 +316,8 @@ class _Search:
         if not (candidates := list(self._pipelines())):
             return
         func, goal = self.func, self.goal
-        sketch, rows = Sketch(func, goal.hardware), rows_of(func)
+        rows = rows_of(func)
+        sketch = Sketch(func, goal.hardware, rows)
 
         @cache
         def sketched(candidate: Candidate) -> Rough:

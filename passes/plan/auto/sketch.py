@@ -24,7 +24,7 @@ from ...analysis.memory import OPTIMIZER_STATES
 from ...experts.load import ASSUMED_IMBALANCE
 from ...pipelining.balance import microbatch_counts
 from ...pipelining.flow import ForwardFlow, staged_arguments
-from ...pipelining.units import Unit, UnitSeconds, rows_of, units_of
+from ...pipelining.units import Unit, UnitSeconds, units_of
 
 # The fastest schedule, and the one that recomputation shrinks and that idles the least.
 _SCHEDULES = "zero-bubble", "interleaved"
@@ -86,13 +86,13 @@ def _most_in_flight(name: str, ranks: int, count: int) -> InFlight:
 
 
 class Sketch:
-    """Sorts the units of a function that has no plan yet into kinds, and counts those.
+    """Sorts the units of a function that has no plan yet, traced with so many `rows`, into kinds.
 
     Tensor parallelism must divide `heads`, and context parallelism needs a `length`. A mixture has `experts`.
     """
 
-    def __init__(self, func: FuncOp, hardware: Hardware) -> None:
-        self.hardware, self.rows, self.trains = hardware, rows_of(func), func.phases()[1] is not None
+    def __init__(self, func: FuncOp, hardware: Hardware, rows: int) -> None:
+        self.hardware, self.rows, self.trains = hardware, rows, func.phases()[1] is not None
         self._func, self._flow = func, ForwardFlow(func, staged_arguments(func))
         self._trained = {op.primitive.of for op in func.ops() if isinstance(op.primitive, Grad)}
         self.heads = self.length = self.experts = 0
