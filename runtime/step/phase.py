@@ -32,8 +32,10 @@ class _LabellingCommunicator:
         vars(self).update({kind: partial(self._start, kind) for kind in _COLLECTIVES})
 
     def _start(self, kind: str, *arguments: Any, **options: Any) -> Handle:
-        start = partial(getattr(self._rt, kind), *arguments, **options)
-        return self._frame_at(sys._getframe(1).f_lineno)(start)
+        start, caller = partial(getattr(self._rt, kind), *arguments, **options), sys._getframe(1)
+        # A pipeline's runtime starts some too, and has no line in the generated source.
+        is_generated = caller.f_code.co_filename.startswith("<")
+        return self._frame_at(caller.f_lineno)(start) if is_generated else start()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._rt, name)

@@ -384,7 +384,7 @@ def test_a_rank_that_dies_is_named_by_all_others():
 
 def test_different_paths_beside_fsdp_are_an_error_on_all_ranks():
     def work(mesh):
-        model, eager = staged(Bent(), mesh, 2, batch="local")
+        model, eager = staged(Bent(BENDS["clamp"]), mesh, 2, batch="local")
         with pytest.raises(RankError, match="pipeline"), sw.join(model):
             for _ in range(1 + mesh.get_local_rank("dp")):
                 model(torch.ones(4, 8)).backward()
