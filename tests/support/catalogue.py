@@ -5,6 +5,7 @@ import copy
 import inspect
 import re
 from functools import partial
+from unittest import mock
 
 import numpy
 import torch
@@ -61,6 +62,7 @@ def loss(output):
     return output.loss.mean() if getattr(output, "loss", None) is not None else loss_of(output)
 
 
+@mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 def build(model_type):
     """A tiny model in training mode, and a function from a seed to a batch for it."""
     errors = []

@@ -21,8 +21,6 @@ from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 
-os.environ["HF_HUB_OFFLINE"] = "1"
-
 import torch
 import torch.distributed as dist
 import transformers as hf
@@ -37,6 +35,7 @@ from catalogue import (
     loss,
     seed_all,
 )
+from huggingface_hub import constants
 from mixtures import counting_sends
 from ranks import on_ranks
 from reference import assert_same_gradients, assert_same_outputs, plan_for, whole
@@ -306,7 +305,7 @@ def main():
 
 
 if __name__ == "__main__":
-    os.environ["SHARDWRIGHT_CACHE"] = "off"
+    os.environ["SHARDWRIGHT_CACHE"], constants.HF_HUB_OFFLINE = "off", True
     # So that the model's own processes end too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     sys.exit(main())

@@ -1,9 +1,11 @@
 """At every stage of a real model, the verifier objects to a collective that is missing or altered."""
 
 import re
+from functools import cache, partial
 
 import pytest
 import torch
+from mixtures import mixture
 from models import gpt2, llama, text_batch
 from mutants import mutants
 
@@ -25,11 +27,16 @@ def reports():
     peak = sw.explain(*sequence, example_inputs=text_batch(16, 32), float8=True).peak_bytes
     uneven = gpt2(n_layer=1, n_embd=72, n_head=9), MESH, [sw.FSDP("dp"), sw.TensorParallel("tp")]
     wide = llama(num_hidden_layers=1, vocab_size=4096), MESH, uneven[2]
-    return {
-        "llama": sw.explain(*sequence, float8=True, memory=peak - 1, **options),
-        "wide": sw.explain(*wide, example_inputs=text_batch(8, 32), outputs="loss"),
-        "gpt2": sw.explain(*uneven, batch="global", **options),
+    routed = mixture("mixtral", num_hidden_layers=1), MESH, [sw.ExpertParallel("dp"), sw.TensorParallel("tp")]
+    staged = llama(num_hidden_layers=1), MESH | {"pp": 2}, [*uneven[2], sw.PipelineParallel("pp", 2)]
+    makers = {
+        "llama": partial(sw.explain, *sequence, float8=True, memory=peak - 1, **options),
+        "wide": partial(sw.explain, *wide, example_inputs=text_batch(8, 32), outputs="loss"),
+        "gpt2": partial(sw.explain, *uneven, batch="global", **options),
+        "mixture": partial(sw.explain, *routed, example_inputs=text_batch(4, 8)),
+        "staged": partial(sw.explain, *staged, example_inputs=text_batch(4, 8), outputs="loss"),
     }
+    return cache(lambda name: makers[name]())
 
 
 def is_finished_later(op):
@@ -55,15 +62,17 @@ def accepts(func):
         *(
             pytest.param("llama", stage, marks=pytest.mark.slow)
             for stage in STAGES
-            if stage not in ("import", "chunk-loss", "final")
+            if stage not in ("import", "chunk-loss", "route-tokens", "cut-stages", "final")
         ),
         pytest.param("wide", "chunk-loss", marks=pytest.mark.slow),
+        pytest.param("mixture", "route-tokens", marks=pytest.mark.slow),
+        pytest.param("staged", "cut-stages", marks=pytest.mark.slow),
         *(("gpt2", stage) for stage in ("plan", "decompose-reshards", "partition", "final")),
     ],
 )
 @pytest.mark.parametrize("alterations", [1, pytest.param(None, marks=pytest.mark.slow)])
 def test_every_mutant_is_refused(reports, model, stage, alterations):
-    (func,) = functions(parse_module(reports[model].ir(stage)))
+    (func,) = functions(parse_module(reports(model).ir(stage)))
     assert accepts(func)
     changes = mutants(func, alterations)
     verdicts = [(what, accepts(mutant)) for op, what, mutant in changes if not is_finished_later(op)]
@@ -93,7 +102,7 @@ def test_which_counts_a_reshape_may_equate(left, right, known, expected):
 @pytest.mark.parametrize("purpose", ["parameter", "gradient"])
 def test_a_collective_that_forgets_its_purpose_is_refused(reports, purpose):
     text, count = re.subn(
-        rf', purpose = "{purpose}", of = \[[^]]*\]', "", reports["llama"].ir("partition"), count=1
+        rf', purpose = "{purpose}", of = \[[^]]*\]', "", reports("llama").ir("partition"), count=1
     )
     (func,) = functions(parse_module(text))
     assert count == 1 and not accepts(func)
