@@ -73,6 +73,12 @@ def _carrying_f32(primitive: Primitive) -> Primitive:
 def _run_wide(rewriter: Rewriter, op: Op, primitive: Primitive) -> list[Value]:
     """The results of `op`. Those that are still partial stay in f32."""
     operands = [rewriter.cast(value, type_of(value).widened.dtype) for value in rewriter.operands(op)]
+    if isinstance(primitive, Reshard) and not _is_partial(op.results[0]):
+        to = primitive.to
+        # No op computes on a split dimension of size 1, so that split comes after the rounding.
+        if axes := [axis for dim, size in enumerate(to.shape) if size == 1 for axis in to.axes_of(dim)]:
+            total = rewriter.one(Reshard(to.without(axes)), *operands)
+            return [rewriter.one(op.primitive, rewriter.cast(total, type_of(op.results[0]).dtype))]
     results = operands if primitive.is_cast else rewriter.emit(primitive, *operands)
     return [
         new if _is_partial(new) and not primitive.is_cast else rewriter.cast(new, type_of(old).dtype)
