@@ -26,6 +26,18 @@ DEFAULTS = dict(sw.compile.__kwdefaults__)
 sw.compile.__kwdefaults__["fullgraph"] = True
 
 
+class _PlainFolders:
+    """Pytest would import the clone as a package of its folder's name, and fail for `shardwright-1.0`."""
+
+    def pytest_collect_directory(self, path, parent):
+        return pytest.Dir.from_parent(parent, path=path)
+
+
+def pytest_configure(config):
+    # A conftest's own hooks are not asked about the folders above it.
+    config.pluginmanager.register(_PlainFolders())
+
+
 @pytest.fixture(autouse=True)
 def _fallback_if_marked(request, monkeypatch):
     if request.node.get_closest_marker("fallback"):
