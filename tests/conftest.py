@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import signal
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BAR
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Autograd counts the devices once, and tracing makes a CUDA build of torch pretend to have one.
 torch.ones((), requires_grad=True).backward()
+# A shell's background job starts with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # A thread pool does not survive a fork.
 torch.set_num_threads(1)
 # Pytest gives a logger that does not propagate its own handlers, for which torch would describe each symbol.
