@@ -21,6 +21,7 @@ from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 
+import ranks
 import torch
 import torch.distributed as dist
 import transformers as hf
@@ -37,7 +38,6 @@ from catalogue import (
 )
 from huggingface_hub import constants
 from mixtures import counting_sends
-from ranks import on_ranks
 from reference import assert_same_gradients, assert_same_outputs, plan_for, whole
 from safetensors.torch import load_file
 from torch.utils._pytree import tree_map_only
@@ -178,14 +178,14 @@ def examine(name, plan, on_built=lambda: None):
         return "shrunk", []
     if plan == "files":
         with tempfile.TemporaryDirectory() as folder:
-            return worst(on_ranks(MESHES[plan], files_verdict, model, folder))
+            return worst(ranks.on_ranks(MESHES[plan], files_verdict, model, folder))
     if plan == "single":
         return verdict(None, model, make_batch)
-    found = worst(on_ranks(MESHES[plan], verdict, model, make_batch))
+    found = worst(ranks.on_ranks(MESHES[plan], verdict, model, make_batch))
     if found[0] == "wrong" and "AssertionError: gradient of" in found[1][0]:
         # Rounding may move a maximum or a ReLU to the other side of its kink. In float64 that is very rare.
         outcome, details = worst(
-            on_ranks(MESHES[plan], verdict, model.double(), partial(in_float64, make_batch))
+            ranks.on_ranks(MESHES[plan], verdict, model.double(), partial(in_float64, make_batch))
         )
         print(f"{name} ({plan}): a gradient differs in float32, and in float64 the verdict is {outcome}")
         return found if outcome == "wrong" else (outcome, details)
@@ -298,6 +298,8 @@ def main():
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in ARCHITECTURES]:
         parser.error(f"transformers {hf.__version__} has no model type {', '.join(unknown)}")
+    # A large model on a busy machine outlasts the tests' limit, and would count as a hang.
+    ranks.TIMEOUT_SECONDS = options.seconds
     warm_up()
     verdicts = sweep([name for name in options.names if ARCHITECTURES[name][0] in options.kinds], options)
     summarize(verdicts)
