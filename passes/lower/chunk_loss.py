@@ -4,7 +4,7 @@ If their gradients are a multiple of one incoming scalar, forward computes them 
 Otherwise, and in fp16, where they would underflow without that scalar, backward makes the logits again.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -48,7 +48,7 @@ class _Chunker(Rewriter):
     def __init__(self, func: FuncOp, layer: Op, count: int) -> None:
         super().__init__(func)
         self._layer, self._rows, self._count = layer, type_of(layer.results[0]).shape[0], count
-        self.done: set[Op] = set()
+        self._ops, self._done = list(func.ops()), set[Op]()
         self._sums: dict[Value, Value] = {}
 
     def _local(self, primitive: Primitive, *operands: Value) -> Sequence[Value]:
@@ -102,7 +102,7 @@ class _Chunker(Rewriter):
                 )
                 self._sums[old] = term if total is None else self._local(Pointwise("add"), total, term)[0]
 
-    def run_region(self, region: Region, given: Mapping[Value, Value]) -> dict[Value, Value]:
+    def _run_region(self, region: Region, given: Mapping[Value, Value]) -> dict[Value, Value]:
         """The region's results that are not large, with sums still in f32. `given` replaces some values."""
         inner = {value for op in region.forms for value in op.results}
         outside = {}
@@ -125,7 +125,7 @@ class _Chunker(Rewriter):
                     (results[old],) = self._local(join, *pieces)
         return results
 
-    def hand_over(self, op: Op, results: Mapping[Value, Value], factor: Value | None = None) -> None:
+    def _hand_over(self, op: Op, results: Mapping[Value, Value], factor: Value | None = None) -> None:
         """Let what a region has made stand for the results of one of its ops."""
         self.location = op.location
         for old in filter(results.__contains__, op.results):
@@ -138,15 +138,37 @@ class _Chunker(Rewriter):
             (self.values[old],) = self._local(Reshape(type_of(old).shape), self._as(value, dtype))
             offer_global_type(self.values[old], global_type_of(old), self.mesh)
 
-    def run_early(self, ops: Sequence[Op], given: dict[Value, Value]) -> None:
+    def _run_early(self, ops: Sequence[Op], given: dict[Value, Value]) -> None:
         """Run ops ahead of their place. Those that read `given` values add to them, and run again later."""
-        for op in (op for op in ops if op not in self.done):
+        for op in (op for op in ops if op not in self._done):
             if given.keys().isdisjoint(op.operands):
                 self.copy(op)
-                self.done.add(op)
+                self._done.add(op)
             else:
                 self.location, operands = op.location, [given.get(x) or self.values[x] for x in op.operands]
                 given.update(zip(op.results, self.emit(op.primitive, *operands, like=op.results)))
+
+    def rewrite(
+        self, regions: Mapping[Op, Region], gradient: Value | None = None, scaled: Set[Value] = frozenset()
+    ) -> None:
+        """Run each region at its first op. It takes `gradient` as 1, and multiplies `scaled` by it later."""
+        results: dict[int, dict[Value, Value]] = {}
+        for op in self._ops:
+            if (region := regions.get(op)) is None:
+                if op not in self._done:
+                    self.copy(op)
+                continue
+            if id(region) not in results:
+                given: dict[Value, Value] = {}
+                if gradient is not None:
+                    (given[gradient],) = self.emit(
+                        Constant(type_of(gradient), Scalar.of(1.0)), like=[gradient]
+                    )
+                self._run_early(region.early, given)
+                results[id(region)] = self._run_region(region, given)
+            is_scaled = gradient is not None and not scaled.isdisjoint(op.results)
+            self._hand_over(op, results[id(region)], self.values[gradient] if is_scaled else None)
+        self.finish()
 
 
 def _ahead_of_backward(func: FuncOp, layer: Op, large: Mapping[Op, RowForm], count: int) -> bool:
@@ -164,21 +186,7 @@ def _ahead_of_backward(func: FuncOp, layer: Op, large: Mapping[Op, RowForm], cou
         return False
     if (found := scaled_values(region, marker)) is None:
         return False
-    gradient, scaled = found
-    chunker, results = _Chunker(func, layer, count), None
-    for op in ops:
-        if op in region.forms and results is None:
-            (one,) = chunker.emit(Constant(type_of(gradient), Scalar.of(1.0)), like=[gradient])
-            given = {gradient: one}
-            chunker.run_early(region.early, given)
-            results = chunker.run_region(region, given)
-        if op in region.forms and results is not None:
-            chunker.hand_over(
-                op, results, None if scaled.isdisjoint(op.results) else chunker.values[gradient]
-            )
-        elif op not in chunker.done:
-            chunker.copy(op)
-    chunker.finish()
+    _Chunker(func, layer, count).rewrite(dict.fromkeys(region.forms, region), *found)
     return True
 
 
@@ -186,7 +194,7 @@ def _in_each_phase(func: FuncOp, layer: Op, large: Mapping[Op, RowForm], count: 
     """Run forward's ops in chunks, and backward's on logits that are made again."""
     ops, forward = list(func.ops()), set(func.forward_ops())
     first = region_of({op: form for op, form in large.items() if op in forward}, ops)
-    regions = [first]
+    regions = dict.fromkeys(first.forms, first)
     if later := {op: form for op, form in large.items() if op not in forward}:
         second, again = region_of(later, ops), dict[Op, RowForm]()
         read = {value for op in second.forms for value in op.operands}
@@ -194,19 +202,9 @@ def _in_each_phase(func: FuncOp, layer: Op, large: Mapping[Op, RowForm], count: 
             if any(value in read and is_large(value, layer) for value in op.results):
                 again[op] = first.forms[op]
                 read.update(op.operands)
-        regions.append(Region(dict(reversed(again.items())) | second.forms, second.early))
-    chunker, results = _Chunker(func, layer, count), dict[bool, dict[Value, Value]]()
-    for op in ops:
-        is_later = op not in forward
-        region = regions[-1 if is_later else 0]
-        if op in region.forms:
-            if is_later not in results:
-                chunker.run_early(region.early, {})
-                results[is_later] = chunker.run_region(region, {})
-            chunker.hand_over(op, results[is_later])
-        elif op not in chunker.done:
-            chunker.copy(op)
-    chunker.finish()
+        with_logits = Region(dict(reversed(again.items())) | second.forms, second.early)
+        regions |= dict.fromkeys(second.forms, with_logits)
+    _Chunker(func, layer, count).rewrite(regions)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def _attention(op: Op) -> AttentionBase | None:
     return op.primitive if isinstance(op.primitive, AttentionBase) else None
 
 
-def splits_by_heads(op: Op, attention: AttentionBase, info: ProgramInfo, ways: int) -> bool:
+def _heads_send_less(op: Op, attention: AttentionBase, info: ProgramInfo, ways: int) -> bool:
     """Whether the heads divide well enough, and an all-to-all then sends less than gathering the keys."""
     q, k = op.operands[attention.query_port : attention.query_port + 2]
     estimate, small = info.costs.estimate, unrepeated(k) or k
@@ -48,14 +48,16 @@ def splits_by_heads(op: Op, attention: AttentionBase, info: ProgramInfo, ways: i
 class ContextPolicy(GlobalBatchPolicy):
     """The policy by which every rank has the whole batch and works on its positions."""
 
-    def __init__(self, func: FuncOp, info: ProgramInfo, axis: str, by_heads: bool | None) -> None:
+    def __init__(self, func: FuncOp, info: ProgramInfo, axis: str, by_queries: set[Op]) -> None:
         super().__init__(func, info, axis)
         self._attentions = {n: found for n in self.graph.nodes if n.local and (found := _attention(n.op))}
-        self._splits = {node: self._split(node, found, by_heads) for node, found in self._attentions.items()}
+        self._splits = {
+            n: self._split(n, found, n.op not in by_queries) for n, found in self._attentions.items()
+        }
         self._of_keys = {result for node in self._attentions for result in node.op.results}
 
-    def _split(self, node: Node, attention: AttentionBase, by_heads: bool | None) -> Placement:
-        if splits_by_heads(node.op, attention, self.info, self.ways) if by_heads is None else by_heads:
+    def _split(self, node: Node, attention: AttentionBase, by_heads: bool) -> Placement:
+        if by_heads:
             k = node.op.operands[attention.query_port + 1]
             heads, groups = (
                 self.graph.local_type(x).shape[HEADS] for x in (node.ports[0], unrepeated(k) or k)
@@ -114,17 +116,15 @@ class ContextParallelPass(RolePass):
 
     by_heads: bool | None = None
 
-    def lay_out(self, func: FuncOp, info: ProgramInfo) -> None:
-        def by_queries() -> set[Op]:
-            ways, ops = (
-                func.mesh.size(self.axis),
-                {op: found for op in func.ops() if (found := _attention(op))},
-            )
-            if self.by_heads is not None:
-                return set() if self.by_heads else set(ops)
-            return {op for op, found in ops.items() if not splits_by_heads(op, found, info, ways)}
+    def _by_queries(self, func: FuncOp, info: ProgramInfo) -> set[Op]:
+        """The attentions to split by queries. A rewrite makes new ops, so ask again after it."""
+        ways, ops = func.mesh.size(self.axis), {op: found for op in func.ops() if (found := _attention(op))}
+        if self.by_heads is not None:
+            return set() if self.by_heads else set(ops)
+        return {op for op, found in ops.items() if not _heads_send_less(op, found, info, ways)}
 
-        if ops := by_queries():
+    def lay_out(self, func: FuncOp, info: ProgramInfo) -> None:
+        if ops := self._by_queries(func, info):
             spell_out_causal(func, ops)
-            share_keys(func, by_queries())
-        assign(ContextPolicy(func, info, self.axis, self.by_heads))
+            share_keys(func, self._by_queries(func, info))
+        assign(ContextPolicy(func, info, self.axis, self._by_queries(func, info)))
