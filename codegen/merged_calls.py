@@ -24,6 +24,9 @@ def merged_call(w: LineWriter, op: Op, call: Merged) -> str:
         return f"{w.name(call.reads[0])}.sum({sums.dims[0] if len(sums.dims) == 1 else sums.dims})"
     (left, right, *addends), tensor = call.reads, type_of(op.results[0])
     factors = w.names([left, right]) + (".t()" if call.form == "linear" else "")
+    if call.form == "widened":
+        totals = [f"ops.copy({w.name(x)})" if w.destination(op) is None else w.name(x) for x in addends]
+        return f"ops.widened_product({', '.join([factors, *totals])})"
     is_linear = call.form == "linear" and all(type_of(addend).shape == tensor.shape[1:] for addend in addends)
     if is_linear and _is_wide(type_of(left), type_of(right)):
         return f"ops.wide_linear({w.names(call.reads)})"

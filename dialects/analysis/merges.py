@@ -14,7 +14,7 @@ _ENDS = ("sw.reshape", "sw.add", "sw.matmul", "sw.join_microbatches")
 
 
 class Merged(NamedTuple):
-    """An op with the ops before it that it `absorbs`. `form` is "sum", "product" or "linear"."""
+    """An op with the ops before it that it `absorbs`. `form` is "sum", "product", "widened" or "linear"."""
 
     form: str
     reads: list[Value]
@@ -36,6 +36,8 @@ def _product(op: Op | None) -> Merged | None:
     if op is None or not isinstance(op.primitive, Matmul) or type_of(op.results[0]).rank != 2:
         return None
     left, right = op.operands
+    if op.primitive.dtype:
+        return Merged("widened", [left, right], [])
     view = right.owner
     if isinstance(view, Op) and view.primitive == _SWAP and right.has_one_use():
         return Merged("linear", [left, view.operands[0]], [view])
@@ -55,6 +57,8 @@ def _added_product(op: Op) -> Merged | None:
         matmul = _just_before(op, value)
         fits = type_of(value).shape == type_of(op.results[0]).shape and type_of(addend).rank
         if matmul and fits and (product := _product(matmul)):
+            if product.form == "widened" and type_of(addend).shape != type_of(value).shape:
+                continue
             return Merged(product.form, [*product.reads, addend], [*product.absorbs, matmul])
     return None
 
@@ -66,6 +70,7 @@ def _summed_product(op: Op, join: JoinMicrobatches) -> Merged | None:
         and join.reduction == "sum"
         and join.dtype == join.source.dtype
         and (product := _product(matmul))
+        and product.form != "widened"
     ):
         return product._replace(absorbs=[*product.absorbs, matmul])
     return None

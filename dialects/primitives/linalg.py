@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Self
 
-from ...sharding.dtypes import DTYPES, is_float
+from ...sharding.dtypes import DTYPES, HALVES, is_float
 from ...sharding.rules import FactorRule, Rule
 from ...sharding.sizes import Size
 from ...sharding.tensor_type import TensorType
@@ -13,18 +13,24 @@ from ..traits import Magnitudes
 
 @primitive
 class Matmul(Primitive):
-    """`[..., m, k]` times `[k, n]`, or times `[..., k, n]` with the same leading dimensions."""
+    """`[..., m, k]` times `[k, n]`, or times `[..., k, n]` with the same leading dimensions.
+
+    With the `dtype` f32, a product of two 16-bit matrices need not be rounded to their type.
+    """
 
     names = ("matmul",)
     arity = (2, 2)
     is_row_major = True
+    dtype: str = ""
 
     def signature(self, operands: Types) -> Types:
         left, right = operands
         fits = min(left.rank, right.rank) >= 2 and left.shape[-1] == right.shape[-2]
         fits = fits and right.shape[:-2] in ((), left.shape[:-2]) and left.dtype == right.dtype
         require(fits, f"cannot multiply {left} by {right}")
-        return [TensorType(left.dtype, (*left.shape[:-1], right.shape[-1]))]
+        widens = self.dtype == "f32" and left.dtype in HALVES and left.rank == 2
+        require(widens or not self.dtype, "with a dtype it takes 16-bit matrices, and gives f32")
+        return [TensorType(self.dtype or left.dtype, (*left.shape[:-1], right.shape[-1]))]
 
     def rule(self, operands: Types, results: Types) -> Rule:
         batch = list(range(operands[0].rank - 2))

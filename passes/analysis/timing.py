@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
+from ...dialects.analysis.merges import merged
 from ...dialects.analysis.steps import Playback, TaskRun
 from ...dialects.analysis.tasks import Tasks
 from ...dialects.func import FuncOp
@@ -67,6 +68,11 @@ def kernel_seconds(arithmetic: float, traffic: float, hardware: Hardware) -> flo
     if not arithmetic and not traffic:
         return hardware.view_seconds
     return hardware.op_seconds + max(arithmetic, hardware.traffic_seconds(traffic))
+
+
+def _hides_in_product(op: Operation) -> bool:
+    """Whether it adds a widened product to its sum, which the vendor's call does beside its arithmetic."""
+    return op.name == "sw.add" and (call := merged(op)) is not None and call.form == "widened"
 
 
 def _runs_on_gloos_threads(collective: Collective, footprint: Footprint, ways: int) -> bool:
@@ -143,7 +149,7 @@ def timeline_of(func: FuncOp, hardware: Hardware, bandwidths: Mapping[str, float
             now = now + duration * (1 - hardware.overlap) if primitive.start else start + duration
         elif isinstance(primitive, Wait):
             now = max(now, arrivals[op.operands[0]])
-        else:
+        elif not _hides_in_product(op):
             if (seconds := known.get((primitive, footprint))) is None:
                 ports = types_of(op.operands), types_of(op.results)
                 arithmetic = arithmetic_seconds(primitive, *ports, costs, hardware) if primitive else 0.0

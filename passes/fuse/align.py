@@ -29,6 +29,7 @@ class _Aligner(Rewriter):
         self._estimate = func.info.costs.estimate
         self.odd = {op: sides for op in func.ops() if (sides := self._odd_sides(op))}
         self._padded: dict[tuple[Value, tuple[bool, ...]], Value] = {}
+        self._products: dict[tuple[Value, tuple[bool, ...]], Value] = {}
         self._replaced: set[Op] = set()
 
     @cached_property
@@ -66,25 +67,30 @@ class _Aligner(Rewriter):
     def _multiply(self, op: Op, odd: tuple[bool, ...]) -> None:
         operands = [self.padded(op.operands[0], odd[:2]), self.padded(op.operands[1], odd[1:])]
         following = op.results[0].get_user_of_unique_use()
-        if isinstance(following, Op) and (bias := self._bias(following, op.results[0])):
+        if isinstance(following, Op) and (addend := self._addend(following, op.results[0], odd)):
             # The vendor's call adds it, if nothing stands between the two.
-            addend = self.padded(bias, odd[2:])
-            self._replaced.add(following)
-            self._bind_trimmed(following, self.apply("add", self.one(Matmul(), *operands), addend))
+            result = self.apply("add", self.one(op.primitive, *operands), addend)
+            self._replaced.add(op := following)
         else:
-            self._bind_trimmed(op, self.one(Matmul(), *operands))
+            result = self.one(op.primitive, *operands)
+        self._products[op.results[0], (odd[0], odd[2])] = result
+        self._bind_trimmed(op, result)
 
-    def _bias(self, op: Op, product: Value) -> Value | None:
-        vectors = [x for x in op.operands if type_of(x).shape == type_of(product).shape[1:]]
-        return (
-            vectors[0] if op.primitive == Pointwise("add") and vectors and vectors[0] in self.values else None
-        )
+    def _addend(self, op: Op, product: Value, odd: tuple[bool, ...]) -> Value | None:
+        """The bias or the earlier product that `op` adds to `product`, padded like it."""
+        for value in op.operands if op.primitive == Pointwise("add") else ():
+            if type_of(value).shape == type_of(product).shape[1:] and value in self.values:
+                return self.padded(value, odd[2:])
+            if type_of(value) == type_of(product) and (value, (odd[0], odd[2])) in self._products:
+                return self._products[value, (odd[0], odd[2])]
+        return None
 
     def add(self, op: Op) -> None:
         self.location = op.location
         if op.primitive.is_fence and self.func.info.has_tasks:
             # The next task may run on another rank.
             self._padded.clear()
+            self._products.clear()
         if op in self.odd:
             self._multiply(op, self.odd[op])
         elif op.primitive == Reduce("sum", (0,)) and (op.operands[0], (False, True)) in self._padded:

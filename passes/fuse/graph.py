@@ -4,6 +4,7 @@ An *anchor* stays outside kernels. A *node* is a value that a kernel may write. 
 *inlined*: computed again by each kernel that needs it, which is also how backward avoids saved tensors.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ from ...sharding.dtypes import DTYPES
 REREAD_FACTOR = 1.25
 # and takes no more ops than this.
 MAX_REPEATED_OPS = 32
+# A value is not put off if what it is computed from would be held for it, and is over this times its size.
+HOLD_FACTOR, LEAST_HELD_BYTES = 4, 1 << 20
 # No single value's expression grows beyond these.
 MAX_OPS, MAX_READS = 96, 16
 
@@ -78,6 +81,8 @@ class Graph:
         for op in self.ops:
             if not is_view(op) and not op.primitive.is_factory and not self._can_fuse(op):
                 self.anchors[op] = None
+        self._anchor_positions = [self.position[op] for op in self.anchors]
+        self._last_slots: dict[Value, int] = {}
         self.nodes: dict[Value, Expression] = {}
         self._expressions: dict[Value, Expression] = {}
         for op in self.ops:
@@ -87,6 +92,29 @@ class Graph:
 
     def bytes(self, value: Value) -> int:
         return self.costs.estimate(type_of(value).bytes)
+
+    def slot(self, op: Op) -> int:
+        """The number of anchors before it."""
+        return bisect_left(self._anchor_positions, self.position[op])
+
+    def _last_slot(self, value: Value) -> int:
+        """Until where it is in memory in any case. A wider copy of it is never made."""
+        if value not in self._last_slots:
+            slots = [
+                self._last_slot(op.results[0]) if _widens(op) else self.slot(op) for op, _ in users(value)
+            ]
+            self._last_slots[value] = max(slots, default=0)
+        return self._last_slots[value]
+
+    def last_cheap_slot(self, value: Value, expression: Expression) -> int:
+        """The last slot where it can be computed without holding far larger tensors for it alone."""
+        sources = [x for x in dict.fromkeys(map(viewed, expression.reads)) if isinstance(x.owner, Op)]
+        held, most = 0, max(HOLD_FACTOR * self.bytes(value), LEAST_HELD_BYTES)
+        if sum(map(self.bytes, sources)) > most:
+            for source in sorted(sources, key=self._last_slot):
+                if (held := held + self.bytes(source)) > most:
+                    return max(self._last_slot(source), self.slot(producer(value)))
+        return len(self.anchors)
 
     def is_inlined(self, value: Value) -> bool:
         return value in self._expressions
@@ -130,6 +158,10 @@ class Graph:
         if op.primitive.is_reduction or any(reader in self.anchors for reader, _ in readers):
             return True
         if len(expression.ops) > MAX_OPS or len(expression.reads) > MAX_READS:
+            return True
+        if max(map(self.slot, (reader for reader, _ in readers)), default=0) > self.last_cheap_slot(
+            value, expression
+        ):
             return True
         if any(part.primitive.is_costly for part in expression.ops) and any(
             self._repeats(value, *pair) for pair in readers

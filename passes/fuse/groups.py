@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ...dialects.ops import Op, Value, producer, type_of
+from ...dialects.ops import Value, producer, type_of
 from .graph import Graph, users
 from .members import Members, Walk
 
@@ -38,18 +38,14 @@ class Grouper:
     def __init__(self, graph: Graph, members: Members) -> None:
         self.graph, self.members = graph, members
         self.group_of: dict[Value, Cluster] = {}
-        self._anchors = [graph.position[op] for op in graph.anchors]
         # No node moves up across these: they begin a phase or a task, bind a size, or must not be delayed.
         fences = [
             op
             for op in graph.anchors
             if op.primitive.communicates or op.primitive.bound_symbols or op.primitive.is_fence
         ]
-        self._fences = [self._slot(op) for op in fences]
+        self._fences = [self.graph.slot(op) for op in fences]
         self._readers: dict[Value, list[Value]] = {}
-
-    def _slot(self, op: Op) -> int:
-        return bisect_left(self._anchors, self.graph.position[op])
 
     def groups(self) -> list[Cluster]:
         deadlines = self._deadlines()
@@ -63,10 +59,11 @@ class Grouper:
 
     def _deadlines(self) -> dict[Value, int]:
         graph, deadlines = self.graph, {}
-        ends = [*(self._slot(op) for op in graph.anchors if op.primitive.is_fence), len(self._anchors)]
-        for node in graph.nodes:
-            slots = [self._slot(op) for op, _ in users(node) if op in graph.anchors]
-            deadlines[node] = min([ends[bisect_left(ends, self._slot(producer(node)))], *slots])
+        ends = [*(self.graph.slot(op) for op in graph.anchors if op.primitive.is_fence), len(graph.anchors)]
+        for node, expression in graph.nodes.items():
+            slots = [self.graph.slot(op) for op, _ in users(node) if op in graph.anchors]
+            slots.append(graph.last_cheap_slot(node, expression))
+            deadlines[node] = min([ends[bisect_left(ends, self.graph.slot(producer(node)))], *slots])
         for node in reversed(graph.nodes):
             for source in graph.sources(node):
                 if source in deadlines:
@@ -74,9 +71,11 @@ class Grouper:
         return deadlines
 
     def _add(self, node: Value, deadline: int) -> None:
-        slot, sources = self._slot(producer(node)), self.graph.sources(node)
+        slot, sources = self.graph.slot(producer(node)), self.graph.sources(node)
         needs = dict.fromkeys(self.group_of[source] for source in sources if source in self.group_of)
-        behind = [self._slot(producer(source)) for source in sources if source.owner in self.graph.anchors]
+        behind = [
+            self.graph.slot(producer(source)) for source in sources if source.owner in self.graph.anchors
+        ]
         behind += self._fences[: bisect_left(self._fences, slot)][-1:]
         earliest = max([0, *(anchor + 1 for anchor in behind), *(group.earliest for group in needs)])
         walk = self.members.walk([node])

@@ -19,6 +19,7 @@ from .routing import pack_tokens, route_totals, sort_pairs, sum_rows
 from .sdpa import attention, attention_backward
 from .tiled_sdpa import tiled_attention, tiled_attention_backward
 from .vocabulary import check_labels, cross_entropy_grad, embedding, embedding_backward, pick, sum_exp
+from .widened import widened_product
 
 __all__ = [
     "Checks",
@@ -44,6 +45,7 @@ __all__ = [
     "tiled_attention",
     "tiled_attention_backward",
     "wide_linear",
+    "widened_product",
 ]
 
 aten: Any = torch.ops.aten

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from cases import Program
 from models import decoder, llama, text_batch
-from reference import assert_close, assert_same_gradients, plan_for
+from reference import TOLERANCE, assert_close, assert_same_gradients, plan_for
 from torch import nn
 from torch.distributed.tensor import Shard
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,6 +17,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 
 import shardwright as sw
 from shardwright.passes.analysis import logits as analysis
+from shardwright.passes.fuse import align
 from shardwright.passes.lower import chunk_loss
 
 ENTRIES, WIDTH = 97, 8
@@ -198,10 +199,46 @@ def test_gemmas_capped_logits(kernels):
     assert_same_gradients(model, eager)
 
 
-def test_the_activations_of_a_large_vocabulary_are_a_fraction_of_its_logits(monkeypatch):
+@pytest.mark.parametrize(
+    ("kernels", "dtype", "entries", "share"),
+    [
+        ("aten", torch.float32, 131072, 0.2),
+        # A kernel writes a chunk's gradient beside it, where ATen writes over it.
+        ("triton", torch.float32, 131072, 0.25),
+        ("triton", torch.bfloat16, 131072, 0.3),
+        ("triton", torch.float16, 131072, 0.3),
+        # The weight is padded, and so is the sum of its gradient.
+        ("triton", torch.bfloat16, 131071, 0.3),
+    ],
+)
+def test_the_activations_of_a_large_vocabulary_are_a_fraction_of_its_logits(
+    monkeypatch, kernels, dtype, entries, share
+):
     monkeypatch.undo()
     with torch.device("meta"):
-        model = llama(vocab_size=131072, hidden_size=512, use_cache=False)
+        model = llama(vocab_size=entries, hidden_size=512, use_cache=False).to(dtype)
         ids = torch.ones(1, 16384, dtype=torch.long)
-    report = sw.explain(model, example_inputs={"input_ids": ids, "labels": ids}, outputs="loss")
-    assert report.memory["activations"] <= 0.2 * 16384 * 131072 * 4
+    batch = {"input_ids": ids, "labels": ids}
+    report = sw.explain(model, example_inputs=batch, outputs="loss", kernels=kernels)
+    assert report.memory["activations"] <= share * 16384 * entries * dtype.itemsize
+
+
+def test_kernels_keep_the_chunks_of_a_loss_that_is_written_as_a_loop():
+    def forward(m, x, labels):
+        return sum(F.cross_entropy(m.head(a), b) for a, b in zip(x.chunk(16), labels.chunk(16)))
+
+    with torch.device("meta"):
+        model = Program(forward, head=nn.Linear(64, 4000, bias=False).requires_grad_(False))
+        inputs = torch.ones(16384, 64), torch.ones(16384, dtype=torch.long)
+    report = sw.explain(model, example_inputs=inputs, kernels="triton")
+    assert report.memory["activations"] <= 0.1 * 16384 * 4000 * 4
+
+
+@pytest.mark.parametrize("kernels", ["aten", "triton"])
+def test_bf16_terms_of_a_padded_weights_gradient_are_summed_in_f32(monkeypatch, kernels):
+    monkeypatch.setattr(align, "MIN_SIDE", WIDTH)
+    eager = Tied(lambda x, y: flat(x.float(), y)).bfloat16()
+    model = sw.compile(copy.deepcopy(eager), kernels=kernels)
+    assert_close(step(model, batch()), step(eager, batch()), tolerance=TOLERANCE[torch.bfloat16])
+    assert_same_gradients(model, eager)
+    assert sw.explain(model, example_inputs=batch()).source.count("widened_product") == 4

@@ -1,0 +1,22 @@
+"""A product of 16-bit matrices that is summed into f32. On NVIDIA cards that is one call of the vendor's."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+
+@cache
+def _has_vendors_call(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def widened_product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+    """The product in f32. If there is a `total`, it is added into that."""
+    if not (left.numel() and right.numel() and _has_vendors_call(left.device)):
+        product = torch.mm(left, right)
+        return product.float() if total is None else total.add_(product)
+    if total is None:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
