@@ -10,7 +10,7 @@ import gc
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -112,8 +112,8 @@ def _kernels(toy: bool) -> None:
     time_families(toy)
 
 
-def _steps(toy: bool) -> None:
-    for name, contenders in list(gpu_steps.STEPS.items())[1:]:
+def _steps(steps: Iterable[tuple[str, Any]], toy: bool) -> None:
+    for name, contenders in steps:
         gpu_steps.report(name, contenders(toy))
 
 
@@ -121,7 +121,8 @@ PARTS = {
     "kernels": _kernels,
     "plans": partial(_on_all_cards, "gpu_plans.py"),
     "pipeline": partial(_on_all_cards, "pipeline.py"),
-    "steps": _steps,
+    "steps": partial(_steps, list(gpu_steps.STEPS.items())[1:]),
+    "sparse": partial(_steps, gpu_steps.SPARSE_STEPS.items()),
 }
 
 
@@ -129,13 +130,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="tiny sizes, to check that it runs")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=["kernels", "plans", "pipeline"])
-    parser.add_argument("--all-steps", action="store_true", help="also the part `steps`")
+    parser.add_argument("--all-steps", action="store_true", help="also the parts `steps` and `sparse`")
     options = parser.parse_args()
     if DEVICE == "cpu" and not options.toy:
         sys.exit("There is no CUDA device. With --toy this runs at tiny sizes on a CPU.")
     cards = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if DEVICE == "cuda" else "CPU"
     print(f"{cards}, torch {torch.__version__}", flush=True)
-    for name in (name for name in PARTS if name in options.parts or (name == "steps" and options.all_steps)):
+    chosen = [*options.parts, *(("steps", "sparse") if options.all_steps else ())]
+    for name in (name for name in PARTS if name in chosen):
         start = time.monotonic()
         PARTS[name](options.toy)
         print(f"The part {name} took {time.monotonic() - start:.0f} s.", flush=True)

@@ -36,16 +36,20 @@ def _ours(model: nn.Module) -> Any:
     return sw.compile(model, kernels=KERNELS, outputs="loss")
 
 
-def _loss_function(model: Any) -> Callable[[Tensor], Tensor]:
-    """A function from tokens to a Hugging Face model's loss, which drops its other outputs."""
-    return lambda ids: model(input_ids=ids, labels=ids).loss
+def _loss_function(model: Any) -> Callable[..., Tensor]:
+    """A function from a batch to a Hugging Face model's loss, which drops its other outputs."""
+    return lambda **batch: model(**batch).loss
 
 
-HUGGING_FACE_WAYS: Mapping[str, Callable[[Any], Callable[[Tensor], Tensor]]] = {
+def _with_flex_attention(model: Any) -> Callable[..., Tensor]:
+    model.set_attn_implementation("flex_attention")
+    return torch_compiled(_loss_function(model))
+
+
+HUGGING_FACE_WAYS: Mapping[str, Callable[[Any], Callable[..., Tensor]]] = {
     "eager": _loss_function,
     # The logits are dropped inside the compiled function, as they are under `outputs="loss"`.
     "torch.compile": lambda model: torch_compiled(_loss_function(model)),
-    "torch.compile, with logits": lambda model: _loss_function(torch_compiled(model)),
     "ours": lambda model: _loss_function(_ours(model)),
 }
 
@@ -72,6 +76,7 @@ def _started(
         if compared is not None:
             require_close(name, results, expected := expected or results)
         model.zero_grad()
+        torch.cuda.empty_cache()
     return contenders
 
 
@@ -97,19 +102,12 @@ def fsdp2(model: decoder.Llama, mesh: DeviceMesh, reduce: torch.dtype = REDUCE_D
     return model
 
 
-def fsdp2_layers_compiled(
-    model: decoder.Llama, mesh: DeviceMesh, reduce: torch.dtype = REDUCE_DTYPE
-) -> nn.Module:
-    """The model under FSDP2 with each layer compiled, and the embedding, output layer and loss in eager."""
-    for layer in model.layers:
-        layer.compile(backend=BACKEND)
-    return fsdp2(model, mesh, reduce)
-
-
 def fsdp2_compiled(model: decoder.Llama, mesh: DeviceMesh, reduce: torch.dtype = REDUCE_DTYPE) -> nn.Module:
     """The model under FSDP2 with all of its ops compiled. FSDP2's hooks run between the graphs."""
     model.embed, model.loss = torch_compiled(model.embed), torch_compiled(model.loss)
-    return fsdp2_layers_compiled(model, mesh, reduce)
+    for layer in model.layers:
+        layer.compile(backend=BACKEND)
+    return fsdp2(model, mesh, reduce)
 
 
 def fsdp(toy: bool) -> dict[str, Contender]:
@@ -124,35 +122,43 @@ def fsdp(toy: bool) -> dict[str, Contender]:
     plan = [sw.FSDP("dp", param_dtype=PARAM_DTYPE, reduce_dtype=REDUCE_DTYPE)]
     ways = {
         "FSDP2": partial(fsdp2, mesh=mesh),
-        "FSDP2, all compiled": partial(fsdp2_compiled, mesh=mesh),
-        "FSDP2, layers compiled": partial(fsdp2_layers_compiled, mesh=mesh),
+        "FSDP2, compiled": partial(fsdp2_compiled, mesh=mesh),
         "ours": partial(sw.compile, mesh=mesh, plan=plan, kernels=KERNELS),
     }
     return _started(*_llama(toy), ways, compared=None)
 
 
-def hugging_face(family: str, shape: tuple[int, int], toy: bool, **sizes: int) -> dict[str, Contender]:
+def hugging_face(
+    family: str, shape: tuple[int, int], toy: bool, is_padded: bool = False, **sizes: int
+) -> dict[str, Contender]:
     """The contenders on an unedited Hugging Face model, with its default dropout.
 
-    BERT runs under autocast, and the others in bf16.
+    BERT runs under autocast, and the others in bf16. Padding takes up to half of a row, at its end.
     """
     import transformers as hf
 
     tiny = {"num_hidden_layers": 1, "hidden_size": 96, "num_attention_heads": 8, "vocab_size": 99}
     config = hf.AutoConfig.for_model(family, use_cache=False, **sizes | (tiny if toy else {}))
-    is_bert = family == "bert"
+    is_bert, ways, (rows, length) = family == "bert", dict(HUGGING_FACE_WAYS), (2, 8) if toy else shape
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model = (hf.AutoModelForMaskedLM if is_bert else hf.AutoModelForCausalLM).from_config(config).train()
-        ids = torch.randint(config.vocab_size, (2, 8) if toy else shape)
+        ids = torch.randint(config.vocab_size, (rows, length))
+        is_token = torch.arange(length) < torch.linspace(length, length // 2, rows)[:, None]
+    batch = {"input_ids": ids, "labels": ids}
+    if is_padded:
+        batch |= {"attention_mask": is_token.long(), "labels": ids.masked_fill(~is_token, -100)}
+    # Flex attention has no backward on a CPU.
+    if is_padded and DEVICE == "cuda":
+        ways["torch.compile, flex"] = _with_flex_attention
 
     def loss_of(run: Any) -> Tensor:
         with torch.autocast(DEVICE, torch.bfloat16, enabled=is_bert):
-            return run(ids)
+            return run(**batch)
 
-    # Each contender draws other dropout masks, and only the Llama has no dropout.
-    compared = 10 if family == "llama" else 0
-    return _started(model if is_bert else model.bfloat16(), loss_of, HUGGING_FACE_WAYS, compared)
+    # Each contender draws other dropout masks, and rounding sends some tokens to other experts.
+    compared = 10 if family in ("llama", "mistral") else 0
+    return _started(model if is_bert else model.bfloat16(), loss_of, ways, compared)
 
 
 _LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 8, "vocab_size": 128256}
@@ -164,6 +170,18 @@ STEPS: dict[str, Callable[[bool], dict[str, Contender]]] = {
     "Hugging Face's GPT-2, 16 x 1,024 tokens": partial(hugging_face, "gpt2", (16, 1024)),
     "Hugging Face's BERT, 64 x 512 tokens": partial(hugging_face, "bert", (64, 512)),
     f"The first Llama on one of {FSDP_RANKS} FSDP ranks, with no messages": fsdp,
+}
+# Masks and routing leave most of the work out.
+SPARSE_STEPS: dict[str, Callable[[bool], dict[str, Contender]]] = {
+    "Hugging Face's Llama, 4 layers of 1B's, 4 x 4,096 tokens with padding": partial(
+        hugging_face, "llama", (4, 4096), is_padded=True, num_hidden_layers=4, **_LLAMA_1B
+    ),
+    "Hugging Face's Mistral, 2 layers of 7B's, 16,384 tokens in a window of 4,096": partial(
+        hugging_face, "mistral", (1, 16384), is_padded=True, num_hidden_layers=2
+    ),
+    "Hugging Face's Qwen3-MoE, 2 layers of 30B-A3B's, 2 x 4,096 tokens": partial(
+        hugging_face, "qwen3_moe", (2, 4096), num_hidden_layers=2, head_dim=128, vocab_size=32000
+    ),
 }
 
 

@@ -69,34 +69,23 @@ def graphs_of(step):
     return graphs
 
 
-def check_results(mesh, way, dimensions):
+def check_only_the_loss_leaves(mesh):
     model, ids = llama(num_hidden_layers=1, use_cache=False), torch.zeros(2, 8, dtype=torch.long)
-    (graph,) = graphs_of(lambda: gpu_steps.HUGGING_FACE_WAYS[way](model)(ids))
-    assert sorted(node.meta["example_value"].dim() for node in graph.output_node().args[0]) == dimensions
+    (graph,) = graphs_of(
+        lambda: gpu_steps.HUGGING_FACE_WAYS["torch.compile"](model)(input_ids=ids, labels=ids)
+    )
+    assert [node.meta["example_value"].dim() for node in graph.output_node().args[0]] == [0]
 
 
-@pytest.mark.parametrize(
-    ("way", "dimensions"), [("torch.compile", [0]), ("torch.compile, with logits", [0, 3])]
-)
-def test_torch_compile_returns_logits_only_where_its_row_says_so(way, dimensions):
-    on_ranks({"one": 1}, check_results, way, dimensions)
+def test_torch_compile_returns_no_logits():
+    on_ranks({"one": 1}, check_only_the_loss_leaves)
 
 
-def check_compiled_ops(mesh, shard, expected):
+def check_all_is_compiled(mesh):
     model, ids = decoder.Llama(decoder.TOY), torch.zeros(2, 8, dtype=torch.long)
-    called = {
-        node.target for graph in graphs_of(lambda: shard(model, mesh)(ids, ids)) for node in graph.nodes
-    }
-    assert called & {F.embedding, F.silu, F.cross_entropy} == expected
+    graphs = graphs_of(lambda: gpu_steps.fsdp2_compiled(model, mesh)(ids, ids))
+    assert {node.target for graph in graphs for node in graph.nodes} >= {F.embedding, F.silu, F.cross_entropy}
 
 
-@pytest.mark.parametrize(
-    ("shard", "expected"),
-    [
-        (gpu_steps.fsdp2_compiled, {F.embedding, F.silu, F.cross_entropy}),
-        (gpu_steps.fsdp2_layers_compiled, {F.silu}),
-    ],
-    ids=["all", "layers"],
-)
-def test_fsdp2_compiles_what_its_row_says(shard, expected):
-    on_ranks({"dp": 2}, check_compiled_ops, shard, expected)
+def test_fsdp2_compiles_the_embedding_the_layers_and_the_loss():
+    on_ranks({"dp": 2}, check_all_is_compiled)

@@ -12,6 +12,7 @@ import decoder
 import faults
 import fusible
 import odd_sizes
+import script_checks
 import torch
 import torch.nn.functional as F
 from cases import CASES
@@ -320,6 +321,25 @@ def experts(device, mesh, family):
     assert_same_step(model, eager, loss=lambda output: output.loss, **batch)
 
 
+def given_choices(device, mesh, dtype):
+    """Rounding cannot change the routing, so 16 bits can be compared. One expert gets no tokens."""
+    from mixtures import Experts
+
+    eager = Experts(experts=8, slots=3).to(device, dtype)
+    model, x = copy.deepcopy(eager), torch.randn(600, 16).to(device, dtype).requires_grad_()
+    sw.compile(model, mesh, [sw.ExpertParallel("dp")] if mesh else (), batch="global")
+    for _ in range(2):
+        assert_same_step(model, eager, x, torch.rand(600, 7).topk(3).indices.to(device))
+
+
+def chunked_loss(device, mesh, dtype):
+    with torch.device(device):
+        model = decoder.Llama(decoder.TOY._replace(vocabulary=8192, layers=1)).to(dtype)
+        batch = torch.randint(8192, (2, 4, 512))
+    eager = copy.deepcopy(model)
+    assert_same_step(_compiled(model, mesh), eager, *batch, loss=lambda x: x * 64, tolerance=TOLERANCE[dtype])
+
+
 def random_program(seed, device):
     with fusible.small_limits(seed % 4 == 3) if seed % 2 else contextlib.nullcontext():
         fusible.check(seed, device)
@@ -382,6 +402,8 @@ def _anywhere(device, toy, mesh):
         yield f"Llama in {dtype}", partial(llama, device, mesh, dtype)
     if not toy:
         yield "odd matmuls", partial(odd_sizes.check, mesh, device)
+        for dtype in (torch.bfloat16, torch.float16):
+            yield f"chunked loss in {dtype}", partial(chunked_loss, device, mesh, dtype)
     if not toy and HAS_TRANSFORMERS:
         import models
 
@@ -389,6 +411,8 @@ def _anywhere(device, toy, mesh):
             yield f"Hugging Face's {name}", partial(hugging_face, device, mesh, name)
         for dtype in (torch.bfloat16, torch.float16):
             yield f"autocast to {dtype}", partial(autocast, device, mesh, dtype)
+        if mesh is None or mesh.mesh_dim_names == ("dp",):
+            yield "experts in bf16", partial(given_choices, device, mesh, torch.bfloat16)
         if mesh is None or mesh.mesh_dim_names == ("tp",):
             yield "generating", partial(generating, device, mesh)
     # On a mesh, both forms of kernel sit between the same collectives.
@@ -421,6 +445,7 @@ def on_a_mesh(device, toy, mesh, folder):
         yield "attention dropout", partial(attention_dropout, device, mesh, *ATTENTION_FORMS[4])
         for name, plan in plans.items():
             yield f"a wide Llama, {name}", partial(wide_llama, device, mesh, plan)
+        yield from script_checks.on_a_mesh(device, mesh, folder)
     if not toy or "tp" in mesh.mesh_dim_names:
         yield from _anywhere(device, toy, mesh)
 
