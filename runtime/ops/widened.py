@@ -14,7 +14,9 @@ def _has_vendors_call(device: torch.device) -> bool:
 
 def widened_product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
     """The product in f32. If there is a `total`, it is added into that."""
-    if not (left.numel() and right.numel() and _has_vendors_call(left.device)):
+    # Torch refuses the call while sums in f16 are allowed.
+    is_refused = left.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    if is_refused or not (left.numel() and right.numel() and _has_vendors_call(left.device)):
         product = torch.mm(left, right)
         return product.float() if total is None else total.add_(product)
     if total is None:
