@@ -115,6 +115,10 @@ class Traits:
         """The op for f32 in place of 16-bit operands, if eager keeps its sums in f32. A matmul has none."""
         return None
 
+    def giving_f32(self, operands: Sequence[TensorType]) -> Self | None:
+        """The op that takes these 16-bit operands as they are and gives f32, if there is one."""
+        return None
+
     # Kernels
 
     is_fusible = False

@@ -1,6 +1,7 @@
 """Matrix products and reductions: the ops that leave a reduction pending."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 from ...sharding.dtypes import DTYPES, HALVES, is_float
@@ -28,7 +29,7 @@ class Matmul(Primitive):
         fits = min(left.rank, right.rank) >= 2 and left.shape[-1] == right.shape[-2]
         fits = fits and right.shape[:-2] in ((), left.shape[:-2]) and left.dtype == right.dtype
         require(fits, f"cannot multiply {left} by {right}")
-        widens = self.dtype == "f32" and left.dtype in HALVES and left.rank == 2
+        widens = self.dtype == "f32" and self.giving_f32(operands) is not None
         require(widens or not self.dtype, "with a dtype it takes 16-bit matrices, and gives f32")
         return [TensorType(self.dtype or left.dtype, (*left.shape[:-1], right.shape[-1]))]
 
@@ -39,6 +40,9 @@ class Matmul(Primitive):
 
     def gain(self, ports: tuple[int, ...], operands: Sequence[Magnitudes]) -> float:
         return operands[1 - ports[0]].most
+
+    def giving_f32(self, operands: Types) -> Self | None:
+        return replace(self, dtype="f32") if operands[0].dtype in HALVES and operands[0].rank == 2 else None
 
     def flops(self, operands: Types, results: Types) -> Size:
         return 2 * results[0].numel * operands[0].shape[-1]

@@ -15,7 +15,7 @@ from ...dialects.literals import Scalar
 from ...dialects.ops import Op, Value, global_type_of, set_type, type_of, types_of
 from ...dialects.pieces import offer_global_type
 from ...dialects.primitive import Primitive
-from ...dialects.primitives import Broadcast, Cast, Concat, Constant, Matmul, Pointwise, Reshape, Slice
+from ...dialects.primitives import Broadcast, Cast, Concat, Constant, Pointwise, Reshape, Slice
 from ...errors import IRError
 from ...sharding.dtypes import DTYPES, HALVES, accumulator, is_float
 from ...sharding.sizes import Size, call
@@ -88,16 +88,12 @@ class _Chunker(Rewriter):
             pairs = zip(types_of(op.results), form.ports[len(operands) :])
             results = [chunk_type(tensor, dims, length) for tensor, dims in pairs]
             primitive = on_chunk(op.primitive, types_of(operands), results)
-            if self._is_16_bit_term(op, form):
-                # The vendor's call then adds it to the sum, with no pass over either.
-                primitive = Matmul("f32")
+            if self._count > 1 and not form.ports[-1]:
+                # The vendor's call adds such a term to its sum, with no pass over either.
+                primitive = primitive.giving_f32(types_of(operands)) or primitive
             made.update(zip(op.results, self._local(primitive, *operands)))
             self._add_terms(op, form, made)
         return made
-
-    def _is_16_bit_term(self, op: Op, form: RowForm) -> bool:
-        left = type_of(op.operands[0]) if isinstance(op.primitive, Matmul) and not form.ports[-1] else None
-        return left is not None and left.rank == 2 and left.dtype in HALVES and self._count > 1
 
     def _add_terms(self, op: Op, form: RowForm, made: Mapping[Value, Value]) -> None:
         for old, dims in zip(op.results, form.ports[len(op.operands) :]):
