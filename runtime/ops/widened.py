@@ -5,6 +5,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ... import torch_internals as internals
+
 
 @cache
 def _has_vendors_call(device: torch.device) -> bool:
@@ -14,9 +16,10 @@ def _has_vendors_call(device: torch.device) -> bool:
 
 def widened_product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
     """The product in f32. If there is a `total`, it is added into that."""
-    # Torch refuses the call while sums in f16 are allowed.
-    is_refused = left.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
-    if is_refused or not (left.numel() and right.numel() and _has_vendors_call(left.device)):
+    # Torch refuses the call while it may sum in f16, and its flop counter fails on it before 2.14.
+    sums_in_f16 = left.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    is_empty = not (left.numel() and right.numel())
+    if sums_in_f16 or is_empty or internals.has_dispatch_mode() or not _has_vendors_call(left.device):
         product = torch.mm(left, right)
         return product.float() if total is None else total.add_(product)
     if total is None:

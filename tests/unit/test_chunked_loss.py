@@ -19,6 +19,7 @@ import shardwright as sw
 from shardwright.passes.analysis import logits as analysis
 from shardwright.passes.fuse import align
 from shardwright.passes.lower import chunk_loss
+from shardwright.runtime.ops import widened
 
 ENTRIES, WIDTH = 97, 8
 
@@ -242,3 +243,11 @@ def test_bf16_terms_of_a_padded_weights_gradient_are_summed_in_f32(monkeypatch, 
     assert_close(step(model, batch()), step(eager, batch()), tolerance=TOLERANCE[torch.bfloat16])
     assert_same_gradients(model, eager)
     assert sw.explain(model, example_inputs=batch()).source.count("widened_product") == 4
+
+
+def test_a_flop_counter_counts_the_widened_products(monkeypatch):
+    monkeypatch.setattr(widened, "_has_vendors_call", lambda device: True)
+    model = sw.compile(Tied(lambda x, y: flat(x.float(), y)).bfloat16())
+    with FlopCounterMode(display=False) as counter:
+        step(model, batch())
+    assert counter.get_total_flops() == 3 * 2 * 3 * 23 * ENTRIES * WIDTH
