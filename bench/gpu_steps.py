@@ -50,6 +50,7 @@ HUGGING_FACE_WAYS: Mapping[str, Callable[[Any], Callable[..., Tensor]]] = {
     "eager": _loss_function,
     # The logits are dropped inside the compiled function, as they are under `outputs="loss"`.
     "torch.compile": lambda model: torch_compiled(_loss_function(model)),
+    "torch.compile, with logits": lambda model: _loss_function(torch_compiled(model)),
     "ours": lambda model: _loss_function(_ours(model)),
 }
 
@@ -102,12 +103,19 @@ def fsdp2(model: decoder.Llama, mesh: DeviceMesh, reduce: torch.dtype = REDUCE_D
     return model
 
 
-def fsdp2_compiled(model: decoder.Llama, mesh: DeviceMesh, reduce: torch.dtype = REDUCE_DTYPE) -> nn.Module:
-    """The model under FSDP2 with all of its ops compiled. FSDP2's hooks run between the graphs."""
-    model.embed, model.loss = torch_compiled(model.embed), torch_compiled(model.loss)
+def fsdp2_layers_compiled(
+    model: decoder.Llama, mesh: DeviceMesh, reduce: torch.dtype = REDUCE_DTYPE
+) -> nn.Module:
+    """The model under FSDP2 with each layer compiled, and the embedding, output layer and loss in eager."""
     for layer in model.layers:
         layer.compile(backend=BACKEND)
     return fsdp2(model, mesh, reduce)
+
+
+def fsdp2_compiled(model: decoder.Llama, mesh: DeviceMesh, reduce: torch.dtype = REDUCE_DTYPE) -> nn.Module:
+    """The model under FSDP2 with all of its ops compiled. FSDP2's hooks run between the graphs."""
+    model.embed, model.loss = torch_compiled(model.embed), torch_compiled(model.loss)
+    return fsdp2_layers_compiled(model, mesh, reduce)
 
 
 def fsdp(toy: bool) -> dict[str, Contender]:
@@ -122,7 +130,8 @@ def fsdp(toy: bool) -> dict[str, Contender]:
     plan = [sw.FSDP("dp", param_dtype=PARAM_DTYPE, reduce_dtype=REDUCE_DTYPE)]
     ways = {
         "FSDP2": partial(fsdp2, mesh=mesh),
-        "FSDP2, compiled": partial(fsdp2_compiled, mesh=mesh),
+        "FSDP2, all compiled": partial(fsdp2_compiled, mesh=mesh),
+        "FSDP2, layers compiled": partial(fsdp2_layers_compiled, mesh=mesh),
         "ours": partial(sw.compile, mesh=mesh, plan=plan, kernels=KERNELS),
     }
     return _started(*_llama(toy), ways, compared=None)

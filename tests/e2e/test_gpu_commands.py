@@ -56,6 +56,13 @@ def test_bench_gpu_on_several_ranks():
     assert ours == pytest.approx(theirs, 0.01) and "Qwen3-MoE, expert" in text and "torch 1F1B" in text
 
 
+@pytest.mark.slow
+def test_bench_gpu_with_masks_and_a_mixture():
+    command = [sys.executable, ROOT / "bench/gpu.py", "--toy", "--parts", "sparse"]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert len(re.findall(r"ours .* 1\.00 times ours", text)) == len(gpu_steps.SPARSE_STEPS)
+
+
 def graphs_of(step):
     """The graphs that the benchmark's peers compile during `step`. It patches them, so call it on a rank."""
     graphs = []
@@ -69,23 +76,34 @@ def graphs_of(step):
     return graphs
 
 
-def check_only_the_loss_leaves(mesh):
+def check_results(mesh, way, dimensions):
     model, ids = llama(num_hidden_layers=1, use_cache=False), torch.zeros(2, 8, dtype=torch.long)
-    (graph,) = graphs_of(
-        lambda: gpu_steps.HUGGING_FACE_WAYS["torch.compile"](model)(input_ids=ids, labels=ids)
-    )
-    assert [node.meta["example_value"].dim() for node in graph.output_node().args[0]] == [0]
+    (graph,) = graphs_of(lambda: gpu_steps.HUGGING_FACE_WAYS[way](model)(input_ids=ids, labels=ids))
+    assert sorted(node.meta["example_value"].dim() for node in graph.output_node().args[0]) == dimensions
 
 
-def test_torch_compile_returns_no_logits():
-    on_ranks({"one": 1}, check_only_the_loss_leaves)
+@pytest.mark.parametrize(
+    ("way", "dimensions"), [("torch.compile", [0]), ("torch.compile, with logits", [0, 3])]
+)
+def test_torch_compile_returns_logits_only_where_its_row_says_so(way, dimensions):
+    on_ranks({"one": 1}, check_results, way, dimensions)
 
 
-def check_all_is_compiled(mesh):
+def check_compiled_ops(mesh, shard, expected):
     model, ids = decoder.Llama(decoder.TOY), torch.zeros(2, 8, dtype=torch.long)
-    graphs = graphs_of(lambda: gpu_steps.fsdp2_compiled(model, mesh)(ids, ids))
-    assert {node.target for graph in graphs for node in graph.nodes} >= {F.embedding, F.silu, F.cross_entropy}
+    called = {
+        node.target for graph in graphs_of(lambda: shard(model, mesh)(ids, ids)) for node in graph.nodes
+    }
+    assert called & {F.embedding, F.silu, F.cross_entropy} == expected
 
 
-def test_fsdp2_compiles_the_embedding_the_layers_and_the_loss():
-    on_ranks({"dp": 2}, check_all_is_compiled)
+@pytest.mark.parametrize(
+    ("shard", "expected"),
+    [
+        (gpu_steps.fsdp2_compiled, {F.embedding, F.silu, F.cross_entropy}),
+        (gpu_steps.fsdp2_layers_compiled, {F.silu}),
+    ],
+    ids=["all", "layers"],
+)
+def test_fsdp2_compiles_what_its_row_says(shard, expected):
+    on_ranks({"dp": 2}, check_compiled_ops, shard, expected)
