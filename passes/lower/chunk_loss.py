@@ -168,8 +168,8 @@ class _Chunker(Rewriter):
                     )
                 self._run_early(region.early, given)
                 results[id(region)] = self._run_region(region, given)
-            is_scaled = gradient is not None and not scaled.isdisjoint(op.results)
-            self._hand_over(op, results[id(region)], self.values[gradient] if is_scaled else None)
+            factor = None if gradient is None or scaled.isdisjoint(op.results) else self.values[gradient]
+            self._hand_over(op, results[id(region)], factor)
         self.finish()
 
 
