@@ -32,6 +32,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
+from shardwright.api.ranks.learning import REVIEWS
 from shardwright.runtime.comm.native_collectives import NativeCollectives
 from shardwright.runtime.comm.torch_transport import BatchedTransport
 from shardwright.runtime.ops import grouped_matmul
@@ -78,14 +79,14 @@ def llama(device, mesh, dtype):
         assert_same_step(model, eager, ids, labels, loss=lambda loss: loss, tolerance=TOLERANCE[dtype])
 
 
-def wide_llama(device, mesh, plan):
+def wide_llama(device, mesh, plan, steps=2):
     """Its weights are large enough to travel on their own, and to be in flight while kernels run."""
     with torch.device(device):
         model = decoder.Llama(decoder.Sizes(1024, 1536, 8, 4, 2001, 2))
         ids, labels = torch.randint(2001, (2, 4, 64))
     eager = copy.deepcopy(model)
     sw.compile(model, mesh, plan, batch="global")
-    for _ in range(2):
+    for _ in range(steps):
         assert_same_step(model, eager, ids, labels, loss=lambda loss: loss)
 
 
@@ -445,6 +446,8 @@ def on_a_mesh(device, toy, mesh, folder):
         yield "attention dropout", partial(attention_dropout, device, mesh, *ATTENTION_FORMS[4])
         for name, plan in plans.items():
             yield f"a wide Llama, {name}", partial(wide_llama, device, mesh, plan)
+        # The ranks time their steps, and may change their schedule between them.
+        yield "many steps", partial(wide_llama, device, mesh, plan_for(mesh), REVIEWS[1] + 1)
         yield from script_checks.on_a_mesh(device, mesh, folder)
     if not toy or "tp" in mesh.mesh_dim_names:
         yield from _anywhere(device, toy, mesh)

@@ -1,29 +1,14 @@
-"""What `run.py` runs of whole training scripts on a mesh: many steps, ranks that differ, and `Trainer`."""
+"""What `run.py` runs of whole training scripts on a mesh: ranks that differ, and `Trainer`."""
 
 import copy
 import importlib.util
 from functools import partial
 
-import decoder
 import torch
-from reference import TOLERANCE, assert_same_gradients, assert_same_state, assert_same_step, plan_for
+from reference import TOLERANCE, assert_same_gradients, assert_same_state, plan_for
 from torch import nn
 
 import shardwright as sw
-from shardwright.api.ranks.learning import REVIEWS
-
-
-def learning(device, mesh):
-    """The ranks time their steps, and may change their schedule between them."""
-    with torch.device(device):
-        model, batch = (
-            decoder.Llama(decoder.Sizes(1024, 1536, 8, 4, 2001, 2)),
-            torch.randint(2001, (2, 4, 64)),
-        )
-    eager = copy.deepcopy(model)
-    sw.compile(model, mesh, plan_for(mesh), batch="global")
-    for _ in range(REVIEWS[1] + 1):
-        assert_same_step(model, eager, *batch, loss=lambda loss: loss)
 
 
 class Branches(nn.Module):
@@ -90,7 +75,6 @@ def trainer(device, mesh, folder, dtype):
 
 
 def on_a_mesh(device, mesh, folder):
-    yield "many steps", partial(learning, device, mesh)
     if mesh.mesh_dim_names == ("dp",):
         yield "different paths", partial(different_paths, device, mesh)
         yield "sw.join", partial(joining, device, mesh)
