@@ -1,5 +1,8 @@
 """Small messages among the hosts of some ranks, apart from their collectives. They never wait for a GPU."""
 
+import contextlib
+import json
+import time
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -16,6 +19,11 @@ _RADIX = 8
 # A longer message takes a second exchange.
 _BLOCK_BYTES = 1024
 _LENGTH_BYTES = 8
+# For ranks that time out together, to say whom they waited for.
+_GRACE_SECONDS = 0.5
+
+# Each entry is a rank to send to, what it gets, a rank to receive from, and where that goes.
+_Round = list[tuple[int, list[torch.Tensor], int, list[torch.Tensor]]]
 
 # How many channels these ranks have had, since the store may outlive a process group.
 _generations: Counter[tuple[int, ...]] = Counter()
@@ -24,8 +32,8 @@ _generations: Counter[tuple[int, ...]] = Counter()
 class AbsenceError(RuntimeError):
     """The backend's error when `ranks` did not send what they were to send."""
 
-    def __init__(self, cause: RuntimeError, ranks: Sequence[int]) -> None:
-        super().__init__(str(cause))
+    def __init__(self, reason: str, ranks: Sequence[int]) -> None:
+        super().__init__(reason)
         self.ranks = ranks
 
 
@@ -35,7 +43,7 @@ class _Exchange:
     def __init__(self, count: int, index: int, size: int) -> None:
         self.buffer = bytearray(count * size)
         blocks = torch.frombuffer(self.buffer, dtype=torch.uint8).view(count, size)
-        self.rounds: list[list[tuple[int, list[torch.Tensor], int, list[torch.Tensor]]]] = []
+        self.rounds: list[_Round] = []
         known = 1
         while known < count:
             self.rounds.append([])
@@ -54,13 +62,14 @@ class HostChannel:
         self._ranks, self._index = ranks, ranks.index(dist.get_rank())
         _generations[ranks] += 1
         prefix = f"shardwright/{zlib.crc32(repr(ranks).encode()):x}/channel{_generations[ranks]}"
-        store = dist.PrefixStore(prefix, internals.default_store())
+        self._store = store = dist.PrefixStore(prefix, internals.default_store())
         store.set(f"came/{dist.get_rank()}", "")
         try:
             self._group: Any = dist.ProcessGroupGloo(store, self._index, len(ranks), timeout)  # pyright: ignore
         except RuntimeError as error:
-            raise AbsenceError(error, [r for r in ranks if not store.check([f"came/{r}"])]) from error
+            raise AbsenceError(str(error), [r for r in ranks if not store.check([f"came/{r}"])]) from error
         self._exchanges: dict[int, _Exchange] = {}
+        self._absence: tuple[str, list[int]] | None = None
 
     def _exchanged(self, block: bytes, timeout: timedelta, is_kept: bool) -> bytearray:
         if (exchange := self._exchanges.get(len(block))) is None:
@@ -70,24 +79,52 @@ class HostChannel:
                 self._exchanges[len(block)] = exchange
         exchange.buffer[: len(block)] = block
         for pairs in exchange.rounds:
-            works, absent, failure = [], set(), None
-            # Receives go first: gloo sends nothing until the receiver says that it is ready.
-            calls = [(self._group.recv, into, peer) for _, _, peer, into in pairs]
-            calls += [(self._group.send, sent, peer) for peer, sent, _, _ in pairs]
-            for call, tensors, peer in calls:
-                try:
-                    works.append((peer, call(tensors, peer, 0)))
-                except RuntimeError as error:
-                    raise AbsenceError(error, [self._ranks[peer]]) from error
-            for peer, work in works:
-                try:
-                    work.wait(timeout)
-                except RuntimeError as error:
-                    absent.add(self._ranks[peer])
-                    failure = failure or error
-            if failure is not None:
-                raise AbsenceError(failure, sorted(absent)) from failure
+            if self._absence is None and (failures := self._traded(pairs, timeout)):
+                self._absence = next(iter(failures.values())), self._give_up(sorted(failures))
+            if self._absence is not None:
+                raise AbsenceError(*self._absence)
         return exchange.buffer
+
+    def _traded(self, pairs: _Round, timeout: timedelta) -> dict[int, str]:
+        """The backend's error for each rank with which the round failed."""
+        works, failures, start = [], {}, time.monotonic()
+        # Receives go first: gloo sends nothing until the receiver says that it is ready.
+        calls = [(self._group.recv, into, peer) for _, _, peer, into in pairs]
+        calls += [(self._group.send, sent, peer) for peer, sent, _, _ in pairs]
+        for call, tensors, peer in calls:
+            try:
+                works.append((peer, call(tensors, peer, 0)))
+            except RuntimeError as error:
+                return {self._ranks[peer]: str(error)}
+        for peer, work in works:
+            try:
+                work.wait(timeout)
+            except RuntimeError as error:
+                failures.setdefault(self._ranks[peer], str(error))
+                # A rank that has gone is the cause, whoever else is still on its way.
+                if time.monotonic() - start < timeout.total_seconds():
+                    break
+        return failures
+
+    def _give_up(self, awaited: list[int]) -> list[int]:
+        """The ranks to blame. One of `awaited` that came, and gave up too, passes the blame on."""
+        seen, blamed, pending = {dist.get_rank()}, [], list(awaited)
+        # The store may have gone with the rank that held it.
+        with contextlib.suppress(RuntimeError):
+            self._store.set(f"awaited/{dist.get_rank()}", json.dumps(awaited))
+        # This closes its connections, which wakes the ranks that wait for this one.
+        self._group = None
+        time.sleep(_GRACE_SECONDS)
+        with contextlib.suppress(RuntimeError):
+            while pending:
+                if (rank := pending.pop()) in seen:
+                    continue
+                seen.add(rank)
+                if self._store.check([key := f"awaited/{rank}"]):
+                    pending += json.loads(self._store.get(key))
+                else:
+                    blamed.append(rank)
+        return sorted(blamed) or awaited
 
     def all_equal(self, block: bytes, timeout: timedelta) -> bool:
         """Whether all ranks pass the same block. They must pass blocks of one size."""
