@@ -1,7 +1,5 @@
 """Small messages among the hosts of some ranks, apart from their collectives. They never wait for a GPU."""
 
-import contextlib
-import json
 import time
 import zlib
 from collections import Counter
@@ -13,14 +11,17 @@ import torch
 import torch.distributed as dist
 
 from ... import torch_internals as internals
+from . import rank_store
 
 # Up to this many ranks trade their blocks in one round, and n ranks in log(n) / log(_RADIX) rounds.
 _RADIX = 8
 # A longer message takes a second exchange.
 _BLOCK_BYTES = 1024
 _LENGTH_BYTES = 8
-# For ranks that time out together, to say whom they waited for.
-_GRACE_SECONDS = 0.5
+# Each block starts with a mark. That of a rank that has gone is passed on in its block's place.
+_INTACT, _LOST = b"\0", 1
+# To gloo, no time at all means its default.
+_SHORTEST_WAIT_SECONDS = 0.001
 
 # Each entry is a rank to send to, what it gets, a rank to receive from, and where that goes.
 _Round = list[tuple[int, list[torch.Tensor], int, list[torch.Tensor]]]
@@ -62,32 +63,49 @@ class HostChannel:
         self._ranks, self._index = ranks, ranks.index(dist.get_rank())
         _generations[ranks] += 1
         prefix = f"shardwright/{zlib.crc32(repr(ranks).encode()):x}/channel{_generations[ranks]}"
-        self._store = store = dist.PrefixStore(prefix, internals.default_store())
+        store = dist.PrefixStore(prefix, internals.default_store())
         store.set(f"came/{dist.get_rank()}", "")
+        rank_store.forget_awaited()
         try:
             self._group: Any = dist.ProcessGroupGloo(store, self._index, len(ranks), timeout)  # pyright: ignore
         except RuntimeError as error:
-            raise AbsenceError(str(error), [r for r in ranks if not store.check([f"came/{r}"])]) from error
+            awaited = [rank for rank in ranks if not store.check([f"came/{rank}"])]
+            raise AbsenceError(str(error), rank_store.blamed_for(awaited)) from error
         self._exchanges: dict[int, _Exchange] = {}
         self._absence: tuple[str, list[int]] | None = None
 
     def _exchanged(self, block: bytes, timeout: timedelta, is_kept: bool) -> bytearray:
-        if (exchange := self._exchanges.get(len(block))) is None:
+        """All ranks' marked blocks. After a rank has gone it goes on, so that none waits for this one."""
+        if self._absence is not None:
+            raise AbsenceError(*self._absence)
+        size = len(_INTACT + block)
+        if (exchange := self._exchanges.get(size)) is None:
             with internals.real_tensors(), internals.without_transforms(), torch.inference_mode(False):
-                exchange = _Exchange(len(self._ranks), self._index, len(block))
+                exchange = _Exchange(len(self._ranks), self._index, size)
             if is_kept:
-                self._exchanges[len(block)] = exchange
-        exchange.buffer[: len(block)] = block
+                self._exchanges[size] = exchange
+        buffer, failures, deadline = exchange.buffer, {}, time.monotonic() + timeout.total_seconds()
+        buffer[:size] = _INTACT + block
         for pairs in exchange.rounds:
-            if self._absence is None and (failures := self._traded(pairs, timeout)):
-                self._absence = next(iter(failures.values())), self._give_up(sorted(failures))
-            if self._absence is not None:
-                raise AbsenceError(*self._absence)
-        return exchange.buffer
+            failures |= self._traded(pairs, deadline)
+            if failures:
+                for _, _, peer, _ in pairs:
+                    if self._ranks[peer] in failures:
+                        buffer[(peer - self._index) % len(self._ranks) * size] = _LOST
+                # At a timeout gloo closes all connections, so later rounds would blame every peer.
+                if time.monotonic() >= deadline:
+                    break
+        if failures or buffer[::size] != bytes(len(self._ranks)):
+            lost = [start for start in range(0, len(buffer), size) if buffer[start]]
+            awaited = {self._ranks[(self._index + start // size) % len(self._ranks)] for start in lost}
+            reason = next(iter(failures.values()), "another rank lost its connection")
+            self._absence = reason, rank_store.blamed_for(sorted(awaited.union(failures)))
+            raise AbsenceError(*self._absence)
+        return buffer
 
-    def _traded(self, pairs: _Round, timeout: timedelta) -> dict[int, str]:
+    def _traded(self, pairs: _Round, deadline: float) -> dict[int, str]:
         """The backend's error for each rank with which the round failed."""
-        works, failures, start = [], {}, time.monotonic()
+        works, failures = [], {}
         # Receives go first: gloo sends nothing until the receiver says that it is ready.
         calls = [(self._group.recv, into, peer) for _, _, peer, into in pairs]
         calls += [(self._group.send, sent, peer) for peer, sent, _, _ in pairs]
@@ -95,45 +113,23 @@ class HostChannel:
             try:
                 works.append((peer, call(tensors, peer, 0)))
             except RuntimeError as error:
-                return {self._ranks[peer]: str(error)}
+                failures.setdefault(self._ranks[peer], str(error))
         for peer, work in works:
             try:
-                work.wait(timeout)
+                work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + _SHORTEST_WAIT_SECONDS))
             except RuntimeError as error:
                 failures.setdefault(self._ranks[peer], str(error))
-                # A rank that has gone is the cause, whoever else is still on its way.
-                if time.monotonic() - start < timeout.total_seconds():
-                    break
         return failures
-
-    def _give_up(self, awaited: list[int]) -> list[int]:
-        """The ranks to blame. One of `awaited` that came, and gave up too, passes the blame on."""
-        seen, blamed, pending = {dist.get_rank()}, [], list(awaited)
-        # The store may have gone with the rank that held it.
-        with contextlib.suppress(RuntimeError):
-            self._store.set(f"awaited/{dist.get_rank()}", json.dumps(awaited))
-        # This closes its connections, which wakes the ranks that wait for this one.
-        self._group = None
-        time.sleep(_GRACE_SECONDS)
-        with contextlib.suppress(RuntimeError):
-            while pending:
-                if (rank := pending.pop()) in seen:
-                    continue
-                seen.add(rank)
-                if self._store.check([key := f"awaited/{rank}"]):
-                    pending += json.loads(self._store.get(key))
-                else:
-                    blamed.append(rank)
-        return sorted(blamed) or awaited
 
     def all_equal(self, block: bytes, timeout: timedelta) -> bool:
         """Whether all ranks pass the same block. They must pass blocks of one size."""
-        return self._exchanged(block, timeout, True) == block * len(self._ranks)
+        return self._exchanged(block, timeout, True) == (_INTACT + block) * len(self._ranks)
 
     def _blocks(self, block: bytes, timeout: timedelta, is_kept: bool) -> list[bytes]:
-        buffer, size, count = self._exchanged(block, timeout, is_kept), len(block), len(self._ranks)
+        buffer, count = self._exchanged(block, timeout, is_kept), len(self._ranks)
+        size = len(buffer) // count
         starts = [(index - self._index) % count * size for index in range(count)]
-        return [bytes(buffer[start : start + size]) for start in starts]
+        return [bytes(buffer[start + len(_INTACT) : start + size]) for start in starts]
 
     def all_gather(self, message: bytes, timeout: timedelta) -> list[bytes]:
         """Every rank's message, in the order of the ranks."""
