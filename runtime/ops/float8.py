@@ -1,19 +1,16 @@
 """`sw.scaled_matmul`: the hardware's float8 matmul where there is one, and elsewhere the same arithmetic."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
 from ... import torch_internals as internals
+from .cards import nvidia_capability
 
 _TILE = 16
 
 
-@cache
 def has_float8_matmul(device: torch.device) -> bool:
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
+    return nvidia_capability(device) >= (8, 9)
 
 
 def _in_tiles(matrix: Tensor, rows: int) -> Tensor:

@@ -3,7 +3,6 @@
 Torch's other forms copy the ends to the host, and so wait for the device.
 """
 
-from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from ...versions import triton_problem
 from ..allocation import empty
+from .cards import nvidia_capability
 
 aten: Any = torch.ops.aten
 
@@ -28,9 +28,8 @@ def _is_readable(x: Tensor) -> bool:
     return is_aligned and x.stride(inner) == 1 and min(x.shape[-2:]) > 1 and min(others) >= x.shape[inner]
 
 
-@cache
 def _has_vendors_kernel(device: torch.device) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    return nvidia_capability(device)[0] in (9, 10)
 
 
 def _in_turn(left: Tensor, right: Tensor, ends: Tensor, result: Tensor) -> Tensor:

@@ -1,17 +1,14 @@
 """A product of 16-bit matrices that is summed into f32. On NVIDIA cards that is one call of the vendor's."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
 from ... import torch_internals as internals
+from .cards import nvidia_capability
 
 
-@cache
 def _has_vendors_call(device: torch.device) -> bool:
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
+    return nvidia_capability(device) >= (8, 0)
 
 
 def widened_product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
