@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
+from itertools import compress
 from typing import Any
 
 import torch
@@ -75,33 +76,40 @@ class HostChannel:
         self._absence: tuple[str, list[int]] | None = None
 
     def _exchanged(self, block: bytes, timeout: timedelta, is_kept: bool) -> bytearray:
-        """All ranks' marked blocks. After a rank has gone it goes on, so that none waits for this one."""
+        """All ranks' marked blocks."""
         if self._absence is not None:
             raise AbsenceError(*self._absence)
-        size = len(_INTACT + block)
+        size = len(marked := _INTACT + block)
         if (exchange := self._exchanges.get(size)) is None:
             with internals.real_tensors(), internals.without_transforms(), torch.inference_mode(False):
                 exchange = _Exchange(len(self._ranks), self._index, size)
             if is_kept:
                 self._exchanges[size] = exchange
-        buffer, failures, deadline = exchange.buffer, {}, time.monotonic() + timeout.total_seconds()
-        buffer[:size] = _INTACT + block
+        exchange.buffer[:size] = marked
+        failures = self._run_rounds(exchange, size, time.monotonic() + timeout.total_seconds())
+        marks = exchange.buffer[::size]
+        if failures or _LOST in marks:
+            in_blocks_order = self._ranks[self._index :] + self._ranks[: self._index]
+            awaited = {*failures, *compress(in_blocks_order, marks)}
+            reason = next(iter(failures.values()), "another rank lost its connection")
+            self._absence = reason, rank_store.blamed_for(sorted(awaited))
+            raise AbsenceError(*self._absence)
+        return exchange.buffer
+
+    def _run_rounds(self, exchange: _Exchange, size: int, deadline: float) -> dict[int, str]:
+        """The failures of all rounds. After a rank has gone it goes on, so that none waits for this one."""
+        failures = {}
         for pairs in exchange.rounds:
             failures |= self._traded(pairs, deadline)
-            if failures:
-                for _, _, peer, _ in pairs:
-                    if self._ranks[peer] in failures:
-                        buffer[(peer - self._index) % len(self._ranks) * size] = _LOST
-                # At a timeout gloo closes all connections, so later rounds would blame every peer.
-                if time.monotonic() >= deadline:
-                    break
-        if failures or buffer[::size] != bytes(len(self._ranks)):
-            lost = [start for start in range(0, len(buffer), size) if buffer[start]]
-            awaited = {self._ranks[(self._index + start // size) % len(self._ranks)] for start in lost}
-            reason = next(iter(failures.values()), "another rank lost its connection")
-            self._absence = reason, rank_store.blamed_for(sorted(awaited.union(failures)))
-            raise AbsenceError(*self._absence)
-        return buffer
+            if not failures:
+                continue
+            for _, _, peer, _ in pairs:
+                if self._ranks[peer] in failures:
+                    exchange.buffer[(peer - self._index) % len(self._ranks) * size] = _LOST
+            # At a timeout gloo closes all connections, so later rounds would blame every peer.
+            if time.monotonic() >= deadline:
+                break
+        return failures
 
     def _traded(self, pairs: _Round, deadline: float) -> dict[int, str]:
         """The backend's error for each rank with which the round failed."""
